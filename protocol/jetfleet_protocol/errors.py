@@ -1,0 +1,14 @@
+"""The root of every error that a person is meant to read."""
+
+
+class JetfleetError(Exception):
+    """A refusal or failure, with what caused it and what to do about it."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause} {remedy}".strip())
+        self.cause = cause
+        self.remedy = remedy
+
+
+class BadMessage(JetfleetError):
+    """Bytes from the network that are malformed, forged or out of date."""

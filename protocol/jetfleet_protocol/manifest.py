@@ -1,0 +1,140 @@
+"""One immutable model version: its files, how to build it, and how to tell that the build is right."""
+
+from pathlib import PurePosixPath
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from jetfleet_protocol.encoding import Value
+from jetfleet_protocol.names import Name, Sha256
+
+Precision = Literal["fp32", "fp16", "int8"]
+Shape = tuple[int, ...]
+Release = tuple[int, int]
+
+
+class File(Value):
+    name: str = Field(max_length=255)
+    sha256: Sha256
+    size: int = Field(ge=0)
+
+    @field_validator("name")
+    @classmethod
+    def _stay_inside_folder(cls, name: str) -> str:
+        path = PurePosixPath(name)
+        if not path.parts or path.is_absolute() or ".." in path.parts or "\0" in name:
+            raise ValueError("a file name must be relative and stay inside the model's folder")
+        return name
+
+
+class TensorSpec(Value):
+    name: str
+    dtype: str  # NumPy's name for it
+    shape: Shape | None = None  # -1 is a dynamic dimension; None is an unknown rank
+
+
+class ShapeRange(Value):
+    min: Shape
+    opt: Shape
+    max: Shape
+
+    def admits(self, shape: Shape) -> bool:
+        return len(shape) == len(self.min) and all(
+            low <= size <= high for low, size, high in zip(self.min, shape, self.max, strict=True)
+        )
+
+
+Profile = dict[str, ShapeRange]
+
+
+class Recipe(Value):
+    """Everything about a build that the operator decides."""
+
+    precision: Precision = "fp32"
+    profiles: tuple[Profile, ...] = ()
+    dla_core: int | None = None
+    library_tactics: bool = False
+    calibration_cache: File | None = None
+
+
+class Graph(Value):
+    """The model as ONNX. The first file is the graph; any others hold its weights."""
+
+    purpose: str = "original"
+    files: tuple[File, ...] = Field(min_length=1)
+    precision: Precision = "fp32"  # what the graph itself declares
+    since: Release | None = None
+    before: Release | None = None
+
+    def is_meant_for(self, tensorrt: Release) -> bool:
+        return (self.since is None or self.since <= tensorrt) and (self.before is None or tensorrt < self.before)
+
+
+class Tolerance(Value):
+    """Limits on the relative L2 error over all samples."""
+
+    median: float = Field(ge=0)
+    max: float = Field(ge=0)
+
+
+class Proof(Value):
+    """Inputs, and the outputs that a right engine gives for them."""
+
+    samples: File
+    expected: File
+    count: int
+    real: bool  # False when the inputs are made up, which proves only that the engine runs
+    tolerance: Tolerance
+
+
+class Preprocessing(Value):
+    """input = (pixel * scale - mean) / std, for pixels from 0 to 255."""
+
+    width: int = Field(gt=0)
+    height: int = Field(gt=0)
+    layout: Literal["nchw", "nhwc"] = "nchw"
+    color: Literal["rgb", "bgr", "grey"] = "rgb"
+    scale: float = 1.0
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+
+class Task(Value):
+    """What the tensors mean."""
+
+    kind: str = "raw"
+    preprocessing: Preprocessing | None = None
+    labels: File | None = None
+
+
+class Manifest(Value):
+    name: Name
+    version: int = Field(ge=1)
+    digest: Sha256  # identifies the content; a restored server can reuse a version number
+    original: Graph
+    variants: tuple[Graph, ...] = ()
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    recipe: Recipe
+    proof: Proof
+    task: Task = Task()
+
+    @property
+    def reference(self) -> str:
+        return f"{self.name}:{self.version}"
+
+    @property
+    def companions(self) -> tuple[File, ...]:
+        """The files that a device needs whichever graph it builds."""
+        files = (self.proof.samples, self.proof.expected, self.task.labels, self.recipe.calibration_cache)
+        return tuple(file for file in files if file)
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return (*(file for graph in (self.original, *self.variants) for file in graph.files), *self.companions)
+
+
+def format_shape(shape: Shape | None) -> str:
+    if shape is None:
+        return "any shape"
+    return "x".join("?" if size < 0 else str(size) for size in shape) or "scalar"

@@ -1,0 +1,145 @@
+"""Every MQTT message. Each may be lost, so each is repeated until its effect is seen."""
+
+from datetime import datetime
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+from pydantic import Field
+
+from jetfleet_protocol.encoding import Message, Value
+from jetfleet_protocol.manifest import Manifest
+from jetfleet_protocol.names import Name, Sha256
+from jetfleet_protocol.status import Finding, ModelStatus, Platform
+
+MAX_CHUNK_BYTES = 256 << 10
+MAX_RECORDS = 500
+DEFAULT_TELEMETRY_INTERVAL_S = 300
+
+Counter = Annotated[int, Field(ge=0, lt=1 << 62)]
+Seconds = Annotated[float, Field(ge=0, lt=1e10)]
+
+
+class Position(NamedTuple):
+    """Orders a device's documents. A restored server takes a higher epoch."""
+
+    epoch: Counter
+    generation: Counter
+
+
+# From the server.
+
+
+class Assignment(Value):
+    manifest: Manifest
+    rebuild: int = 0  # an engine built under a lower number is built again
+
+
+class Desired(Message):
+    """Everything that one device should run. Signed."""
+
+    kind: ClassVar[str] = "desired"
+    device: Name
+    position: Position
+    models: tuple[Assignment, ...]
+    telemetry_interval_s: float = Field(default=DEFAULT_TELEMETRY_INTERVAL_S, ge=0.1)
+
+
+class Hello(Message):
+    """Asks for a fresh status, at a random moment within the spread."""
+
+    kind: ClassVar[str] = "hello"
+    spread_s: float = Field(default=0, ge=0, le=600)
+
+
+class Ack(Message):
+    """Sent only after the server has committed what it acknowledges."""
+
+    kind: ClassVar[str] = "ack"
+    server_time: datetime
+    status: int | None = None
+    stream: str | None = None
+    sequence: int | None = None
+
+
+class Chunk(Message):
+    """Carries a piece of a file as its attachment, or the reason why not."""
+
+    kind: ClassVar[str] = "chunk"
+    sha256: Sha256
+    offset: Counter
+    refusal: str | None = None
+
+
+class Request(Message):
+    """Signed, and bound to one connection so that it cannot be replayed later."""
+
+    kind: ClassVar[str] = "request"
+    device: Name
+    session: str
+    id: Name
+    action: str  # one of the device's capabilities
+    model: Name | None = None
+    with_tensors: bool = False
+    expires_in_s: float
+
+
+# From a device.
+
+
+class Report(Value):
+    """What a device observes."""
+
+    agent_version: str
+    capabilities: tuple[str, ...]
+    position: Position | None = None
+    platform: Platform | None = None
+    models: dict[Name, ModelStatus] = Field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()
+    needs_reboot: bool = False
+    local_url: str | None = None
+
+
+class Status(Message):
+    kind: ClassVar[str] = "status"
+    session: Name  # new for each connection
+    serial: Counter
+    report: Report
+
+
+class Offline(Message):
+    """The connection's will."""
+
+    kind: ClassVar[str] = "offline"
+    session: Name
+
+
+class Record(Value):
+    """One telemetry sample, result or event."""
+
+    sequence: Counter
+    kind: Name
+    at: Seconds  # the device's clock, which may be wrong
+    body: dict[str, Any]
+
+
+class Records(Message):
+    """The oldest unacknowledged records of one stream, in order."""
+
+    kind: ClassVar[str] = "records"
+    stream: Name
+    sent_at: Seconds  # by the same clock as the records, so the server can take out its error
+    records: tuple[Record, ...] = Field(min_length=1, max_length=MAX_RECORDS)
+
+
+class Fetch(Message):
+    kind: ClassVar[str] = "fetch"
+    sha256: Sha256
+    offset: Counter
+    length: int = Field(gt=0, le=MAX_CHUNK_BYTES)
+
+
+class Reply(Message):
+    kind: ClassVar[str] = "reply"
+    id: Name
+    body: dict[str, Any] = Field(default_factory=dict)
+    cause: str | None = None
+    remedy: str = ""

@@ -1,0 +1,55 @@
+"""What both programs do alike: report errors, log, stop on a signal and answer to systemd."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+
+from jetfleet_protocol.errors import JetfleetError
+
+
+def installed_version() -> str:
+    return version("jetfleet")
+
+
+def run_command_line(app: Callable[[], object]) -> None:
+    """Exit with status 1 and one message, never a traceback, on what a user can mend."""
+    try:
+        app()
+    except JetfleetError as error:
+        sys.exit(f"error: {printable(str(error))}")
+    except OSError as error:
+        if error.filename is None:
+            sys.exit(f"error: {error}")
+        sys.exit(f"error: {error.filename}: {error.strerror}. Check the path, its permissions and the free space.")
+
+
+def printable(text: str) -> str:
+    """Keep a terminal from acting on control characters in text that came from elsewhere."""
+    return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)
+
+
+def start_logging() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    for chatty in ("alembic", "apscheduler", "httpx"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
+
+
+def stop_on_signals() -> threading.Event:
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # A handler that set the event itself could deadlock on the lock that an interrupted wait holds.
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    return stop
+
+
+def notify_systemd(state: str) -> None:
+    address = os.environ.get("NOTIFY_SOCKET")
+    if address:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel, suppress(OSError):
+            channel.sendto(state.encode(), "\0" + address[1:] if address[0] == "@" else address)

@@ -1,0 +1,110 @@
+"""What a device observes about itself. States are plain text, so that an older server can show a newer one."""
+
+from datetime import datetime
+
+from jetfleet_protocol.encoding import Value
+from jetfleet_protocol.manifest import Release
+
+SERVING = "serving"
+FAILED = "failed"
+VERIFIED = "verified"
+SMOKE_ONLY = "smoke_only"
+
+
+class Platform(Value):
+    """What decides whether an engine can run. Devices with equal fingerprints build alike."""
+
+    fingerprint: str
+    usable: bool
+    backend: str  # tensorrt or onnxruntime
+    version: str | None = None
+    gpu: str | None = None
+    compute_capability: str | None = None
+    sm_count: int | None = None
+    module: str | None = None
+    l4t: str | None = None
+    jetpack: str | None = None
+    machine: str | None = None
+    python: str | None = None
+    cuda_through: str | None = None  # pycuda, or driver while pycuda is missing
+    plugins: tuple[str, ...] = ()
+
+    @property
+    def tensorrt(self) -> Release | None:
+        parts = (self.version or "").split(".")[:2]
+        if self.backend != "tensorrt" or len(parts) < 2 or not all(part.isdecimal() for part in parts):
+            return None
+        return int(parts[0]), int(parts[1])
+
+    @property
+    def software(self) -> str:
+        name = {"tensorrt": "TensorRT", "onnxruntime": "ONNX Runtime"}.get(self.backend, self.backend)
+        return f"{name} {self.version or '(missing)'}"
+
+    @property
+    def hardware(self) -> str:
+        return self.module or self.gpu or f"{self.machine} CPU"
+
+    def __str__(self) -> str:
+        jetpack = f", JetPack {self.jetpack}" if self.jetpack else f", L4T {self.l4t}" if self.l4t else ""
+        return f"{self.hardware}{jetpack}, {self.software}"
+
+
+class Finding(Value):
+    """Something wrong with a device itself."""
+
+    code: str
+    severity: str  # error or warning
+    cause: str
+    remedy: str
+
+
+class Failure(Value):
+    kind: str
+    cause: str
+    remedy: str
+    attempts: int = 1
+
+
+class Update(Value):
+    """Work towards a version, or a rebuild, that does not serve yet."""
+
+    version: int
+    state: str  # queued, downloading, building, checking, activating, blocked, retrying or failed
+    detail: str | None = None
+    progress: float | None = None
+    elapsed_s: int | None = None
+    failure: Failure | None = None
+
+    def __str__(self) -> str:
+        if self.failure:
+            return f"{self.state} ({self.failure.kind.replace('_', ' ')})"
+        parts = [self.detail, None if self.progress is None else f"{self.progress:.0%}"]
+        details = ", ".join(filter(None, [*parts, f"{self.elapsed_s} s" if self.elapsed_s else None]))
+        return f"{self.state} ({details})" if details else self.state
+
+
+class ModelStatus(Value):
+    """The version that serves; while none does, the one that is on its way."""
+
+    version: int
+    digest: str
+    state: str  # serving, rebuilding, swapping, or the state of the update
+    precision: str | None = None
+    verdict: str | None = None
+    engine: str | None = None
+    built_at: datetime | None = None
+    fingerprint: str | None = None  # of the platform that built the engine
+    rebuild: int = 0
+    latency_ms: float | None = None
+    error: float | None = None  # the largest that the check measured
+    notes: tuple[str, ...] = ()
+    update: Update | None = None
+
+    def __str__(self) -> str:
+        if self.engine is None:
+            return f"{self.version} {self.update or self.state}"
+        text = f"{self.version} {self.state}, {self.precision}, {self.verdict}"
+        if self.update is None:
+            return text
+        return f"{text}; {'new engine' if self.update.version == self.version else self.update.version} {self.update}"

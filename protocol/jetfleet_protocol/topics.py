@@ -1,0 +1,24 @@
+"""Topic names. The broker confines each device to its own, so a topic proves who spoke."""
+
+ROOT = "jetfleet"
+SERVER_IDENTITY = "@server"  # no device id can contain "@"
+
+
+def up(device: str, kind: str = "+") -> str:
+    return f"{ROOT}/up/{device}/{kind}"
+
+
+def down(device: str, kind: str = "+") -> str:
+    return f"{ROOT}/down/{device}/{kind}"
+
+
+def everyone(kind: str = "+") -> str:
+    return f"{ROOT}/all/{kind}"
+
+
+def kind_of(topic: str) -> str:
+    return topic.rpartition("/")[2]
+
+
+def device_of(topic: str) -> str:
+    return topic.split("/")[2]
