@@ -1,0 +1,34 @@
+"""Where the agent keeps its state, and so where its sockets are."""
+
+import os
+from contextlib import contextmanager
+from typing import Iterator
+
+SYSTEM_STATE_DIR = "/var/lib/jetfleet-agent"
+
+
+def default_state_dir() -> str:
+    chosen = os.environ.get("JETFLEET_STATE_DIR")
+    if chosen:
+        return chosen
+    if os.geteuid() == 0 or os.path.isdir(SYSTEM_STATE_DIR):
+        return SYSTEM_STATE_DIR
+    return os.path.expanduser("~/.local/state/jetfleet-agent")
+
+
+def inference_socket(state_dir: str) -> str:
+    return os.path.join(state_dir, "run", "infer.sock")
+
+
+def control_socket(state_dir: str) -> str:
+    return os.path.join(state_dir, "run", "control.sock")
+
+
+@contextmanager
+def short_address(path: str) -> Iterator[str]:
+    """A socket's address holds 107 bytes, so reach it through a descriptor of its folder."""
+    folder = os.open(os.path.dirname(path), os.O_PATH)
+    try:
+        yield "/proc/self/fd/{}/{}".format(folder, os.path.basename(path))
+    finally:
+        os.close(folder)

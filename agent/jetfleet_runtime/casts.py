@@ -1,0 +1,61 @@
+"""Converting between the ONNX model's types and the narrower ones that an engine may use."""
+
+import array
+import struct
+from typing import Any
+
+from jetfleet_client.wire import Tensor, byte_count, from_array, to_array
+from jetfleet_runtime.faults import BAD_INPUT, Fault
+
+_CODES = {
+    "bool": "B",
+    "int8": "b",
+    "uint8": "B",
+    "int16": "h",
+    "uint16": "H",
+    "int32": "i",
+    "uint32": "I",
+    "int64": "q",
+    "uint64": "Q",
+    "float16": "e",
+    "float32": "f",
+    "float64": "d",
+}
+
+
+def _numpy_works() -> bool:
+    try:
+        import numpy  # noqa: F401
+    except Exception:
+        return False
+    return True
+
+
+_convert_with_numpy = _numpy_works()
+
+
+def cast(name: str, tensor: Tensor, dtype: str) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    try:
+        return with_numpy(tensor, dtype) if _convert_with_numpy else without_numpy(tensor, dtype)
+    except (OverflowError, struct.error):
+        raise Fault(
+            BAD_INPUT, "{!r} holds a value beyond {}, which is what this TensorRT computes in.".format(name, dtype)
+        ) from None
+
+
+def with_numpy(tensor: Tensor, dtype: str) -> Tensor:
+    source = to_array(tensor)
+    converted = source.astype(dtype)
+    if converted.dtype.kind in "iu" and (converted != source).any():
+        raise OverflowError
+    return from_array(converted)
+
+
+def without_numpy(tensor: Tensor, dtype: str) -> Tensor:
+    count = byte_count("uint8", tensor.shape)
+    values: Any = struct.unpack("={}{}".format(count, _CODES[tensor.dtype]), tensor.data)
+    if dtype == "float32":  # struct refuses a double that rounds to infinity
+        return Tensor(dtype, tensor.shape, array.array("f", values).tobytes())
+    return Tensor(dtype, tensor.shape, struct.pack("={}{}".format(count, _CODES[dtype]), *values))

@@ -1,0 +1,75 @@
+"""What TensorRT needs from CUDA."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Callable, NamedTuple, Optional
+
+
+class DeviceMemory(NamedTuple):
+    address: int
+    free: Callable[[], None]
+
+
+class PinnedMemory(NamedTuple):
+    view: memoryview
+    handle: Any  # whatever the implementation copies from
+    free: Callable[[], None]
+
+
+class Cuda(ABC):
+    """Makes the primary context, which is the one that TensorRT uses, current on the calling thread for good."""
+
+    stream: int
+
+    @abstractmethod
+    def allocate(self, size: int) -> DeviceMemory: ...
+
+    @abstractmethod
+    def allocate_pinned(self, size: int) -> PinnedMemory: ...
+
+    @abstractmethod
+    def upload(self, device: DeviceMemory, host: PinnedMemory, size: int) -> None: ...
+
+    @abstractmethod
+    def download(self, host: PinnedMemory, device: DeviceMemory, size: int) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+
+class Buffer:
+    """One tensor's device memory and its pinned twin. They only grow, so a steady load allocates nothing."""
+
+    def __init__(self, cuda: Cuda) -> None:
+        self._cuda = cuda
+        self._capacity = 0
+        self._device: Optional[DeviceMemory] = None
+        self._host: Optional[PinnedMemory] = None
+
+    def reserve(self, size: int) -> int:
+        """The address of at least this many bytes. Even an empty tensor needs one."""
+        if self._device is None or self._host is None or size > self._capacity:
+            self.free()
+            self._capacity = max(size, 1)
+            self._device = self._cuda.allocate(self._capacity)
+            self._host = self._cuda.allocate_pinned(self._capacity)
+        return self._device.address
+
+    def upload(self, data: Any) -> int:
+        address = self.reserve(len(data))
+        if len(data) and self._device and self._host:
+            self._host.view[: len(data)] = data
+            self._cuda.upload(self._device, self._host, len(data))
+        return address
+
+    def download(self, size: int) -> memoryview:
+        """The view holds the bytes once the stream is synchronised, and until the next use."""
+        if not (size and self._device and self._host):
+            return memoryview(b"")
+        self._cuda.download(self._host, self._device, size)
+        return self._host.view[:size]
+
+    def free(self) -> None:
+        for memory in (self._device, self._host):
+            if memory:
+                memory.free()
+        self._device = self._host = None

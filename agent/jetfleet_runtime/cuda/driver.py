@@ -1,0 +1,77 @@
+"""CUDA through ctypes on the driver, which needs no compiler and no NumPy."""
+
+import ctypes
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from typing import Any, Dict
+
+from jetfleet_runtime.cuda.base import Cuda, DeviceMemory, PinnedMemory
+from jetfleet_runtime.faults import GPU_FAULT, OUT_OF_MEMORY, Fault
+
+ERROR_OUT_OF_MEMORY = 2
+MULTIPROCESSOR_COUNT, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 75, 76
+STREAM_NON_BLOCKING = 1
+
+
+class Driver:
+    def __init__(self) -> None:
+        try:
+            self._library = ctypes.CDLL("libcuda.so.1")
+        except OSError as error:
+            raise Fault(GPU_FAULT, "The CUDA driver cannot be loaded: {}.".format(error)) from None
+        self.device = c_int()
+        self.call("cuInit", 0)
+        self.call("cuDeviceGet", byref(self.device), 0)
+
+    def call(self, function: str, *arguments: Any) -> None:
+        status = getattr(self._library, function)(*arguments)
+        if status:
+            text = c_char_p()
+            self._library.cuGetErrorString(status, byref(text))
+            message = "{} failed: {} ({}).".format(function, (text.value or b"unknown error").decode(), status)
+            raise Fault(OUT_OF_MEMORY if status == ERROR_OUT_OF_MEMORY else GPU_FAULT, message)
+
+    def describe_gpu(self) -> Dict[str, Any]:
+        """Makes no context, which would cost a Jetson hundreds of MB."""
+        name = ctypes.create_string_buffer(256)
+        self.call("cuDeviceGetName", name, len(name), self.device)
+        return {
+            "gpu": name.value.decode(errors="replace"),
+            "compute_capability": "{}.{}".format(self._attribute(CAPABILITY_MAJOR), self._attribute(CAPABILITY_MINOR)),
+            "sm_count": self._attribute(MULTIPROCESSOR_COUNT),
+        }
+
+    def _attribute(self, number: int) -> int:
+        value = c_int()
+        self.call("cuDeviceGetAttribute", byref(value), number, self.device)
+        return value.value
+
+
+class DriverCuda(Cuda):
+    def __init__(self) -> None:
+        driver = Driver()
+        self._call = driver.call
+        context, self._stream = c_void_p(), c_void_p()
+        self._call("cuDevicePrimaryCtxRetain", byref(context), driver.device)
+        self._call("cuCtxSetCurrent", context)
+        self._call("cuStreamCreate", byref(self._stream), STREAM_NON_BLOCKING)
+        self.stream = self._stream.value or 0
+
+    def allocate(self, size: int) -> DeviceMemory:
+        address = c_uint64()
+        self._call("cuMemAlloc_v2", byref(address), c_size_t(size))
+        return DeviceMemory(address.value, lambda: self._call("cuMemFree_v2", address))
+
+    def allocate_pinned(self, size: int) -> PinnedMemory:
+        address = c_void_p()
+        self._call("cuMemHostAlloc", byref(address), c_size_t(size), 0)
+        view = memoryview((ctypes.c_ubyte * size).from_address(address.value or 0)).cast("B")
+        return PinnedMemory(view, address, lambda: self._call("cuMemFreeHost", address))
+
+    def upload(self, device: DeviceMemory, host: PinnedMemory, size: int) -> None:
+        self._call("cuMemcpyHtoDAsync_v2", c_uint64(device.address), host.handle, c_size_t(size), self._stream)
+
+    def download(self, host: PinnedMemory, device: DeviceMemory, size: int) -> None:
+        self._call("cuMemcpyDtoHAsync_v2", host.handle, c_uint64(device.address), c_size_t(size), self._stream)
+
+    def synchronize(self) -> None:
+        self._call("cuStreamSynchronize", self._stream)
