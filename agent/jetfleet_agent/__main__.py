@@ -1,0 +1,3 @@
+from jetfleet_agent.cli import main
+
+main()

@@ -1,0 +1,185 @@
+"""`jetfleet-agent`. Commands import what they need when they run, so that --help and serving start at once."""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from jetfleet_agent.state.layout import Layout
+from jetfleet_client.locations import default_state_dir
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.program import installed_version, printable, run_command_line, start_logging, stop_on_signals
+from jetfleet_protocol.storage import exclusive
+
+if TYPE_CHECKING:
+    from jetfleet_protocol.status import Finding
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+
+StateDir = Annotated[
+    Path,
+    typer.Option(
+        default_factory=default_state_dir,
+        metavar="DIR",
+        show_default="$JETFLEET_STATE_DIR, /var/lib/jetfleet-agent or ~/.local/state/jetfleet-agent",
+        help="Where the device keeps its identity, settings and engines.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+
+
+def main() -> None:
+    run_command_line(lambda: app(prog_name="jetfleet-agent"))
+
+
+@app.callback(invoke_without_command=True)
+def overview(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Build, check and serve the models that a jetfleet server assigns to this device."""
+    if version:
+        print(installed_version())
+        raise typer.Exit
+
+
+@app.command()
+def enroll(
+    token: Annotated[str, typer.Argument(help="From `jetfleet token create`; - reads it from standard input.")],
+    state_dir: StateDir,
+    device: Annotated[
+        str | None, typer.Option("--id", help="The device's id. Default: from the module's serial, or the host name.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace this device's present identity.")] = False,
+) -> None:
+    """Join a fleet."""
+    from jetfleet_agent.config import load_config
+    from jetfleet_agent.remote.enrol import enrol
+    from jetfleet_agent.state.credentials import Credentials
+    from jetfleet_protocol.enrolment import EnrolmentToken
+
+    parsed = EnrolmentToken.from_text(sys.stdin.read(4096) if token == "-" else token)
+    layout = Layout(state_dir)
+    layout.create()
+    if Credentials(layout).enrolled and not force:
+        raise JetfleetError(
+            f"{layout.root} is already enrolled as {Credentials(layout).identity().device}.",
+            "Start it with `jetfleet-agent run`, or add --force to enrol again.",
+        )
+    with exclusive(layout.agent_lock, "agent"):
+        identity = enrol(layout, load_config(layout.config).host_root, parsed, device)
+    print(f"Enrolled as {identity.device}. `jetfleet-agent run` starts the agent.")
+
+
+@app.command()
+def run(
+    state_dir: StateDir,
+    external_serving: Annotated[
+        bool, typer.Option("--external-serving", help="Leave the serving process to systemd or `jetfleet-agent serve`.")
+    ] = False,
+) -> None:
+    """Run the agent, and the serving process, until SIGINT or SIGTERM."""
+    from jetfleet_agent.config import load_config
+    from jetfleet_agent.runtime.discovery import remembered_runtime
+    from jetfleet_agent.runtime.launcher import Launcher
+    from jetfleet_agent.runtime.serving import ServingProcess
+    from jetfleet_agent.state.credentials import Credentials
+
+    layout = Layout(state_dir)
+    Credentials(layout).identity()
+    layout.create()
+    config = load_config(layout.config)
+    start_logging()
+    stop = stop_on_signals()
+    with exclusive(layout.agent_lock, "agent"):
+        launcher = Launcher(layout.run, config)
+        serving = ServingProcess(layout, launcher, managed=not external_serving)
+        # First of all, so that the application has its models back while the agent is still loading.
+        if (runtime := remembered_runtime(layout.platform, config)) and serving.observe() is None:
+            serving.start(runtime)
+        from jetfleet_agent.daemon import run_agent
+
+        run_agent(layout, config, launcher, serving, stop)
+        serving.stop()
+
+
+@app.command()
+def serve(state_dir: StateDir) -> None:
+    """Run only the serving process, as its systemd unit does."""
+    from jetfleet_agent.config import load_config
+    from jetfleet_agent.runtime.discovery import discover, remembered, remembered_runtime
+    from jetfleet_agent.runtime.launcher import Launcher, child_environment
+
+    layout = Layout(state_dir)
+    layout.create()
+    config = load_config(layout.config)
+    launcher = Launcher(layout.run, config)
+    runtime = remembered_runtime(layout.platform, config)
+    runtime = runtime or discover(launcher, config, remembered(layout.platform)).runtime
+    # This process becomes the runtime, and so keeps systemd's notification socket.
+    os.execve(runtime.python, launcher.command(runtime, "serve", str(layout.root)), os.environ | child_environment())
+
+
+@app.command()
+def status(state_dir: StateDir, as_json: AsJson = False) -> None:
+    """Show this device's connection, platform and models."""
+    from jetfleet_agent.state.credentials import Credentials
+    from jetfleet_agent.state.snapshot import Snapshot, read_snapshot
+
+    layout = Layout(state_dir)
+    snapshot = read_snapshot(layout) or Snapshot(id=Credentials(layout).identity().device, running=False)
+    report = snapshot.report
+    if as_json:
+        details = report.model_dump(mode="json") if report else {"platform": None, "models": {}}
+        print(json.dumps(snapshot.model_dump(exclude={"report"}) | details, indent=2))
+        return
+    link = "connected" if snapshot.connected else f"offline ({snapshot.broker_error or 'connecting'})"
+    print(f"{snapshot.id}: {link if snapshot.running else 'the agent is not running'}")
+    if report:
+        print(report.platform if snapshot.running else f"When it last ran: {report.platform}")
+        for name, model in report.models.items():
+            print(printable(f"{name}:{model}"))
+            if model.update and model.update.failure:
+                print(printable(f"  {model.update.failure.cause}\n  {model.update.failure.remedy}"))
+        _print_findings(report.findings)
+
+
+@app.command()
+def doctor(state_dir: StateDir, as_json: AsJson = False) -> None:
+    """Name what is wrong with this device, and the remedy. Exit status 1 means that something stops it working."""
+    from jetfleet_agent.config import load_config
+    from jetfleet_agent.host.doctor import broker_error, gather_facts
+    from jetfleet_agent.rules.diagnosis import diagnose
+    from jetfleet_agent.runtime.discovery import discover, remembered
+    from jetfleet_agent.runtime.launcher import Launcher
+    from jetfleet_agent.state.credentials import Credentials
+    from jetfleet_agent.state.snapshot import read_snapshot
+
+    layout = Layout(state_dir)
+    config, credentials = load_config(layout.config), Credentials(layout)
+    with tempfile.TemporaryDirectory() as scratch:  # the state folder may be what is wrong
+        found = discover(Launcher(Path(scratch), config), config, remembered(layout.platform))
+    facts = gather_facts(config.host_root, layout.root, found)
+    enrolled = facts.writable and credentials.enrolled
+    findings = list(diagnose(replace(facts, broker_error=broker_error(credentials) if enrolled else None)))
+    if enrolled and (snapshot := read_snapshot(layout)) and snapshot.running and snapshot.report:
+        # Only the running agent knows the server's time, and what the serving process has loaded.
+        known = {finding.code for finding in findings}
+        findings += [f for f in snapshot.report.findings if f.code in {"wrong_clock", "needs_reboot"} - known]
+    if as_json:
+        body = {"platform": found.platform.model_dump(), "findings": [finding.model_dump() for finding in findings]}
+        print(json.dumps(body | {"enrolled": enrolled, "python": found.runtime.python}, indent=2))
+    else:
+        print(f"{found.platform}, under {found.runtime.python}")
+        _print_findings(findings)
+        if not findings:
+            print("Nothing is wrong." if enrolled else "Nothing is wrong, but this device is not enrolled yet.")
+    raise typer.Exit(int(any(finding.severity == "error" for finding in findings)))
+
+
+def _print_findings(findings: Iterable["Finding"]) -> None:
+    for finding in findings:
+        print(printable(f"{finding.severity}: {finding.cause}\n  {finding.remedy}"))

@@ -1,0 +1,1 @@
+"""What the agent can tell about the machine that it runs on."""

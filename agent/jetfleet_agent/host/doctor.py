@@ -1,0 +1,51 @@
+"""Gathering the facts that the diagnosis rules need."""
+
+import os
+import shutil
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from jetfleet_agent.host import system
+from jetfleet_agent.rules.diagnosis import Facts
+from jetfleet_agent.runtime.discovery import Discovery
+from jetfleet_agent.state.credentials import Credentials
+from jetfleet_protocol.link import mutual_tls
+
+CONNECT_TIMEOUT_S = 10
+
+
+def gather_facts(host_root: Path, state_dir: Path, discovery: Discovery) -> Facts:
+    existing = next(folder for folder in (state_dir, *state_dir.parents) if os.path.exists(folder))
+    return Facts(
+        backend=discovery.platform.backend,
+        problems=discovery.problems,
+        passed_over=discovery.passed_over,
+        pycuda_problem=discovery.pycuda_problem,
+        in_container=system.in_container(host_root),
+        missing_groups=system.missing_groups(host_root),
+        state_dir=str(state_dir),
+        writable=os.access(existing, os.W_OK),
+        free_bytes=shutil.disk_usage(existing).free,
+        clock=time.time(),
+    )
+
+
+def broker_error(credentials: Credentials) -> str | None:
+    """Stops at TLS: an MQTT connection would take the running agent's place."""
+    tls = mutual_tls(credentials.ca, credentials.certificate, credentials.key)
+    errors = []
+    for endpoint in credentials.identity().endpoints:
+        try:
+            with (
+                socket.create_connection((endpoint.host, endpoint.port), CONNECT_TIMEOUT_S) as plain,
+                tls.wrap_socket(plain, server_hostname=endpoint.host) as connection,
+            ):
+                connection.settimeout(1)
+                with suppress(TimeoutError):  # TLS 1.3 refuses a client's certificate only after the handshake
+                    connection.recv(1)
+                return None
+        except OSError as error:
+            errors.append(f"{endpoint}: {error}")
+    return "; ".join(errors)

@@ -1,0 +1,115 @@
+"""The agent's loop: observe, plan, act, report."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from jetfleet_agent.config import Config
+from jetfleet_agent.rules.eviction import protected
+from jetfleet_agent.rules.planner import plan
+from jetfleet_agent.rules.steps import Activate, Build, Check, Deactivate, Download, Observed, RestartServing, Step
+from jetfleet_agent.rules.summary import summarise
+from jetfleet_agent.runtime.serving import ServingProcess
+from jetfleet_agent.runtime.watch import PlatformWatch
+from jetfleet_agent.state.attempts import Attempts
+from jetfleet_agent.state.cache import Cache
+from jetfleet_agent.state.documents import Documents
+from jetfleet_agent.state.slots import Slots
+from jetfleet_agent.work.executor import Executor
+from jetfleet_agent.work.lane import Job, Lane
+from jetfleet_protocol.messages import Desired
+from jetfleet_protocol.program import notify_systemd
+from jetfleet_protocol.status import ModelStatus
+
+log = logging.getLogger(__name__)
+
+IDLE_S = 1.0
+AWAITING_SERVING_S = 0.1
+
+
+class Reconciler:
+    def __init__(
+        self,
+        config: Config,
+        documents: Documents,
+        cache: Cache,
+        slots: Slots,
+        attempts: Attempts,
+        watch: PlatformWatch,
+        serving: ServingProcess,
+        executor: Executor,
+        report: Callable[[Desired | None, dict[str, ModelStatus]], None],
+    ) -> None:
+        self._config, self._documents, self._cache, self._slots = config, documents, cache, slots
+        self._attempts, self._watch, self._serving = attempts, watch, serving
+        self._executor, self._report = executor, report
+        self._woken = threading.Event()
+        self._downloads, self._builds = Lane(executor.execute, self.wake), Lane(executor.execute, self.wake)
+        self._untidy = True
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def run(self, stop: threading.Event) -> None:
+        while not stop.is_set():
+            self._woken.clear()
+            pause = IDLE_S
+            try:
+                pause = self._turn()
+            except Exception:
+                log.exception("The agent's loop failed, and goes on")
+            notify_systemd("WATCHDOG=1")
+            self._woken.wait(pause)
+        self._downloads.close()
+        self._builds.close()
+
+    def _turn(self) -> float:
+        """Returns how long the next turn can wait."""
+        self._untidy |= self._downloads.collect() | self._builds.collect()
+        desired, observed = self._documents.current, self._observe()
+        steps = plan(desired, observed)
+        if observed.serving is None:
+            self._serving.start(self._watch.adopted.runtime)
+        self._downloads.follow([step for step in steps if isinstance(step, Download)])
+        self._builds.follow([step for step in steps if isinstance(step, Build | Check)])
+        underway = [job.underway() for job in (self._downloads.job, self._builds.job) if job]
+        self._report(desired, summarise(desired, observed, steps, underway))
+        if any(self._act(step) for step in steps):
+            self._untidy = True
+            return 0
+        if self._untidy and not underway:
+            self._untidy = False
+            short_of_space = any(setback.failure.kind == "storage" for setback in observed.setbacks.values())
+            limit_bytes = 0 if short_of_space else self._config.cache_limit_mb * (1 << 20)
+            self._cache.trim(protected(desired, observed), limit_bytes)
+        return AWAITING_SERVING_S if observed.serving is None and self._serving.starting else IDLE_S
+
+    def _observe(self) -> Observed:
+        serving = self._serving.observe()
+        self._watch.review(serving)
+        files, engines = self._cache.contents()
+        return Observed(
+            platform=self._watch.adopted.platform,
+            files=files,
+            engines=engines,
+            slots=self._slots.current,
+            serving=serving,
+            setbacks=self._attempts.setbacks(),
+            hindrance=self._watch.hindrance(building=self._builds.job is not None),
+            now=time.monotonic(),
+        )
+
+    def _act(self, step: Step) -> bool:
+        """Take a quick step here. After one, the plan is out of date."""
+        if isinstance(step, Activate):
+            self._executor.execute(Job(step))
+        elif isinstance(step, Deactivate):
+            log.info("%s is no longer assigned", step.name)
+            self._slots.deactivate(step.name)
+        elif isinstance(step, RestartServing):
+            log.info("Restarting the serving process for the new platform")
+            self._serving.end(step.pid)
+        else:
+            return False
+        return True

@@ -1,0 +1,140 @@
+"""The server's questions: run this input, and show your logs."""
+
+import io
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from jetfleet_agent.remote.uplink import Uplink
+from jetfleet_agent.state.cache import Cache
+from jetfleet_agent.state.layout import Layout
+from jetfleet_agent.state.outbox import Outbox
+from jetfleet_agent.state.slots import Slots
+from jetfleet_client import Client, InferenceError
+from jetfleet_protocol import tensors
+from jetfleet_protocol.enrolment import Identity
+from jetfleet_protocol.errors import BadMessage, JetfleetError
+from jetfleet_protocol.manifest import Manifest
+from jetfleet_protocol.messages import Reply, Request
+from jetfleet_protocol.signing import verify
+from jetfleet_protocol.tasks import predictions
+
+log = logging.getLogger(__name__)
+
+MAX_WAITING = 8
+LOG_TAIL_CHARS = 100_000
+
+Answer = tuple[dict[str, Any], bytes]
+
+
+class RecentLog(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: deque[str] = deque(maxlen=200)
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append(self.format(record)[:2000])
+
+
+class Requests:
+    ACTIONS = ("infer", "logs")
+
+    def __init__(
+        self, layout: Layout, identity: Identity, uplink: Uplink, slots: Slots, cache: Cache, outbox: Outbox
+    ) -> None:
+        self.recent_log = RecentLog()
+        self._layout, self._identity, self._uplink = layout, identity, uplink
+        self._slots, self._cache, self._outbox = slots, cache, outbox
+        self._client = Client(layout.root)
+        self._seen: deque[str] = deque(maxlen=4096)
+        self._waiting: queue.Queue[tuple[Request, bytes, float]] = queue.Queue(MAX_WAITING)
+        threading.Thread(target=self._work, name="requests", daemon=True).start()
+
+    def receive(self, payload: bytes) -> None:
+        request, attachment = verify(self._identity.trusted_keys, Request, payload)
+        if (request.device, request.session) != (
+            self._identity.device,
+            self._uplink.session,
+        ) or request.id in self._seen:
+            raise BadMessage("A request was replayed, or meant for another device or connection.")
+        self._seen.append(request.id)
+        try:
+            self._waiting.put_nowait((request, attachment, time.monotonic() + request.expires_in_s))
+        except queue.Full:
+            self._uplink.send(Reply(id=request.id, cause="The device has too many requests.", remedy="Try again."))
+
+    def _work(self) -> None:
+        actions: dict[str, Callable[[Request, bytes], Answer]] = {"infer": self._infer, "logs": self._logs}
+        while True:
+            request, attachment, deadline = self._waiting.get()
+            if time.monotonic() > deadline:
+                continue
+            try:
+                body, data = actions[request.action](request, attachment)
+                self._uplink.send(Reply(id=request.id, body=body), data)
+            except JetfleetError as error:
+                self._uplink.send(Reply(id=request.id, cause=error.cause, remedy=error.remedy))
+            except InferenceError as error:
+                self._uplink.send(Reply(id=request.id, cause=str(error)))
+            except Exception as error:
+                log.exception("A request failed")
+                self._uplink.send(Reply(id=request.id, cause=f"The agent failed: {error!r}.", remedy="See its logs."))
+
+    def _infer(self, request: Request, content: bytes) -> Answer:
+        while True:
+            slot = self._slots.current.get(request.model or "")
+            if slot is None:
+                raise JetfleetError(
+                    f"{request.model} is not active on {request.device}.", "Roll it out with `jetfleet rollout start`."
+                )
+            manifest = slot.manifest
+            result = self._client.infer(manifest.name, _inputs(manifest, content))
+            if self._slots.current.get(manifest.name) is slot:  # or another version's preprocessing was used
+                break
+        labels = self._cache.path(manifest.task.labels).read_text().splitlines() if manifest.task.labels else []
+        found = predictions(manifest.task, result.outputs, labels)
+        body = {
+            "type": "inference",
+            "model": result.model,
+            "version": result.version,
+            "engine": result.engine,
+            "latency_ms": round(result.latency_ms, 3),
+            "predictions": None if found is None else [prediction.model_dump() for prediction in found],
+            "outputs": {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in result.items()},
+        }
+        self._outbox.append("result", body)
+        return body, tensors.pack(result.outputs) if request.with_tensors else b""
+
+    def _logs(self, request: Request, _: bytes) -> Answer:
+        paths = [self._layout.build_log(request.model)] if request.model else sorted(self._layout.logs.glob("*.log"))
+        files = {f"build of {path.stem}": path for path in paths[:6]}
+        logs = {}
+        if not request.model:
+            logs["agent"] = "\n".join(self.recent_log.lines)[-LOG_TAIL_CHARS:]
+            files["serving process"] = self._layout.serving_log
+        for title, path in files.items():
+            with suppress(FileNotFoundError):
+                logs[title] = path.read_text(errors="replace")[-LOG_TAIL_CHARS:]
+        return {title: text for title, text in logs.items() if text}, b""
+
+
+def _inputs(manifest: Manifest, content: bytes) -> tensors.Tensors:
+    if tensors.is_numpy(content):
+        arrays = tensors.bind(tensors.unpack(io.BytesIO(content), "The input"), manifest.inputs, "the input")
+        unbatched = {spec.name for spec in manifest.inputs if arrays[spec.name].ndim + 1 == len(spec.shape or ())}
+        return {name: array[None] if name in unbatched else array for name, array in arrays.items()}
+    from jetfleet_protocol.images import open_image, preprocess  # Pillow stays unloaded on devices that never need it
+
+    image = open_image(io.BytesIO(content), "The input")
+    if manifest.task.preprocessing is None:
+        raise JetfleetError(
+            f"{manifest.reference} does not say how to prepare an image.",
+            "Send an .npy or .npz, or push a version with --task.",
+        )
+    return {manifest.inputs[0].name: preprocess(image, manifest.task.preprocessing, manifest.inputs[0])}

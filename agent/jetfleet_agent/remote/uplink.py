@@ -1,0 +1,167 @@
+"""The device's end of the MQTT link. It repeats its status and its records until the server acknowledges them."""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from jetfleet_agent.state.credentials import Credentials
+from jetfleet_agent.state.outbox import Outbox
+from jetfleet_protocol import topics
+from jetfleet_protocol.encoding import Message, decode, encode
+from jetfleet_protocol.errors import BadMessage
+from jetfleet_protocol.link import Link, mutual_tls
+from jetfleet_protocol.messages import Ack, Hello, Offline, Report, Status
+
+log = logging.getLogger(__name__)
+
+FIRST_PATIENCE_S = 3.0
+LONGEST_PATIENCE_S = 300.0
+REFUSAL_INTERVAL_S = 60
+NEVER = float("inf")
+
+
+class Repeater:
+    """When something is next to be sent. Each unanswered try doubles the wait."""
+
+    def __init__(self) -> None:
+        self.due = NEVER
+        self._patience_s = FIRST_PATIENCE_S
+
+    def soon(self, delay_s: float = 0) -> None:
+        self.due, self._patience_s = min(self.due, time.monotonic() + delay_s), FIRST_PATIENCE_S
+
+    def take(self) -> bool:
+        if time.monotonic() < self.due:
+            return False
+        self.due = time.monotonic() + self._patience_s
+        self._patience_s = min(LONGEST_PATIENCE_S, 2 * self._patience_s)
+        return True
+
+
+class Uplink:
+    def __init__(self, credentials: Credentials, outbox: Outbox) -> None:
+        identity = credentials.identity()
+        self.handlers: dict[str, Callable[[bytes], None]] = {Ack.kind: self._on_ack, Hello.kind: self._on_hello}
+        self.clock_error_s: float | None = None
+        self._device, self._outbox = identity.device, outbox
+        self._report: Report | None = None
+        self._serial = 0
+        self._status, self._records = Repeater(), Repeater()
+        self._refused_at: dict[str, float] = {}
+        self._changed = threading.Condition()
+        self._closing = False
+        self._stack = ExitStack()
+        self._link = Link(
+            identity.device,
+            identity.endpoints,
+            mutual_tls(credentials.ca, credentials.certificate, credentials.key),
+            [topics.down(identity.device), topics.everyone()],
+            self._on_message,
+            self._on_change,
+            will=lambda session: (topics.up(identity.device, Offline.kind), encode(Offline(session=session))),
+        )
+        outbox.on_append = self._on_append
+
+    def __enter__(self) -> "Uplink":
+        self._stack.enter_context(self._link)
+        sender = threading.Thread(target=self._keep_sending, name="uplink", daemon=True)
+        sender.start()
+        self._stack.callback(sender.join)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify()
+        self._stack.close()
+
+    @property
+    def session(self) -> str | None:
+        return self._link.session
+
+    @property
+    def last_error(self) -> str | None:
+        return self._link.last_error
+
+    def send(self, message: Message, attachment: bytes = b"") -> None:
+        self._link.publish(topics.up(self._device, message.kind), encode(message, attachment))
+
+    def announce(self, report: Report) -> None:
+        with self._changed:
+            if report != self._report:
+                self._report = report
+                self._repeat_status()
+
+    def _repeat_status(self, delay_s: float = 0) -> None:
+        self._serial += 1
+        self._status.soon(delay_s)
+        self._changed.notify()
+
+    def _keep_sending(self) -> None:
+        with self._changed:
+            while not self._closing:
+                try:
+                    self._send_due()
+                except Exception:
+                    log.exception("Cannot send to the server")
+                due = min(self._status.due, self._records.due) if self.session else NEVER
+                self._changed.wait(min(due - time.monotonic(), LONGEST_PATIENCE_S))
+
+    def _send_due(self) -> None:
+        if (session := self.session) is None:
+            return
+        if self._status.take() and self._report:
+            self.send(Status(session=session, serial=self._serial, report=self._report))
+        if self._records.take():
+            if batch := self._outbox.oldest():
+                self.send(batch)
+            else:
+                self._records.due = NEVER
+
+    def _on_append(self) -> None:
+        with self._changed:
+            if self._records.due == NEVER:  # otherwise a batch is in flight, and its answer sends the next
+                self._records.soon()
+                self._changed.notify()
+
+    def _on_change(self, connected: bool) -> None:
+        log.info("Connected to the broker" if connected else "Disconnected from the broker")
+        with self._changed:
+            self._records.soon()
+            self._repeat_status()
+
+    def _on_message(self, topic: str, payload: bytes) -> None:
+        try:
+            if handler := self.handlers.get(topics.kind_of(topic)):
+                handler(payload)
+        except BadMessage as error:
+            self._note_refusal(error)
+
+    def _note_refusal(self, error: BadMessage) -> None:
+        """Rarely, so that a flood of rubbish cannot push results out of the outbox."""
+        now = time.monotonic()
+        self._refused_at = {cause: at for cause, at in self._refused_at.items() if now - at < REFUSAL_INTERVAL_S}
+        if error.cause not in self._refused_at and len(self._refused_at) < 10:
+            self._refused_at[error.cause] = now
+            self._outbox.event("refused", f"Refused: {error}")
+
+    def _on_hello(self, payload: bytes) -> None:
+        delay_s = random.uniform(0, decode(Hello, payload)[0].spread_s)
+        with self._changed:
+            self._records.soon(delay_s)
+            self._repeat_status(delay_s)
+
+    def _on_ack(self, payload: bytes) -> None:
+        ack, _ = decode(Ack, payload)
+        self.clock_error_s = time.time() - ack.server_time.timestamp()
+        if ack.stream and ack.sequence:
+            self._outbox.acknowledge(ack.stream, ack.sequence)
+        with self._changed:
+            if ack.status == self._serial:
+                self._status.due = NEVER
+            if ack.stream:
+                self._records.soon()
+                self._changed.notify()

@@ -1,0 +1,68 @@
+"""What the device says about itself: its status, to the server and to `jetfleet-agent status`, and its telemetry."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from jetfleet_agent.config import Config
+from jetfleet_agent.host.doctor import gather_facts
+from jetfleet_agent.host.telemetry import Sampler
+from jetfleet_agent.remote.requests import Requests
+from jetfleet_agent.remote.uplink import Uplink
+from jetfleet_agent.rules.diagnosis import diagnose
+from jetfleet_agent.runtime.serving import ServingProcess
+from jetfleet_agent.runtime.watch import PlatformWatch
+from jetfleet_agent.state.layout import Layout
+from jetfleet_agent.state.outbox import Outbox
+from jetfleet_agent.state.snapshot import Snapshot
+from jetfleet_protocol.messages import Desired, Report
+from jetfleet_protocol.program import installed_version
+from jetfleet_protocol.status import ModelStatus
+
+CAPABILITIES = (*Requests.ACTIONS, "rebuild")
+
+
+class Reporter:
+    def __init__(
+        self,
+        layout: Layout,
+        config: Config,
+        device: str,
+        watch: PlatformWatch,
+        serving: ServingProcess,
+        outbox: Outbox,
+        uplink: Uplink,
+    ) -> None:
+        self._layout, self._config, self._device = layout, config, device
+        self._watch, self._serving, self._outbox, self._uplink = watch, serving, outbox, uplink
+        self._sampler = Sampler(config.host_root, layout.root)
+        self._version = installed_version()
+        self._written: Snapshot | None = None
+
+    def report(self, desired: Desired | None, models: dict[str, ModelStatus]) -> None:
+        watch, uplink = self._watch, self._uplink
+        facts = gather_facts(self._config.host_root, self._layout.root, watch.probed)
+        report = Report(
+            agent_version=self._version,
+            capabilities=CAPABILITIES,
+            position=desired.position if desired else None,
+            platform=watch.adopted.platform,
+            models=models,
+            findings=diagnose(replace(facts, clock_error_s=uplink.clock_error_s, needs_reboot=watch.needs_reboot)),
+            needs_reboot=watch.needs_reboot,
+        )
+        uplink.announce(report)
+        snapshot = Snapshot(
+            id=self._device, connected=uplink.session is not None, broker_error=uplink.last_error, report=report
+        )
+        if snapshot != self._written:
+            with suppress(OSError):  # a full disk is reported above
+                snapshot.write(self._layout)
+                self._written = snapshot
+
+    def sample(self) -> None:
+        self._outbox.append("telemetry", self._sampler.sample())
+        self.summarise_usage()
+
+    def summarise_usage(self) -> None:
+        for usage in self._serving.drain_usage():
+            self._outbox.append("result", {"type": "summary", **usage})

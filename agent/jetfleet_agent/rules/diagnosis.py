@@ -1,0 +1,106 @@
+"""From facts about a device, what is wrong with it and how to mend it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from jetfleet_protocol.status import Finding
+
+LOW_DISK_BYTES = 500 << 20
+FULL_DISK_BYTES = 64 << 20
+CLOCK_TOLERANCE_S = 300
+EARLIEST_POSSIBLE_TIME = 1_767_225_600  # the start of 2026, before jetfleet was written
+
+
+@dataclass(frozen=True)
+class Facts:
+    backend: str = "tensorrt"
+    problems: Mapping[str, str] = field(default_factory=dict)
+    passed_over: Mapping[str, str] = field(default_factory=dict)  # TensorRT's problems, where the CPU was chosen
+    pycuda_problem: str | None = None
+    in_container: bool = False
+    missing_groups: Sequence[str] = ()
+    state_dir: str = ""
+    writable: bool = True
+    free_bytes: int = LOW_DISK_BYTES
+    clock: float = EARLIEST_POSSIBLE_TIME
+    clock_error_s: float | None = None
+    broker_error: str | None = None
+    needs_reboot: bool = False
+
+
+def diagnose(facts: Facts) -> tuple[Finding, ...]:
+    return tuple(
+        Finding(code=code, severity=severity, cause=cause, remedy=remedy)
+        for severity, code, cause, remedy in (*_of_runtime(facts), *_of_host(facts))
+    )
+
+
+def _of_runtime(facts: Facts) -> Iterator[tuple[str, str, str, str]]:
+    for code, detail in facts.problems.items():
+        yield "error", code, *_explain(code, detail, facts)
+    for code, detail in facts.passed_over.items():
+        if code != "missing":
+            cause, remedy = _explain(code, detail, Facts(in_container=facts.in_container))
+            yield "warning", code, f"Models run on the CPU. {cause}", remedy
+    if facts.backend == "tensorrt" and facts.missing_groups:
+        groups = ",".join(facts.missing_groups)
+        cause = f"This user may not open the GPU's device files, which belong to {groups}."
+        severity = "error" if facts.problems else "warning"
+        yield severity, "missing_groups", cause, f"Run `sudo usermod -aG {groups} USER`, and restart the agent."
+    if facts.pycuda_problem:
+        cause = f"pycuda does not import ({facts.pycuda_problem}), so the CUDA driver is called directly."
+        yield "warning", "no_pycuda", cause, "Models still build and serve. Run the installer again to build pycuda."
+
+
+def _explain(code: str, detail: str, facts: Facts) -> tuple[str, str]:
+    container = "Start the container with `--runtime nvidia`."
+    if facts.backend != "tensorrt":
+        return f"ONNX Runtime does not import ({detail}).", "Install jetfleet with its `cpu` extra."
+    if code == "missing":
+        return (
+            "No Python here has the `tensorrt` module.",
+            "Run `sudo apt install python3-libnvinfer`; pip has no TensorRT for a Jetson.",
+        )
+    if code == "import_failed":
+        package = "nvidia-l4t-dla-compiler" if "libnvdla" in detail else "--reinstall python3-libnvinfer"
+        remedy = container if facts.in_container else f"Run `sudo apt install {package}`."
+        return f"`tensorrt` is installed but fails to import ({detail}).", remedy
+    if code == "no_gpu":
+        remedy = container if facts.in_container else "Reboot if JetPack was just upgraded, or check the GPU's driver."
+        return f"No GPU is visible. {detail}", remedy
+    remedies = {
+        "library_mismatch": "Remove the other TensorRT from LD_LIBRARY_PATH and /etc/ld.so.conf.d.",
+        "too_old": "Upgrade to JetPack 4.6 or later.",
+        "plugin_failed": "Compile it for this TensorRT, or take it out of `plugins` in agent.toml.",
+    }
+    return detail, remedies.get(code, "Check `python` in agent.toml, and that it can import tensorrt.")
+
+
+def _of_host(facts: Facts) -> Iterator[tuple[str, str, str, str]]:
+    if not facts.writable:
+        cause = f"The state folder {facts.state_dir} is not writable, so no engine can be kept."
+        yield "error", "unwritable", cause, "Give it to the agent's user, and check for a read-only file system."
+    if facts.free_bytes < LOW_DISK_BYTES:
+        severity = "error" if facts.free_bytes < FULL_DISK_BYTES else "warning"
+        bound = LOW_DISK_BYTES if severity == "warning" else FULL_DISK_BYTES  # steady, so that the status is too
+        cause = f"The disk of {facts.state_dir} has under {bound >> 20} MiB free."
+        yield severity, "disk_full", cause, "Free some space, or lower cache_limit_mb in agent.toml."
+    if facts.clock < EARLIEST_POSSIBLE_TIME or abs(facts.clock_error_s or 0) > CLOCK_TOLERANCE_S:
+        minutes = round((facts.clock_error_s or 0) / 60)
+        by = (
+            f"{abs(minutes)} minutes {'ahead of' if minutes > 0 else 'behind'} the server's"
+            if minutes
+            else "years behind"
+        )
+        yield (
+            "warning",
+            "wrong_clock",
+            f"The clock is {by}.",
+            "Run `sudo timedatectl set-ntp true`. Serving is not affected.",
+        )
+    if facts.broker_error:
+        cause = f"The broker cannot be reached at {facts.broker_error}."
+        yield "error", "broker_unreachable", cause, "Check the link, the firewall, and that the server is running."
+    if facts.needs_reboot:
+        cause = "TensorRT or JetPack changed under the serving process, which goes on with the old one."
+        yield "warning", "needs_reboot", cause, "Reboot. Each model is then rebuilt, and cannot serve until that ends."

@@ -1,0 +1,140 @@
+"""From what is desired and what is observed, the steps to take next, most urgent first."""
+
+from collections.abc import Iterable
+
+from jetfleet_agent.rules.engines import Engine, engine_key, graphs_for, proof_key
+from jetfleet_agent.rules.steps import (
+    Activate,
+    Build,
+    Check,
+    Deactivate,
+    Download,
+    Observed,
+    RestartServing,
+    Step,
+    Wait,
+)
+from jetfleet_protocol.manifest import File, Manifest
+from jetfleet_protocol.messages import Assignment, Desired
+from jetfleet_protocol.status import FAILED
+
+
+def plan(desired: Desired | None, observed: Observed) -> list[Step]:
+    wanted = assignments(desired, observed)
+    steps: list[Step] = [Deactivate(name) for name in observed.slots if name not in wanted]
+    if not observed.platform.usable:
+        reason = f"{observed.platform.software} does not work on this device; `jetfleet device show` says why."
+        return steps + [Wait(assignment.manifest, "blocked", reason) for assignment in wanted.values()]
+
+    restores: list[Step] = []
+    updates: list[Step] = []
+    spares: list[Step] = []
+    for name, assignment in wanted.items():
+        slot = observed.slots.get(name)
+        update = _towards_serving(assignment, observed)
+        if slot is None or ready_engine(assignment.manifest, observed):
+            updates += update
+        elif slot.manifest == assignment.manifest:
+            restores += update
+        else:
+            # What was serving comes back first: it is known to be good, and needs no network.
+            restores += _towards_serving(Assignment(manifest=slot.manifest), observed)
+            updates += update
+        if slot and slot.last_good and slot.last_good != assignment.manifest:
+            # Ready before it is needed, so that a rollback after an upgrade is as quick as ever.
+            spare = _towards_engine(Assignment(manifest=slot.last_good), observed)
+            spares += [step for step in spare if isinstance(step, Build | Check)]
+    return [*steps, *_restart(wanted, observed), *restores, *updates, *spares]
+
+
+def assignments(desired: Desired | None, observed: Observed) -> dict[str, Assignment]:
+    """With no document, the device keeps what it has."""
+    if desired is None:
+        return {name: Assignment(manifest=slot.manifest) for name, slot in observed.slots.items()}
+    return {assignment.manifest.name: assignment for assignment in desired.models}
+
+
+def ready_engine(manifest: Manifest, observed: Observed) -> Engine | None:
+    """The best engine that has passed this version's check on this platform."""
+    for graph in graphs_for(manifest, observed.platform):
+        key = engine_key(manifest, graph, observed.platform)
+        passed = [engine for engine in observed.engines if engine.key == key and engine.check_for(manifest)]
+        if passed:
+            return max(passed, key=lambda engine: engine.rebuild)
+    return None
+
+
+def _towards_serving(assignment: Assignment, observed: Observed) -> list[Step]:
+    manifest = assignment.manifest
+    engine = ready_engine(manifest, observed)
+    steps = _towards_engine(assignment, observed)
+    if engine is None or _is_serving(manifest, engine, observed) or _missing([manifest.task.labels], observed):
+        return steps
+    if observed.serving is None:
+        return [Wait(manifest, "blocked", "The serving process is not running."), *steps]
+    if observed.serving.fingerprint != observed.platform.fingerprint:
+        reason = "The serving process runs on the old platform until each of its models is rebuilt, or until a reboot."
+        return [Wait(manifest, "blocked", reason), *steps]
+    return [_unless_set_back(Activate(manifest, _work(manifest, engine.key, engine.rebuild), engine), observed), *steps]
+
+
+def _towards_engine(assignment: Assignment, observed: Observed) -> list[Step]:
+    manifest = assignment.manifest
+    graphs = graphs_for(manifest, observed.platform)
+    ready = ready_engine(manifest, observed)
+    steps = [
+        _unless_set_back(Download(manifest, file.sha256, file), observed)
+        for file in _missing([*graphs[0].files, *manifest.companions], observed)
+    ]
+    # With nothing to serve, any graph at hand beats waiting for a network that may not come.
+    held = [graph for graph in (graphs[:1] if ready else graphs) if not _missing(graph.files, observed)]
+    if not held or _missing(manifest.companions, observed):
+        return steps
+    key = engine_key(manifest, held[0], observed.platform)
+    current = [engine for engine in observed.engines if engine.key == key and engine.rebuild >= assignment.rebuild]
+    if any(engine.check_for(manifest) for engine in current):
+        return steps
+    work = _work(manifest, key, assignment.rebuild)
+    step = _unless_set_back(
+        Check(manifest, work, current[0])
+        if current
+        else Build(manifest, work, held[0], key, assignment.rebuild, fresh_timings=bool(ready and ready.key == key)),
+        observed,
+    )
+    if observed.hindrance and not isinstance(step, Wait):
+        step = Wait(manifest, "blocked", observed.hindrance)
+    # A stand-in graph that fails is no failure of the version while the right graph is on its way.
+    return steps if steps and isinstance(step, Wait) else [step, *steps]
+
+
+def _restart(wanted: dict[str, Assignment], observed: Observed) -> list[Step]:
+    """A process that loaded the old TensorRT goes on serving until all that it serves can come straight back."""
+    serving = observed.serving
+    if serving is None or serving.fingerprint == observed.platform.fingerprint:
+        return []
+    for name, slot in observed.slots.items():
+        candidates = [slot.manifest, wanted[name].manifest] if name in wanted and serving.holds(name) else []
+        if candidates and not any(ready_engine(manifest, observed) for manifest in candidates):
+            return []
+    return [RestartServing(serving.pid)]
+
+
+def _is_serving(manifest: Manifest, engine: Engine, observed: Observed) -> bool:
+    slot = observed.slots.get(manifest.name)
+    loaded = observed.serving.holds(manifest.name) if observed.serving else None
+    return bool(slot and loaded and slot.manifest == manifest and slot.engine.build == loaded.build == engine.build)
+
+
+def _unless_set_back(step: Download | Build | Check | Activate, observed: Observed) -> Step:
+    setback = observed.setbacks.get(step.work)
+    if setback is None or (setback.retry_at is not None and setback.retry_at <= observed.now):
+        return step
+    return Wait(step.manifest, FAILED if setback.retry_at is None else "retrying", failure=setback.failure)
+
+
+def _missing(files: Iterable[File | None], observed: Observed) -> list[File]:
+    return [file for file in files if file and file.sha256 not in observed.files]
+
+
+def _work(manifest: Manifest, key: str, rebuild: int) -> str:
+    return f"{key}-{rebuild}-{proof_key(manifest)}"

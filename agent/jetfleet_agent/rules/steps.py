@@ -1,0 +1,96 @@
+"""What the planner sees, and what it can ask for."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+
+from jetfleet_agent.rules.engines import Engine, Slot
+from jetfleet_agent.rules.failures import Setback
+from jetfleet_protocol.encoding import Value
+from jetfleet_protocol.manifest import File, Graph, Manifest
+from jetfleet_protocol.status import Failure, Platform
+
+
+class Loaded(Value):
+    version: int
+    build: str
+    state: str
+    reason: str = ""
+
+
+class Serving(Value):
+    """The serving process's own account of itself."""
+
+    pid: int
+    fingerprint: str
+    models: dict[str, Loaded]
+
+    def holds(self, name: str) -> Loaded | None:
+        """A model that is only making room for a swap still counts."""
+        loaded = self.models.get(name)
+        return loaded if loaded and loaded.state in ("serving", "swapping") else None
+
+
+@dataclass(frozen=True)
+class Observed:
+    platform: Platform
+    files: Set[str]
+    engines: Sequence[Engine]
+    slots: Mapping[str, Slot]
+    serving: Serving | None
+    setbacks: Mapping[str, Setback]
+    hindrance: str | None  # why no build may start now
+    now: float
+
+
+@dataclass(frozen=True)
+class Work:
+    """A step that can fail. Its attempts are counted under `work`."""
+
+    manifest: Manifest
+    work: str
+
+
+@dataclass(frozen=True)
+class Download(Work):
+    file: File
+
+
+@dataclass(frozen=True)
+class Build(Work):
+    graph: Graph
+    key: str
+    rebuild: int
+    fresh_timings: bool
+
+
+@dataclass(frozen=True)
+class Check(Work):
+    engine: Engine
+
+
+@dataclass(frozen=True)
+class Activate(Work):
+    engine: Engine
+
+
+@dataclass(frozen=True)
+class Deactivate:
+    name: str
+
+
+@dataclass(frozen=True)
+class RestartServing:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Nothing can be done for this version now, and why."""
+
+    manifest: Manifest
+    state: str  # blocked, retrying or failed
+    detail: str | None = None
+    failure: Failure | None = None
+
+
+Step = Download | Build | Check | Activate | Deactivate | RestartServing | Wait

@@ -1,0 +1,77 @@
+"""Each model's status, from what is seen serving and the steps that remain."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jetfleet_agent.rules.planner import assignments
+from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Observed, Step, Wait, Work
+from jetfleet_protocol.manifest import Manifest
+from jetfleet_protocol.messages import Desired
+from jetfleet_protocol.status import FAILED, ModelStatus, Update
+
+STATES: dict[type, str] = {Download: "downloading", Build: "building", Check: "checking", Activate: "activating"}
+
+
+@dataclass(frozen=True)
+class Underway:
+    step: Work
+    detail: str | None = None
+    progress: float | None = None
+    elapsed_s: int = 0
+
+
+def summarise(
+    desired: Desired | None, observed: Observed, steps: Sequence[Step], underway: Sequence[Underway]
+) -> dict[str, ModelStatus]:
+    models = {}
+    for name, assignment in assignments(desired, observed).items():
+        wanted, slot = assignment.manifest, observed.slots.get(name)
+        update = _update(wanted, steps, underway)
+        if slot is None:
+            state = update.state if update else "queued"
+            models[name] = ModelStatus(version=wanted.version, digest=wanted.digest, state=state, update=update)
+            continue
+        restore = _update(slot.manifest, steps, underway)
+        loaded = observed.serving.holds(name) if observed.serving else None
+        if loaded and loaded.build == slot.engine.build:
+            state = loaded.state
+        elif restore and restore.state in (FAILED, "blocked"):
+            state = restore.state
+        else:
+            state = "rebuilding"
+        check = slot.engine.check_for(slot.manifest)
+        models[name] = ModelStatus(
+            version=slot.manifest.version,
+            digest=slot.manifest.digest,
+            state=state,
+            precision=slot.engine.precision,
+            verdict=check.verdict if check else None,
+            engine=slot.engine.plan,
+            built_at=slot.engine.built_at,
+            fingerprint=slot.engine.fingerprint,
+            rebuild=slot.engine.rebuild,
+            latency_ms=check.latency_ms if check else None,
+            error=check.error if check else None,
+            notes=slot.engine.notes,
+            update=restore if restore and update and update.state == "queued" else update,
+        )
+    return models
+
+
+def _update(manifest: Manifest, steps: Sequence[Step], underway: Sequence[Underway]) -> Update | None:
+    version = manifest.version
+    for step in steps:
+        if isinstance(step, Wait) and step.manifest == manifest:
+            return Update(version=version, state=step.state, detail=step.detail, failure=step.failure)
+        if isinstance(step, Work) and step.manifest == manifest:
+            for running in underway:
+                if running.step.work == step.work:
+                    return Update(
+                        version=version,
+                        state=STATES[type(running.step)],
+                        detail=running.detail,
+                        progress=running.progress,
+                        elapsed_s=running.elapsed_s,
+                    )
+            return Update(version=version, state="activating" if isinstance(step, Activate) else "queued")
+    return None

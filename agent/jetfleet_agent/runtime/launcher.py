@@ -1,0 +1,67 @@
+"""The command line that starts the runtime under another interpreter."""
+
+import hashlib
+import importlib.util
+import io
+import json
+import os
+import zipfile
+from functools import cache
+from pathlib import Path
+
+from jetfleet_agent.config import Config
+from jetfleet_protocol.encoding import Value
+from jetfleet_protocol.storage import write_atomically
+
+PACKAGES = ("jetfleet_client", "jetfleet_runtime")
+ENTRY_POINT = "from jetfleet_runtime.main import main\nmain()\n"
+
+
+class Runtime(Value):
+    python: str
+    backend: str
+
+
+class Launcher:
+    """The runtime travels as a zipapp under -I: the agent's site-packages would break the other Python's NumPy."""
+
+    def __init__(self, folder: Path, config: Config) -> None:
+        self._folder, self._config = folder, config
+
+    def command(self, runtime: Runtime, action: str, argument: str) -> list[str]:
+        settings = {
+            "backend": runtime.backend,
+            "root": str(self._config.host_root),
+            "plugins": [str(path) for path in self._config.plugins],
+            "site": self._config.site and str(self._config.site),
+        }
+        return [runtime.python, "-I", str(self._zipapp()), action, json.dumps(settings), argument]
+
+    def _zipapp(self) -> Path:
+        content = _zipapp_bytes()
+        # Named by content, because a serving process from before an agent upgrade may still import from the old one.
+        path = self._folder / f"runtime-{hashlib.sha256(content).hexdigest()[:12]}.pyz"
+        if not path.exists() or path.read_bytes() != content:
+            write_atomically(path, content)
+        return path
+
+
+def child_environment() -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
+    # Python 3.6 takes paths to be ASCII under systemd's empty locale.
+    return {"CUDA_MODULE_LOADING": "LAZY", **environment, "LC_ALL": "C.UTF-8"}
+
+
+@cache
+def _zipapp_bytes() -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("__main__.py"), ENTRY_POINT)
+        for package in PACKAGES:
+            spec = importlib.util.find_spec(package)
+            if spec is None or spec.origin is None:
+                raise ModuleNotFoundError(package)
+            folder = Path(spec.origin).parent
+            for source in sorted(folder.rglob("*.py")):
+                archive.writestr(zipfile.ZipInfo(str(source.relative_to(folder.parent))), source.read_bytes())
+    return buffer.getvalue()

@@ -1,0 +1,99 @@
+"""The agent's handle on the serving process, which it starts only where systemd does not."""
+
+import logging
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from jetfleet_agent.rules.steps import Serving
+from jetfleet_agent.runtime.launcher import Launcher, Runtime, child_environment
+from jetfleet_agent.state.layout import Layout
+from jetfleet_client.connection import Connection
+from jetfleet_client.errors import InferenceError
+from jetfleet_client.locations import control_socket
+
+log = logging.getLogger(__name__)
+
+ANSWER_TIMEOUT_S = 30
+LOAD_TIMEOUT_S = 240
+STOP_TIMEOUT_S = 10
+STEADY_AFTER_S = 30
+MAX_LOG_BYTES = 256 << 10
+
+
+class ServingProcess:
+    def __init__(self, layout: Layout, launcher: Launcher, managed: bool) -> None:
+        self._layout, self._launcher, self._managed = layout, launcher, managed
+        self._child: subprocess.Popen[bytes] | None = None
+        self._started = float("-inf")
+        self._pause_s = 0.0
+
+    def connect(self, timeout_s: float = LOAD_TIMEOUT_S) -> Connection:
+        return Connection(control_socket(str(self._layout.root)), timeout_s)
+
+    def observe(self) -> Serving | None:
+        """Asking also makes it read active.json again, which completes a switch that a crash cut short."""
+        return Serving.model_validate(reply) if (reply := self._ask("sync")) else None
+
+    def drain_usage(self) -> list[dict[str, Any]]:
+        return list(self._ask("usage").get("usage", []))
+
+    @property
+    def starting(self) -> bool:
+        return time.monotonic() - self._started < STEADY_AFTER_S and bool(self._child and self._child.poll() is None)
+
+    def start(self, runtime: Runtime) -> None:
+        """Does nothing while one is starting, and pauses longer after each that dies young."""
+        age = time.monotonic() - self._started
+        if not self._managed or (self._child and self._child.poll() is None) or age < self._pause_s:
+            return
+        self._pause_s = 0 if age > 2 * STEADY_AFTER_S else min(STEADY_AFTER_S, 2 * self._pause_s + 0.25)
+        self._started = time.monotonic()
+        path = self._layout.serving_log
+        try:
+            with path.open("wb" if path.exists() and path.stat().st_size > MAX_LOG_BYTES else "ab") as output:
+                self._child = subprocess.Popen(
+                    self._launcher.command(runtime, "serve", str(self._layout.root)),
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    env=child_environment(),
+                    start_new_session=True,  # it outlives the agent
+                )
+        except OSError as error:
+            log.error("Cannot start the serving process: %s", error)
+
+    def end(self, pid: int) -> None:
+        """Whoever started it starts the next one."""
+        with suppress(psutil.NoSuchProcess, ProcessLookupError):
+            process, deadline = psutil.Process(pid), time.monotonic() + STOP_TIMEOUT_S
+            process.terminate()
+            # Not process.wait(): an adopted process stays a zombie where nothing reaps orphans.
+            while process.status() != psutil.STATUS_ZOMBIE:
+                if time.monotonic() > deadline:
+                    os.kill(pid, signal.SIGKILL)
+                    break
+                time.sleep(0.01)
+        if self._child and self._child.pid == pid:
+            self._child.wait()
+        self._pause_s = 0
+
+    def stop(self) -> None:
+        if not self._managed:
+            return
+        if self._child and self._child.poll() is None:
+            self.end(self._child.pid)
+        if serving := self.observe():  # one that an earlier agent started
+            self.end(serving.pid)
+
+    def _ask(self, operation: str) -> dict[str, Any]:
+        try:
+            with self.connect(ANSWER_TIMEOUT_S) as connection:
+                return connection.call({"op": operation})[0]
+        except InferenceError:
+            return {}

@@ -1,0 +1,86 @@
+"""Which platform the device plans for. A newly probed one is adopted only when that is safe."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from jetfleet_agent.config import Config
+from jetfleet_agent.host import system
+from jetfleet_agent.rules import upgrades
+from jetfleet_agent.rules.steps import Serving
+from jetfleet_agent.runtime.discovery import discover, remembered
+from jetfleet_agent.runtime.launcher import Launcher
+from jetfleet_agent.state.layout import Layout
+from jetfleet_agent.state.outbox import Outbox
+from jetfleet_protocol.storage import write_atomically
+
+log = logging.getLogger(__name__)
+
+UNSETTLED_INTERVAL_S = 30  # the GPU can appear late in a boot, and a person may be mending things
+COOLING_C = 5
+
+
+class PlatformWatch:
+    def __init__(self, layout: Layout, config: Config, launcher: Launcher, outbox: Outbox) -> None:
+        self.on_probe: Callable[[], None] = lambda: None
+        self.needs_reboot = False
+        self._layout, self._config, self._launcher, self._outbox = layout, config, launcher, outbox
+        self._last = remembered(layout.platform)
+        self.probed = discover(launcher, config, self._last)
+        self.adopted = self._last or self.probed
+        self._probed_at = time.monotonic()
+        self._outdated = threading.Event()
+        self._dpkg = self._hot = False
+
+    def doubt(self) -> None:
+        """Hold builds until a new probe has been taken."""
+        self._outdated.set()
+
+    def probe_if_due(self) -> None:
+        """Slow, so the scheduler calls it."""
+        interval = self._config.probe_interval_s
+        if self.needs_reboot or not self.probed.platform.usable:
+            interval = min(interval, UNSETTLED_INTERVAL_S)
+        if self._dpkg or not (self._outdated.is_set() or time.monotonic() - self._probed_at > interval):
+            return
+        probed = discover(self._launcher, self._config, self.adopted)
+        if not system.dpkg_is_running(self._config.host_root):
+            self.probed, self._probed_at = probed, time.monotonic()
+            self._outdated.clear()
+            self.on_probe()
+
+    def review(self, serving: Serving | None) -> None:
+        root = self._config.host_root
+        self._dpkg = system.dpkg_is_running(root)
+        if self._dpkg:
+            self.doubt()
+        if self._outdated.is_set():
+            return
+        old, new = self.adopted, self.probed
+        self.needs_reboot = upgrades.needs_reboot(old.platform, new.platform, serving, system.apt_asks_for_reboot(root))
+        if self.needs_reboot or new == self._last:
+            return
+        if new.platform.fingerprint != old.platform.fingerprint:
+            changes = upgrades.differences(old.platform, new.platform)
+            self._outbox.event("platform_changed", f"The platform changed: {changes}.")
+        self.adopted = self._last = new
+        write_atomically(self._layout.platform, new.model_dump_json().encode())
+
+    def hindrance(self, building: bool) -> str | None:
+        """Why no build may run now. Heat only keeps one from starting: the board throttles itself."""
+        if self._dpkg:
+            return "Waiting for apt or dpkg to finish."
+        if self._outdated.is_set():
+            return "Looking at what changed on the device."
+        if self.needs_reboot:
+            return "Waiting for a reboot: JetPack or TensorRT was upgraded."
+        if building:
+            return None
+        limit = self._config.max_build_temperature_c - COOLING_C * self._hot
+        self._hot = max(system.temperatures(self._config.host_root).values(), default=limit) > limit
+        return (
+            f"Waiting for the board to cool to {self._config.max_build_temperature_c - COOLING_C:g} C."
+            if self._hot
+            else None
+        )

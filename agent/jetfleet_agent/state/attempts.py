@@ -1,0 +1,82 @@
+"""Counted attempts. One is counted before it starts, so that work which cuts the power cannot loop."""
+
+import threading
+import time
+from typing import Any
+
+from sqlmodel import col, delete, select
+
+from jetfleet_agent.rules import failures
+from jetfleet_agent.rules.failures import BAD_PLAN, KINDS, Setback
+from jetfleet_agent.state.database import AttemptRow, Database
+
+
+class Attempts:
+    def __init__(self, database: Database, conditions: str, first_delay_s: float) -> None:
+        """Counts made under other `conditions`, such as another agent release or configuration, are forgotten."""
+        self._database, self._conditions, self._first_delay_s = database, conditions, first_delay_s
+        self._lock = threading.Lock()
+        self._setbacks: dict[str, Setback] = {}
+        with database.transaction() as session:
+            session.exec(delete(AttemptRow).where(col(AttemptRow.conditions) != conditions))
+            self._rows = {row.work: row for row in session.exec(select(AttemptRow))}
+        for row in list(self._rows.values()):
+            if row.running:
+                self.fail(row.work, "interrupted", "The agent or the device stopped in the middle of this step.")
+            else:
+                self._note_setback(row)
+
+    def setbacks(self) -> dict[str, Setback]:
+        with self._lock:
+            return dict(self._setbacks)
+
+    def has_failed(self, work: str) -> bool:
+        return work in self._rows and self._rows[work].kind is not None
+
+    def begin(self, work: str) -> None:
+        self._change(work, running=True)
+
+    def end(self, work: str) -> None:
+        """The step succeeded or was cancelled. Earlier failures still count until the engine serves."""
+        self._change(work, running=False)
+
+    def fail(self, work: str, kind: str, cause: str) -> Setback:
+        row = self._row(work)
+        discards = row.discards + (kind in BAD_PLAN)
+        # Faults that are retried for ever must not use up the attempts of those that are not.
+        endless_before = row.kind is not None and KINDS.get(row.kind, KINDS["crash"]).attempts is None
+        attempts = 1 if endless_before and KINDS[kind].attempts is not None else row.attempts + 1
+        lasting = failures.is_lasting(kind, attempts, discards)
+        changes: dict[str, Any] = {
+            "attempts": attempts,
+            "discards": discards,
+            "kind": kind,
+            "cause": cause,
+            "lasting": lasting,
+        }
+        self._note_setback(AttemptRow(**row.model_dump() | changes))  # first: the disk may be what failed
+        self._change(work, running=False, **changes)
+        return self._setbacks[work]
+
+    def forget(self, work: str) -> None:
+        with self._lock:
+            self._setbacks.pop(work, None)
+        if self._rows.pop(work, None):
+            with self._database.transaction() as session:
+                session.exec(delete(AttemptRow).where(col(AttemptRow.work) == work))
+
+    def _row(self, work: str) -> AttemptRow:
+        return self._rows.get(work) or AttemptRow(work=work, conditions=self._conditions)
+
+    def _change(self, work: str, **changes: Any) -> None:
+        self._rows[work] = AttemptRow(**self._row(work).model_dump() | changes)
+        with self._database.transaction() as session:
+            session.merge(self._rows[work])
+
+    def _note_setback(self, row: AttemptRow) -> None:
+        if row.kind is None:
+            return
+        delay = failures.retry_delay(row.kind, row.attempts, self._first_delay_s)
+        failure = failures.failure(row.kind, row.cause, row.attempts)
+        with self._lock:
+            self._setbacks[row.work] = Setback(failure, None if row.lasting else time.monotonic() + delay)

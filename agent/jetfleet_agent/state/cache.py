@@ -1,0 +1,162 @@
+"""Model files and engines: a SQLite index over files named by their content.
+
+Each engine has a sidecar file, so the index can be rebuilt from the folders alone.
+"""
+
+import hashlib
+import itertools
+import logging
+import shutil
+import threading
+from collections.abc import Iterable, Set
+from pathlib import Path
+
+from pydantic import ValidationError
+from sqlmodel import col, delete, select, update
+
+from jetfleet_agent.rules.engines import Engine
+from jetfleet_agent.rules.eviction import Item, evictions
+from jetfleet_agent.rules.failures import Failed
+from jetfleet_agent.state.database import Database, EngineRow, FileRow
+from jetfleet_agent.state.layout import Layout
+from jetfleet_protocol.manifest import File
+from jetfleet_protocol.storage import BLOCK_BYTES, move_durably, sha256_of, write_atomically
+
+log = logging.getLogger(__name__)
+
+RESERVED_BYTES = 64 << 20  # so that the agent can still record and report
+
+
+class Cache:
+    def __init__(self, layout: Layout, database: Database) -> None:
+        self._layout, self._database = layout, database
+        self._lock = threading.RLock()
+        self._contents: tuple[frozenset[str], tuple[Engine, ...]] | None = None
+        self.repair()
+        self._uses = itertools.count(1 + max((item.used for item in self._items()), default=0))
+
+    def contents(self) -> tuple[frozenset[str], tuple[Engine, ...]]:
+        """The digests of the files that are held, and the engines."""
+        with self._lock:
+            if self._contents is None:
+                with self._database.transaction() as session:
+                    self._contents = (
+                        frozenset(session.exec(select(FileRow.sha256))),
+                        tuple(map(Engine.model_validate_json, session.exec(select(EngineRow.record)))),
+                    )
+            return self._contents
+
+    def path(self, file: File) -> Path:
+        return self._layout.files / file.sha256
+
+    def partial_path(self, file: File) -> Path:
+        return self._layout.files / f"{file.sha256}.part"
+
+    def verified_path(self, file: File) -> Path:
+        """A damaged file is forgotten, so that it is downloaded again."""
+        if not self.path(file).exists() or sha256_of(self.path(file)) != file.sha256:
+            self.remove([file.sha256])
+            raise Failed("damaged", f"The kept copy of {file.name} is damaged.")
+        return self.path(file)
+
+    def require_space(self, size: int) -> None:
+        free = shutil.disk_usage(self._layout.root).free
+        if free < size + RESERVED_BYTES:
+            raise Failed("storage", f"{(size + RESERVED_BYTES) >> 20} MiB are needed, and {free >> 20} MiB are free.")
+
+    def add_file(self, file: File) -> None:
+        """Admit a finished download."""
+        if sha256_of(self.partial_path(file)) != file.sha256:
+            self.partial_path(file).unlink()
+            raise Failed("download", f"{file.name} does not match its signed digest, and was thrown away.")
+        with self._lock:
+            move_durably(self.partial_path(file), self.path(file))
+            self._store(FileRow(sha256=file.sha256, size=file.size, used=next(self._uses)))
+
+    def add_engine(self, engine: Engine, folder: Path) -> None:
+        plan = self._layout.plans / engine.plan
+        with self._lock:
+            if not plan.exists() or plan_digest(plan)[0] != engine.plan:
+                shutil.rmtree(plan, ignore_errors=True)
+                move_durably(folder, plan)
+            self.save_engine(engine)
+
+    def save_engine(self, engine: Engine) -> None:
+        record = engine.model_dump_json()
+        with self._lock:
+            write_atomically(self._layout.engines / f"{engine.build}.json", record.encode())
+            self._store(EngineRow(build=engine.build, record=record, used=next(self._uses)))
+
+    def touch(self, ids: Iterable[str]) -> None:
+        ids = list(ids)
+        with self._lock, self._database.transaction() as session:
+            used = next(self._uses)
+            session.exec(update(FileRow).where(col(FileRow.sha256).in_(ids)).values(used=used))
+            session.exec(update(EngineRow).where(col(EngineRow.build).in_(ids)).values(used=used))
+
+    def remove(self, ids: Iterable[str]) -> None:
+        with self._lock:
+            for name in ids:
+                (self._layout.files / name).unlink(missing_ok=True)
+                (self._layout.engines / f"{name}.json").unlink(missing_ok=True)
+            self.repair()
+
+    def trim(self, kept: Set[str], limit_bytes: float) -> None:
+        with self._lock:
+            for partial in self._layout.files.glob("*.part"):
+                if partial.stem not in kept:
+                    partial.unlink()
+            if chosen := evictions(self._items(), kept, limit_bytes):
+                log.info("Evicting %d files and engines from the cache", len(chosen))
+                self.remove(chosen)
+
+    def repair(self) -> None:
+        """Make the index agree with the folders, and drop what a power cut or a person left half there."""
+        with self._lock, self._database.transaction() as session:
+            self._contents = None
+            files = {path.name: path.stat().st_size for path in self._layout.files.glob("[0-9a-f]" * 64)}
+            engines = {engine.build: engine for engine in self._whole_engines()}
+            session.exec(delete(FileRow).where(col(FileRow.sha256).not_in(files)))
+            session.exec(delete(EngineRow).where(col(EngineRow.build).not_in(engines)))
+            for sha256 in files.keys() - set(session.exec(select(FileRow.sha256))):
+                session.add(FileRow(sha256=sha256, size=files[sha256], used=0))
+            for build in engines.keys() - set(session.exec(select(EngineRow.build))):
+                session.add(EngineRow(build=build, record=engines[build].model_dump_json(), used=0))
+            for plan in self._layout.plans.iterdir():
+                if all(engine.plan != plan.name for engine in engines.values()):
+                    shutil.rmtree(plan, ignore_errors=True)
+
+    def _whole_engines(self) -> Iterable[Engine]:
+        for sidecar in list(self._layout.engines.iterdir()):
+            try:
+                engine = Engine.model_validate_json(sidecar.read_bytes())
+                if sum(part.stat().st_size for part in (self._layout.plans / engine.plan).iterdir()) == engine.size:
+                    yield engine
+                    continue
+            except (FileNotFoundError, ValidationError):
+                pass
+            log.warning("Engine %s is incomplete, and is dropped from the cache", sidecar.stem)
+            sidecar.unlink()
+
+    def _items(self) -> list[Item]:
+        with self._database.transaction() as session:
+            return [Item(row.used, row.sha256, row.size) for row in session.exec(select(FileRow))] + [
+                Item(row.used, row.build, Engine.model_validate_json(row.record).size)
+                for row in session.exec(select(EngineRow))
+            ]
+
+    def _store(self, row: FileRow | EngineRow) -> None:
+        self._contents = None
+        with self._database.transaction() as session:
+            session.merge(row)
+
+
+def plan_digest(folder: Path) -> tuple[str, int]:
+    """SHA-256 and size of a plan. A CPU plan can have a second file, for its weights."""
+    digest, size = hashlib.sha256(), 0
+    for part in sorted(folder.iterdir()):
+        with part.open("rb") as file:
+            while block := file.read(BLOCK_BYTES):
+                digest.update(block)
+                size += len(block)
+    return digest.hexdigest(), size

@@ -1,0 +1,44 @@
+"""Where everything lies in the state folder."""
+
+import os
+from pathlib import Path
+
+from jetfleet_protocol.errors import JetfleetError
+
+
+class Layout:
+    def __init__(self, root: Path) -> None:
+        self.root = root = root.absolute()
+        self.config = root / "agent.toml"
+        self.database = root / "agent.db"
+        self.desired = root / "desired.signed"
+        self.active = root / "active.json"
+        self.platform = root / "platform.json"
+        self.identity = root / "identity"
+        self.files = root / "files"
+        self.engines = root / "engines"
+        self.plans = root / "plans"
+        self.timings = root / "timings"
+        self.logs = root / "logs"
+        self.work = root / "work"
+        self.run = root / "run"
+        self.status = self.run / "status.json"
+        self.agent_lock = self.run / "agent.lock"
+        self.serving_log = self.run / "serving.log"
+
+    def create(self) -> None:
+        """Members of the folder's group can reach `run`, where the inference socket is, and nothing below the rest."""
+        private = (self.identity, self.files, self.engines, self.plans, self.timings, self.logs, self.work)
+        try:
+            for folder in (self.root, self.run, *private):
+                folder.mkdir(0o700 if folder in private else 0o750, parents=True, exist_ok=True)
+                if not os.access(folder, os.W_OK):
+                    raise PermissionError(f"{folder} is not writable")
+        except OSError as error:
+            raise JetfleetError(
+                f"Cannot use the state folder {self.root}: {error.strerror or error}.",
+                "Run as its owner (sudo -u jetfleet after the installer), or choose another with --state-dir.",
+            ) from None
+
+    def build_log(self, model: str) -> Path:
+        return self.logs / f"{model}.log"

@@ -1,0 +1,58 @@
+"""active.json: which engine serves each model. Replacing this one file is what switches a model."""
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from jetfleet_agent.rules.engines import Engine, Slot
+from jetfleet_agent.state.layout import Layout
+from jetfleet_protocol.manifest import Manifest
+from jetfleet_protocol.storage import write_atomically
+
+log = logging.getLogger(__name__)
+
+
+class Slots:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.current: Mapping[str, Slot] = {}
+        try:
+            stored = json.loads(layout.active.read_bytes())["slots"]
+            self.current = {name: Slot.model_validate(slot) for name, slot in stored.items()}
+        except FileNotFoundError:
+            pass
+        except (ValueError, KeyError):
+            log.error("%s is damaged. The models of the last signed document are activated again.", layout.active)
+
+    def activate(self, manifest: Manifest, engine: Engine) -> None:
+        old = self.current.get(manifest.name)
+        last_good = (old.last_good if old.manifest.digest == manifest.digest else old.manifest) if old else None
+        self._write({**self.current, manifest.name: Slot(manifest=manifest, engine=engine, last_good=last_good)})
+
+    def deactivate(self, name: str) -> None:
+        self._write({other: slot for other, slot in self.current.items() if other != name})
+
+    def serving_entry(self, manifest: Manifest, engine: Engine) -> dict[str, Any]:
+        """All that the serving process needs to know, in a form that takes no pydantic to read."""
+        return {
+            "version": manifest.version,
+            "build": engine.build,
+            "engine": engine.plan,
+            "folder": f"{self._layout.plans.name}/{engine.plan}",
+            "fingerprint": engine.fingerprint,
+            "interface": interface_of(manifest),
+        }
+
+    def _write(self, slots: Mapping[str, Slot]) -> None:
+        content = {
+            "serving": {name: self.serving_entry(slot.manifest, slot.engine) for name, slot in slots.items()},
+            "slots": {name: slot.model_dump(mode="json") for name, slot in slots.items()},
+        }
+        write_atomically(self._layout.active, json.dumps(content).encode())
+        self.current = slots
+
+
+def interface_of(manifest: Manifest) -> dict[str, Any]:
+    tensors = manifest.model_dump(mode="json", include={"inputs", "outputs"})
+    return tensors | manifest.recipe.model_dump(mode="json", include={"profiles", "dla_core"})

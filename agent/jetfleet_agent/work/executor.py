@@ -1,0 +1,98 @@
+"""Doing a step: counting the attempt, calling what does the work, and recording how it ended."""
+
+import logging
+import time
+
+from sqlalchemy.exc import OperationalError
+
+from jetfleet_agent.rules.engines import Slot
+from jetfleet_agent.rules.failures import BAD_PLAN, Cancelled, Failed
+from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Work
+from jetfleet_agent.runtime.watch import PlatformWatch
+from jetfleet_agent.state.attempts import Attempts
+from jetfleet_agent.state.cache import Cache
+from jetfleet_agent.state.outbox import Outbox
+from jetfleet_agent.state.slots import Slots
+from jetfleet_agent.work.download import Downloader
+from jetfleet_agent.work.lane import Job
+from jetfleet_agent.work.switch import Switch
+from jetfleet_agent.work.workshop import Workshop
+
+log = logging.getLogger(__name__)
+
+
+class Executor:
+    def __init__(
+        self,
+        cache: Cache,
+        slots: Slots,
+        attempts: Attempts,
+        outbox: Outbox,
+        watch: PlatformWatch,
+        downloader: Downloader,
+        workshop: Workshop,
+        switch: Switch,
+    ) -> None:
+        self._cache, self._slots, self._attempts, self._outbox, self._watch = cache, slots, attempts, outbox, watch
+        self._downloader, self._workshop, self._switch = downloader, workshop, switch
+
+    def execute(self, job: Job) -> None:
+        step = job.step
+        try:
+            if not isinstance(step, Download):  # a download loses nothing when it is cut off
+                self._attempts.begin(step.work)
+            self._perform(job)
+            if isinstance(step, Download | Activate):
+                self._attempts.forget(step.work)
+            else:
+                self._attempts.end(step.work)
+        except Cancelled:
+            self._attempts.end(step.work)
+        except Failed as failed:
+            self._record(step, failed)
+        except (OSError, OperationalError) as error:
+            self._record(step, Failed("storage", f"The state folder failed: {getattr(error, 'orig', error)}."))
+        except Exception as error:
+            log.exception("Unexpected error while working on %s", step.manifest.reference)
+            self._record(step, Failed("crash", f"The agent failed: {error!r}."))
+
+    def _perform(self, job: Job) -> None:
+        step, started = job.step, time.monotonic()
+        if isinstance(step, Download):
+            self._downloader.download(step.file, job)
+        elif isinstance(step, Build):
+            engine = self._workshop.build(step, job, self._watch.adopted, self._attempts.has_failed(step.work))
+            seconds = round(time.monotonic() - started, 1)
+            self._event("built", step, f"was built in {engine.precision} in {seconds} s.", seconds=seconds)
+        elif isinstance(step, Check):
+            with self._switch.room_for_second_engine(step.manifest.name):
+                self._workshop.check(step, job, self._watch.adopted)
+        elif isinstance(step, Activate):
+            before = self._slots.current.get(step.manifest.name)
+            self._switch.activate(step)
+            self._announce(step, before)
+
+    def _announce(self, step: Activate, before: Slot | None) -> None:
+        new, old = step.engine.check_for(step.manifest), before and before.engine.check_for(before.manifest)
+        if before and old and new and before.manifest == step.manifest and before.engine.build != step.engine.build:
+            text = f"serves from a rebuilt engine; latency {old.latency_ms} ms before, {new.latency_ms} ms after."
+            self._event("rebuilt", step, text, latency_before_ms=old.latency_ms, latency_after_ms=new.latency_ms)
+        elif new:
+            self._event("activated", step, f"is serving: {step.engine.precision}, {new.verdict}.")
+
+    def _record(self, step: Work, failed: Failed) -> None:
+        if failed.kind in ("platform_changed", "broken_platform"):
+            self._watch.doubt()
+        setback = self._attempts.fail(step.work, failed.kind, str(failed))
+        if isinstance(step, Check | Activate):
+            useless = setback.retry_at is None and not step.engine.passed
+            if useless or failed.kind in BAD_PLAN:
+                self._cache.remove([step.engine.build])
+        outlook = "failed" if setback.retry_at is None else "will be tried again"
+        self._event("failed", step, f"{outlook}: {setback.failure.cause}", kind=failed.kind)
+
+    def _event(self, event: str, step: Work, text: str, **details: object) -> None:
+        manifest = step.manifest
+        self._outbox.event(
+            event, f"{manifest.reference} {text}", model=manifest.name, version=manifest.version, **details
+        )
