@@ -1,0 +1,1 @@
+"""The control server, and the operator's command line."""

@@ -1,0 +1,3 @@
+from jetfleet_server.cli.main import main
+
+main()

@@ -1,0 +1,84 @@
+"""Routes about devices and what they send."""
+
+import base64
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Query, Request
+
+from jetfleet_protocol.names import Name
+from jetfleet_server.api.context import Server
+from jetfleet_server.fleet import devices, registry
+from jetfleet_server.fleet.records import list_records
+from jetfleet_server.rules.platforms import by_platform
+from jetfleet_server.schemas import DeviceDetail, DeviceView, LabelChange, PlatformView, RecordView
+from jetfleet_server.store.tables import Device
+
+router = APIRouter()
+
+
+def _device(device_id: str, server: Server) -> Device:
+    with server.database.read() as session:
+        return devices.get_device(session, device_id)
+
+
+NamedDevice = Annotated[Device, Depends(_device)]
+Timeout = Annotated[float, Query(gt=0, le=3600)]
+
+
+@router.get("/devices")
+def list_devices(server: Server, select: Annotated[list[str] | None, Query()] = None) -> list[DeviceView]:
+    with server.database.read() as session:
+        chosen = devices.select_devices(session, select) if select else devices.all_devices(session)
+        return [devices.device_view(device) for device in chosen]
+
+
+@router.get("/devices/{device_id}")
+def show_device(device: NamedDevice, server: Server) -> DeviceDetail:
+    with server.database.read() as session:
+        return devices.device_detail(session, device)
+
+
+@router.patch("/devices/{device_id}/labels")
+def label_device(device_id: str, change: LabelChange, server: Server) -> DeviceView:
+    with server.database.write() as session:
+        device = devices.get_device(session, device_id)
+        devices.change_labels(device, change.labels)
+    server.controller.wake()
+    return devices.device_view(device)
+
+
+@router.get("/devices/{device_id}/logs")
+async def device_logs(
+    device: NamedDevice, server: Server, model: Name | None = None, timeout: Timeout = 60
+) -> dict[str, str]:
+    reply, _ = await server.questions.ask(device, "logs", model, timeout)
+    return {title: str(text) for title, text in reply.body.items()}
+
+
+@router.post("/devices/{device_id}/models/{model}/infer")
+async def infer(
+    device: NamedDevice, model: Name, request: Request, server: Server, tensors: bool = False, timeout: Timeout = 60
+) -> dict[str, Any]:
+    """The body is an image, .npy or .npz. With `tensors`, `npz` in the answer holds the outputs in base64."""
+    reply, outputs = await server.questions.ask(device, "infer", model, timeout, await request.body(), tensors)
+    return reply.body | {"device": device.id} | ({"npz": base64.b64encode(outputs).decode()} if tensors else {})
+
+
+@router.get("/platforms")
+def list_platforms(server: Server) -> list[PlatformView]:
+    with server.database.read() as session:
+        return by_platform(devices.all_reports(session))
+
+
+@router.get("/results")
+def list_results(
+    server: Server,
+    device: str | None = None,
+    model: Name | None = None,
+    after: Annotated[int | None, Query(ge=0, lt=1 << 62)] = None,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 100,
+) -> list[RecordView]:
+    with server.database.read() as session:
+        device = device and devices.get_device(session, device).id
+        model = model and registry.find_version(session, model).name
+        return list_records(session, "result", limit, device, model, after)

@@ -1,0 +1,46 @@
+"""Routes about model versions and their files."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Request
+
+from jetfleet_protocol.names import Sha256
+from jetfleet_server.api.context import Server
+from jetfleet_server.fleet import registry
+from jetfleet_server.fleet.devices import all_reports
+from jetfleet_server.schemas import PushRequest, PushView, VersionView
+
+router = APIRouter()
+
+
+@router.post("/files/missing")
+def missing_files(digests: list[Sha256], server: Server) -> list[str]:
+    return [sha256 for sha256 in digests if server.files.find(sha256) is None]
+
+
+@router.put("/files/{sha256}", status_code=204)
+async def upload_file(
+    sha256: Sha256, content_length: Annotated[int, Header()], request: Request, server: Server
+) -> None:
+    await server.files.receive(sha256, content_length, request.stream())
+
+
+@router.post("/models")
+def push_model(request: PushRequest, server: Server) -> PushView:
+    version, created = server.pushes.accept(request)
+    with server.database.read() as session:
+        return PushView(**dict(registry.version_view(version, all_reports(session))), created=created)
+
+
+@router.get("/models")
+def list_models(server: Server, name: str | None = None) -> list[VersionView]:
+    with server.database.read() as session:
+        reports = all_reports(session)
+        versions = registry.list_versions(session, name and registry.find_version(session, name).name)
+        return [registry.version_view(version, reports) for version in versions]
+
+
+@router.get("/models/{reference}")
+def show_model(reference: str, server: Server) -> VersionView:
+    with server.database.read() as session:
+        return registry.version_view(registry.find_version(session, reference), all_reports(session))

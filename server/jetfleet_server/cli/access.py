@@ -1,0 +1,76 @@
+"""`jetfleet login` and `jetfleet token`."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.https import fetch_ca
+from jetfleet_protocol.names import checked_name
+from jetfleet_protocol.storage import write_atomically
+from jetfleet_protocol.textfiles import read_text, validated
+from jetfleet_server.cli.client import Api
+from jetfleet_server.cli.options import AsJson, duration, group
+from jetfleet_server.cli.output import clock, counted, note, print_json, say
+from jetfleet_server.operator_config import OperatorConfig, login_path
+from jetfleet_server.rules.selection import parse_pair
+from jetfleet_server.schemas import TokenRequest, TokenView
+
+tokens = group("Let devices join the fleet.")
+
+
+def login(
+    url: Annotated[str, typer.Argument(help="The server, as https://HOST:8443.")],
+    token: Annotated[
+        str, typer.Option(prompt=True, hide_input=True, help="An operator's token. Asked for if left out.")
+    ],
+    fingerprint: Annotated[str | None, typer.Option(help="Of the server's CA, as `server init` printed it.")] = None,
+    ca: Annotated[Path | None, typer.Option(help="A copy of the server's ca.crt, in place of the fingerprint.")] = None,
+) -> None:
+    """Save a server's address, CA and token in the file that JETFLEET_CONFIG names."""
+    path = login_path().absolute()
+    config = validated(OperatorConfig, {"url": url, "ca": path.with_suffix(".ca.crt"), "token": token}, "Options")
+    if ca:
+        certificate = read_text(ca)
+    elif fingerprint:
+        certificate = fetch_ca(config.url, fingerprint.replace(":", "").strip().lower())
+    else:
+        raise JetfleetError("Nothing says which server to trust.", "Add --fingerprint or --ca.")
+    with tempfile.NamedTemporaryFile("w") as trial:  # a failed login must not spoil a working one
+        trial.write(certificate)
+        trial.flush()
+        with Api(config.model_copy(update={"ca": Path(trial.name)})) as api:
+            name = api.get(dict[str, str], "whoami")["name"]
+    config.save(path)
+    write_atomically(config.ca, certificate.encode())
+    say(f"Logged in to {config.url} as {name}. Saved in {path}.")
+
+
+def parse_labels(texts: list[str]) -> dict[str, str]:
+    return {checked_name(key, "label's key"): value for key, value in map(parse_pair, texts)}
+
+
+@tokens.command()
+def create(
+    label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="For devices that use it.")] = None,
+    uses: Annotated[int, typer.Option(min=1, help="How many devices may use it.")] = 1,
+    expires: Annotated[float, duration("How long it lasts.", "7d")] = 7 * 86400,
+    replace: Annotated[
+        str | None, typer.Option(metavar="DEVICE", help="Its user takes this device's id, labels and models.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print an enrolment token for `jetfleet-agent enroll`."""
+    values = {"labels": parse_labels(label or []), "uses": uses, "expires_in_s": expires, "replaces": replace}
+    with Api() as api:
+        made = api.post(TokenView, "enrolment-tokens", body=validated(TokenRequest, values, "Options"))
+    if as_json:
+        print_json(made)
+    else:
+        say(made.token)
+        note(
+            f"Good for {counted(made.uses, 'device')} until {clock(made.expires_at)}.\n"
+            "On each, run: jetfleet-agent enroll TOKEN"
+        )

@@ -1,0 +1,157 @@
+"""`jetfleet device` and `jetfleet platforms`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from jetfleet_protocol.status import ModelStatus
+from jetfleet_protocol.textfiles import validated
+from jetfleet_server.cli.access import parse_labels
+from jetfleet_server.cli.client import Api
+from jetfleet_server.cli.options import AnswerLimit, AsJson, Device, Select, group
+from jetfleet_server.cli.output import ago, clock, counted, pairs, print_fields, print_json, print_table, say, some
+from jetfleet_server.schemas import DeviceDetail, DeviceView, LabelChange, PlatformView
+
+app = group("Look at and label devices.")
+
+NO_DEVICES = "No devices yet. `jetfleet token create` lets one join."
+
+
+@app.command("list")
+def list_devices(select: Select = None, as_json: AsJson = False) -> None:
+    """List the fleet."""
+    with Api() as api:
+        devices = api.get(list[DeviceView], "devices", select=select)
+    if as_json:
+        print_json(devices)
+    else:
+        print_fleet(devices)
+
+
+def print_fleet(devices: list[DeviceView]) -> None:
+    rows = [
+        (
+            device.id,
+            "\n".join([_presence(device), *(f"{f.severity}: {f.code.replace('_', ' ')}" for f in device.findings)]),
+            device.platform,
+            pairs(device.labels),
+            "\n".join(f"{name}:{status}" for name, status in device.models.items()),
+        )
+        for device in devices
+    ]
+    print_table(["device", "state", "platform", "labels", "models"], rows, NO_DEVICES)
+
+
+@app.command()
+def show(device_id: Device, as_json: AsJson = False) -> None:
+    """Show one device: its platform, health, models and recent events."""
+    with Api() as api:
+        device = api.get(DeviceDetail, "devices", device_id)
+    if as_json:
+        print_json(device)
+        return
+    fields: dict[str, object] = {
+        "Device": device.id,
+        "State": _presence(device),
+        "Labels": pairs(device.labels),
+        "Platform": device.platform,
+        "Agent": device.agent_version,
+        "Health": _health(device.telemetry),
+        "Assigned": ", ".join(f"{name}:{version}" for name, version in device.assigned.items()),
+        "Dropped": (device.records_dropped and f"{counted(device.records_dropped, 'record')} did not fit the outbox")
+        or None,
+        "Problems": "\n".join(f"{f.severity}: {f.cause} {f.remedy}" for f in device.findings),
+        "Models": "\n".join(_model_lines(name, status) for name, status in device.models.items()),
+        "Events": "\n".join(f"{clock(event.time)}  {getattr(event, 'message', '')}" for event in device.events),
+    }
+    print_fields(fields)
+
+
+@app.command()
+def label(
+    device_id: Device,
+    changes: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="KEY=VALUE sets one; KEY- removes it.")],
+    as_json: AsJson = False,
+) -> None:
+    """Set or remove a device's labels."""
+    removals = [change for change in changes if change.endswith("-") and "=" not in change]
+    labels = parse_labels([change for change in changes if change not in removals])
+    change = validated(LabelChange, {"labels": {**dict.fromkeys(key[:-1] for key in removals), **labels}}, "Labels")
+    with Api() as api:
+        device = api.call("PATCH", DeviceView, "devices", device_id, "labels", json=change.model_dump())
+    if as_json:
+        print_json(device)
+    else:
+        say(f"{device.id}: {pairs(device.labels) or 'no labels'}")
+
+
+@app.command()
+def logs(
+    device_id: Device,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model's last build.")] = None,
+    timeout: AnswerLimit = 60,
+    as_json: AsJson = False,
+) -> None:
+    """Fetch the logs of a device's agent, builds and serving process."""
+    with Api() as api:
+        query = {"model": model, "timeout": timeout}
+        found = api.call("GET", dict[str, str], "devices", device_id, "logs", query=query, wait_s=timeout + 30)
+    if as_json:
+        print_json(found)
+    else:
+        sections = (f"== {title} ==\n{text.rstrip()}" for title, text in found.items())
+        say("\n\n".join(sections) or f"{device_id} has not built {model}.")
+
+
+def platforms(as_json: AsJson = False) -> None:
+    """List each hardware and JetPack combination, and how every model fares on it."""
+    with Api() as api:
+        views = api.get(list[PlatformView], "platforms")
+    if as_json:
+        print_json(views)
+        return
+    answers = {True: "yes", False: "no", None: "not yet"}
+    rows: list[list[object]] = []
+    for view in views:
+        lead: list[object] = [view.platform, f"{len(view.devices)}: {some(view.devices, 3)}"]
+        for model in view.models:
+            passes = None if model.builds is False else answers[model.passes]
+            latency = model.latency_ms and f"{model.latency_ms:g} ms"
+            cause = model.failure and model.failure.cause
+            rows.append(
+                [*lead, f"{model.name}:{model.version}", answers[model.builds], passes, model.precision, latency, cause]
+            )
+            lead = [" ", " "]
+        if not view.models:
+            rows.append([*lead, *[None] * 6])
+    print_table(
+        ["platform", "devices", "model", "builds", "passes", "precision", "latency", "why not"], rows, NO_DEVICES
+    )
+
+
+def _presence(device: DeviceView) -> str:
+    return "online" if device.online else f"offline, seen {ago(device.last_seen)}"
+
+
+def _model_lines(name: str, status: ModelStatus) -> str:
+    lines = [f"{name}:{status}", *status.notes]
+    if status.engine and status.built_at and status.error is not None:
+        lines.append(
+            f"engine {status.engine[:12]}, built {clock(status.built_at)}, "
+            f"{status.latency_ms} ms, error {status.error:.2g}"
+        )
+    if failure := status.update and status.update.failure:
+        lines += [f"{failure.cause} ({counted(failure.attempts, 'attempt')})", failure.remedy]
+    return "\n  ".join(lines)
+
+
+def _health(telemetry: dict[str, Any]) -> str:
+    forms = {
+        "cpu_percent": "CPU {}%",
+        "memory_available_mb": "{} MiB of memory free",
+        "disk_free_mb": "{} MiB of disk free",
+    }
+    parts = [form.format(telemetry[name]) for name, form in forms.items() if name in telemetry]
+    if zones := telemetry.get("temperatures_c"):
+        parts.append(f"{max(zones.values())} C")
+    return ", ".join(parts)

@@ -1,0 +1,38 @@
+"""Options that several commands share."""
+
+import re
+from typing import Annotated, Any
+
+import typer
+
+UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_PART = r"(\d{1,9}(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?|w(?:eeks?)?)\s*"
+
+
+def seconds(text: str | float) -> float:
+    if not isinstance(text, str):  # a default
+        return text
+    text = text.strip().lower()
+    if text == "0":
+        return 0
+    if not re.fullmatch(f"(?:{_PART})+", text):
+        raise typer.BadParameter(f"{text!r} is not a length of time. Write it as 90s, 10m, 1h30m or 7d.")
+    return sum(float(number) * UNITS[unit[0]] for number, unit in re.findall(_PART, text))
+
+
+def duration(help: str, default: str) -> Any:
+    return typer.Option(parser=seconds, metavar="TIME", help=help, show_default=default)
+
+
+def group(help: str) -> typer.Typer:
+    return typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, help=help)
+
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Select = Annotated[
+    list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only devices with this label, or id=ID. May be repeated.")
+]
+Wait = Annotated[bool, typer.Option("--wait", help="Show progress, and exit 0 only if every device succeeds.")]
+WaitLimit = Annotated[float, duration("Stop waiting after this long. The work itself goes on.", "2h")]
+AnswerLimit = Annotated[float, duration("How long the device has to answer.", "60s")]
+Device = Annotated[str, typer.Argument(metavar="DEVICE", help="A device's id.")]

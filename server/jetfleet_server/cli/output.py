@@ -1,0 +1,94 @@
+"""Tables for people and JSON for scripts. Text from devices and users is never taken for markup."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime, timezone
+
+from pydantic_core import to_json
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from jetfleet_protocol.program import printable
+
+UNBOUNDED_WIDTH = 10_000
+COLOURS = {
+    "green": r"\b(online|serving|succeeded|verified)\b",
+    "yellow": r"\b(offline|smoke_only|blocked|retrying|rebuilding|paused|warning)\b",
+    "red": r"\b(failed|error|rolled_back)\b",
+}
+
+
+def console(stderr: bool = False) -> Console:
+    """Into a pipe, lines are not folded."""
+    terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(
+        stderr=stderr, markup=False, highlight=False, emoji=False, width=None if terminal else UNBOUNDED_WIDTH
+    )
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def note(text: str) -> None:
+    """For people, on standard error, so that standard output stays what a script asked for."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: object, indent: int | None = 2) -> None:
+    print(to_json(value, indent=indent, inf_nan_mode="null").decode(), flush=True)
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    grid = Table(box=None, pad_edge=False, show_header=any(headers), header_style="bold")
+    for header in headers:
+        grid.add_column(header.upper(), overflow="fold")
+    for row in rows:
+        grid.add_row(*map(_cell, row))
+    return grid
+
+
+def print_table(headers: Sequence[str], rows: Sequence[Sequence[object]], if_empty: str = "") -> None:
+    if not rows:
+        note(if_empty)
+        return
+    terminal = console()
+    with terminal.capture() as captured:
+        terminal.print(table(headers, rows))
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+
+
+def print_fields(fields: dict[str, object]) -> None:
+    print_table(["", ""], [(name, value) for name, value in fields.items() if value not in (None, "")])
+
+
+def _cell(value: object) -> Text:
+    text = Text(printable("-" if value is None or value == "" else str(value)))
+    for colour, words in COLOURS.items():
+        text.highlight_regex(words, colour)
+    return text
+
+
+def ago(moment: datetime | None) -> str:
+    if moment is None:
+        return "never"
+    seconds = max(0, int((datetime.now(timezone.utc) - moment).total_seconds()))
+    unit, name = next(pair for pair in ((86400, "d"), (3600, "h"), (60, "min"), (1, "s")) if max(seconds, 1) >= pair[0])
+    return f"{seconds // unit} {name} ago"
+
+
+def clock(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def pairs(values: dict[str, str]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in sorted(values.items()))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def some(names: Sequence[str], shown: int = 5) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")

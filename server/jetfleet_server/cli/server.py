@@ -1,0 +1,96 @@
+"""`jetfleet server` and `jetfleet demo`."""
+
+import shlex
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.program import start_logging, stop_on_signals
+from jetfleet_protocol.textfiles import validated
+from jetfleet_server.cli.options import group
+from jetfleet_server.cli.output import say
+from jetfleet_server.config import Config
+from jetfleet_server.store.home import Home, default_home
+
+app = group("Set up and run the control server.")
+
+Folder = Annotated[
+    Path,
+    typer.Option(
+        "--dir",
+        "--state-dir",
+        default_factory=default_home,
+        metavar="DIR",
+        show_default="$JETFLEET_SERVER_DIR, /var/lib/jetfleet-server or ~/.local/state/jetfleet-server",
+        help="Where the server keeps everything.",
+    ),
+]
+
+
+@contextmanager
+def needing_server_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise JetfleetError(
+            f"The server needs {error.name}, which the agent's install leaves out.",
+            'In the checkout, run: pip install ".[server]"',
+        ) from None
+
+
+@app.command()
+def init(
+    folder: Folder,
+    host: Annotated[
+        list[str] | None, typer.Option(help="A name or address by which devices reach this machine. May be repeated.")
+    ] = None,
+    bind: Annotated[str, typer.Option(help="The address to listen on.")] = "0.0.0.0",
+    https_port: Annotated[int, typer.Option(help="For operators and enrolment.")] = 8443,
+    mqtt_port: Annotated[int, typer.Option(help="For devices.")] = 8883,
+) -> None:
+    """Make the keys, the database and the first operator's token."""
+    with needing_server_extra():
+        from jetfleet_server.initialise import initialise
+        from jetfleet_server.store.authority import Authority
+
+    hosts = host or [socket.getfqdn() if bind in ("0.0.0.0", "::") else bind]
+    config = validated(
+        Config, {"hosts": hosts, "bind": bind, "https_port": https_port, "mqtt_port": mqtt_port}, "Options"
+    )
+    home = Home(folder)
+    initialise(home, config)
+    say(f"Made a server in {home.root}. Devices must reach {hosts[0]} on ports {https_port} and {mqtt_port}.")
+    say(f"Start it:          jetfleet server run --dir {shlex.quote(str(home.root))}")
+    say(f"Use it from here:  export JETFLEET_CONFIG={shlex.quote(str(home.operator))}")
+    say(f"From elsewhere:    jetfleet login {config.url} --fingerprint {Authority(home).fingerprint}")
+    say("                   (it asks for the token, which is in that operator.toml)")
+
+
+@app.command()
+def run(folder: Folder) -> None:
+    """Run the server and its broker until SIGINT or SIGTERM."""
+    stop = stop_on_signals()
+    with needing_server_extra():
+        from jetfleet_server.daemon import run_server
+
+    start_logging()
+    run_server(Home(folder), stop)
+
+
+def demo(
+    folder: Annotated[
+        Path | None, typer.Option("--dir", help="Keep the fleet here. Default: a temporary folder.")
+    ] = None,
+    devices: Annotated[int, typer.Option(min=1, max=50, help="How many agents to start.")] = 3,
+    exit_after_tour: Annotated[bool, typer.Option("--exit", help="Stop after the tour.")] = False,
+) -> None:
+    """Run a real server, broker and agents on this machine, and roll a classifier out to them."""
+    with needing_server_extra():
+        from jetfleet_server.demo.tour import run_demo
+
+    run_demo(folder, devices, exit_after_tour)

@@ -1,0 +1,62 @@
+"""Gathering a version's files from the operator's disk, and sending those that the server lacks."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn, TransferSpeedColumn
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.manifest import File
+from jetfleet_protocol.storage import BLOCK_BYTES, sha256_of
+from jetfleet_server.cli.client import Api
+from jetfleet_server.cli.output import console
+from jetfleet_server.schemas import MAX_FILE_BYTES, MAX_SAMPLES, PushRequest, PushView
+
+CLUTTER = ("thumbs.db", "desktop.ini")
+
+
+class Uploads:
+    def __init__(self) -> None:
+        self._paths: dict[str, Path] = {}
+
+    def add(self, path: Path, name: str | None = None) -> File:
+        if not path.is_file():
+            raise JetfleetError(f"{path} is {'not a file' if path.exists() else 'missing'}.", "Check the path.")
+        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            raise JetfleetError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB.", "Split or shrink the model.")
+        name = name or path.name.encode(errors="replace").decode()
+        file = File(name=name, sha256=sha256_of(path), size=size)
+        self._paths[file.sha256] = path
+        return file
+
+    def add_all(self, path: Path | None) -> tuple[File, ...]:
+        """A file, or a folder's files in the order that a person would count them."""
+        if path is None or not path.is_dir():
+            return (self.add(path),) if path else ()
+        found = [
+            p for p in path.iterdir() if p.is_file() and not p.name.startswith(".") and p.name.lower() not in CLUTTER
+        ]
+        if not 0 < len(found) <= MAX_SAMPLES:
+            raise JetfleetError(f"{path} holds {len(found)} files.", f"Put from 1 to {MAX_SAMPLES} directly in it.")
+        return tuple(map(self.add, sorted(found, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), p.name))))
+
+    def push(self, api: Api, request: PushRequest) -> PushView:
+        missing = api.call("POST", list[str], "files", "missing", json=list(self._paths))
+        terminal = console(stderr=True)
+        columns = (TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TransferSpeedColumn())
+        with Progress(*columns, console=terminal, transient=True, disable=not terminal.is_terminal) as bar:
+            task = bar.add_task("Uploading", total=sum(self._paths[sha256].stat().st_size for sha256 in missing))
+            for sha256 in missing:
+                path = self._paths[sha256]
+                length = {"Content-Length": str(path.stat().st_size)}
+                api.send("PUT", "files", sha256, content=_blocks(path, bar, task), headers=length, wait_s=600)
+            bar.update(task, description="The server is reading and running the model")
+            return api.call("POST", PushView, "models", json=request.model_dump(mode="json"), wait_s=None)
+
+
+def _blocks(path: Path, bar: Progress, task: TaskID) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while block := file.read(BLOCK_BYTES):
+            yield block
+            bar.advance(task, len(block))

@@ -1,0 +1,56 @@
+"""The server's settings, from server.toml."""
+
+import ipaddress
+import re
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, field_validator
+
+from jetfleet_protocol.enrolment import Endpoint
+from jetfleet_protocol.messages import DEFAULT_TELEMETRY_INTERVAL_S
+from jetfleet_protocol.textfiles import Settings
+
+Port = Annotated[int, Field(gt=0, lt=65536)]
+
+
+class Config(Settings):
+    hosts: tuple[str, ...] = Field(min_length=1)  # how devices reach the server; tokens carry the first
+    bind: str = "0.0.0.0"
+    https_port: Port = 8443
+    mqtt_port: Port = 8883
+    mosquitto: Path | None = None
+    telemetry_interval_s: float = Field(default=DEFAULT_TELEMETRY_INTERVAL_S, ge=0.1)
+    keep_days: float = Field(default=30, gt=0)
+    intake_memory_mb: int | None = Field(default=None, gt=0)
+    intake_deadline_s: float = Field(default=1800, gt=0)
+
+    @field_validator("hosts")
+    @classmethod
+    def _bare_names(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        for host in hosts:
+            if not (is_address(host) or re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,251}[A-Za-z0-9])?", host)):
+                raise ValueError(f"{host!r} must be a host name or an IP address, with no scheme or port")
+        return hosts
+
+    @field_validator("bind")
+    @classmethod
+    def _address(cls, bind: str) -> str:
+        return str(ipaddress.ip_address(bind))
+
+    @property
+    def url(self) -> str:
+        return f"https://{Endpoint(host=self.hosts[0], port=self.https_port)}"
+
+    @property
+    def own_address(self) -> str:
+        """Where this machine reaches its own listeners."""
+        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.bind, self.bind)
+
+
+def is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,130 @@
+"""`jetfleet server run`: putting the server's parts together."""
+
+import logging
+import socket
+import threading
+import time
+from contextlib import ExitStack, closing
+from datetime import timezone
+from pathlib import Path
+
+import uvicorn
+from apscheduler.schedulers.background import BackgroundScheduler
+from fastapi import FastAPI
+
+from jetfleet_protocol import topics
+from jetfleet_protocol.enrolment import Endpoint
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.link import mutual_tls
+from jetfleet_protocol.program import notify_systemd
+from jetfleet_protocol.storage import exclusive
+from jetfleet_protocol.textfiles import read_settings
+from jetfleet_server.api.app import create_app
+from jetfleet_server.config import Config
+from jetfleet_server.controller import Controller
+from jetfleet_server.fleet.push import Pushes
+from jetfleet_server.fleet.records import expire_records
+from jetfleet_server.mqtt.broker import Broker
+from jetfleet_server.mqtt.chunks import Chunks
+from jetfleet_server.mqtt.documents import Dispatcher, set_telemetry_interval
+from jetfleet_server.mqtt.gateway import Gateway
+from jetfleet_server.mqtt.ingest import Ingest
+from jetfleet_server.mqtt.questions import Questions
+from jetfleet_server.services import Services, revocation_list
+from jetfleet_server.store.authority import Authority
+from jetfleet_server.store.database import Database
+from jetfleet_server.store.files import Files
+from jetfleet_server.store.home import Home
+
+log = logging.getLogger(__name__)
+
+START_TIMEOUT_S = 20
+HOUSEKEEPING_INTERVAL_S = 30
+
+
+def run_server(home: Home, stop: threading.Event) -> None:
+    if not (home.config.exists() and home.database.exists()):
+        raise JetfleetError(f"{home.root} holds no server.", "Run `jetfleet server init` first, or give its --dir.")
+    config = read_settings(home.config, Config)
+    home.create()
+    with ExitStack() as stack:
+        stack.enter_context(exclusive(home.run / "server.lock", "server"))
+        https = stack.enter_context(_listen(config.bind, config.https_port, "https_port"))
+        _listen(config.bind, config.mqtt_port, "mqtt_port").close()
+        database = stack.enter_context(closing(Database(home.database)))
+        authority, files = Authority(home), Files(home)
+        names = dict.fromkeys([*config.hosts, config.own_address, "localhost"])
+        listener = authority.issue_files(home.run / "listener", "jetfleet server", names)
+        client = authority.issue_files(home.run / "client", topics.SERVER_IDENTITY)
+        with database.write() as session:
+            set_telemetry_interval(session, config.telemetry_interval_s)
+            broker = stack.enter_context(Broker(home, config, listener, revocation_list(session, authority)))
+
+        gateway = Gateway(Endpoint(host=config.own_address, port=config.mqtt_port), mutual_tls(home.ca, *client))
+        controller = Controller(database, Dispatcher(gateway, authority.signing_key))
+        ingest = Ingest(database, gateway, on_status=controller.wake)
+        Chunks(database, files, gateway)
+        questions = Questions(gateway, authority.signing_key)
+        _await_broker(config, broker)
+        stack.enter_context(gateway)
+        if not gateway.connected.wait(START_TIMEOUT_S):
+            raise JetfleetError(
+                f"Mosquitto refuses the server: {broker.last_words}", "It needs Mosquitto 2.0 or later."
+            )
+
+        def keep_house() -> None:
+            ingest.drop_silent(config.telemetry_interval_s)
+            files.drop_stale_uploads()
+            with database.write() as session:
+                expire_records(session, config.keep_days)
+
+        scheduler = BackgroundScheduler(timezone=timezone.utc)
+        scheduler.add_job(keep_house, "interval", seconds=HOUSEKEEPING_INTERVAL_S, misfire_grace_time=None)
+        scheduler.start()
+        stack.callback(scheduler.shutdown)
+
+        pushes = Pushes(config, database, files)
+        services = Services(config, database, authority, files, pushes, broker, questions, controller)
+        _serve_https(stack, create_app(services), https, listener)
+        log.info("Ready at %s, with MQTT on port %d", config.url, config.mqtt_port)
+        notify_systemd("READY=1")
+        controller.run(stop)
+
+
+def _listen(address: str, port: int, setting: str) -> socket.socket:
+    try:
+        return socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    except OSError as error:
+        raise JetfleetError(
+            f"Cannot listen on {address} port {port}: {error.strerror}.",
+            f"Stop what uses the port, or change `bind` or `{setting}` in server.toml.",
+        ) from None
+
+
+def _await_broker(config: Config, broker: Broker) -> None:
+    deadline = time.monotonic() + START_TIMEOUT_S
+    while time.monotonic() < deadline:
+        try:
+            socket.create_connection((config.own_address, config.mqtt_port), 1).close()
+            return
+        except OSError:
+            time.sleep(0.02)
+    raise JetfleetError(f"Mosquitto does not start: {broker.last_words}", "It needs Mosquitto 2.0 or later.")
+
+
+def _serve_https(stack: ExitStack, app: FastAPI, listening: socket.socket, listener: tuple[Path, Path]) -> None:
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
+    settings = uvicorn.Config(
+        app,
+        ssl_certfile=str(listener[0]),
+        ssl_keyfile=str(listener[1]),
+        log_config=None,
+        log_level="warning",
+        lifespan="off",
+        timeout_graceful_shutdown=2,
+    )
+    server = uvicorn.Server(settings)
+    thread = threading.Thread(target=server.run, args=([listening],), name="https", daemon=True)
+    thread.start()
+    stack.callback(thread.join, 5)
+    stack.callback(setattr, server, "should_exit", True)

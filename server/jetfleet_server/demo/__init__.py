@@ -1,0 +1,1 @@
+"""`jetfleet demo`: a whole fleet on one machine."""

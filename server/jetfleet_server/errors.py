@@ -1,0 +1,19 @@
+"""Refusals that have an HTTP status of their own. Any other JetfleetError is a 422."""
+
+from jetfleet_protocol.errors import JetfleetError
+
+
+class Denied(JetfleetError):
+    status = 401
+
+
+class NotFound(JetfleetError):
+    status = 404
+
+
+class Conflict(JetfleetError):
+    status = 409
+
+
+class Unreachable(JetfleetError):
+    status = 503

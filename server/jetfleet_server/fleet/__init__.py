@@ -1,0 +1,1 @@
+"""What operators and devices can ask of the fleet, as transactions on the database."""

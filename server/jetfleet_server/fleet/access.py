@@ -1,0 +1,89 @@
+"""Operator tokens and enrolment. The database holds only the digests of secrets."""
+
+import hashlib
+import secrets
+from datetime import timedelta
+
+from sqlmodel import Session, select
+
+from jetfleet_protocol.enrolment import EnrolmentRequest
+from jetfleet_server.errors import Conflict, Denied
+from jetfleet_server.fleet.devices import checked_labels, get_device
+from jetfleet_server.schemas import TokenRequest
+from jetfleet_server.store.authority import Authority, certifies, requested_key
+from jetfleet_server.store.tables import Device, EnrolmentGrant, OperatorToken, RevokedCertificate, now
+
+
+def create_operator_token(session: Session, name: str) -> str:
+    secret = f"jfo_{secrets.token_urlsafe(32)}"
+    session.add(OperatorToken(digest=_digest(secret), name=name))
+    return secret
+
+
+def operator_name(session: Session, secret: str) -> str:
+    token = session.get(OperatorToken, _digest(secret))
+    if token is None:
+        raise Denied("The server does not know this operator token.", "Run `jetfleet login` with one that it issued.")
+    return token.name
+
+
+def create_grant(session: Session, request: TokenRequest) -> tuple[str, EnrolmentGrant]:
+    secret = secrets.token_urlsafe(24)
+    grant = EnrolmentGrant(
+        digest=_digest(secret),
+        labels=checked_labels(request.labels),
+        uses_left=request.uses,
+        replaces=request.replaces and get_device(session, request.replaces).id,
+        expires_at=now() + timedelta(seconds=request.expires_in_s),
+    )
+    session.add(grant)
+    return secret, grant
+
+
+def enrol(session: Session, authority: Authority, request: EnrolmentRequest) -> tuple[Device, bool]:
+    """The device, and whether an earlier certificate of its was revoked."""
+    grant = session.get(EnrolmentGrant, _digest(request.secret))
+    renew = "Make a new one with `jetfleet token create`."
+    if grant is None:
+        raise Denied("The server does not know this enrolment token.", renew)
+    key = requested_key(request.signing_request)
+    device = _returning_device(session, grant, request)
+    if device and certifies(device.certificate, key):
+        return device, False  # the answer to its last try was lost
+    if grant.expires_at < now():
+        raise Denied(f"This enrolment token expired on {grant.expires_at:%Y-%m-%d at %H:%M} UTC.", renew)
+    if grant.uses_left < 1:
+        raise Denied("This enrolment token is used up.", f"{renew} --uses lets it serve several devices.")
+    grant.uses_left -= 1
+    returning = device is not None
+    if device is None:
+        device = Device(id=request.device, labels={}, certificate="")
+    else:
+        _require_right_to_replace(device, grant, request)
+        session.add(RevokedCertificate(certificate=device.certificate))
+        device.session, device.report_json, device.held_epoch, device.held_generation = None, None, 0, 0
+    device.labels = grant.labels | device.labels
+    device.serial, device.certificate = request.serial, authority.issue(device.id, key)
+    session.add(device)
+    return device, returning
+
+
+def _returning_device(session: Session, grant: EnrolmentGrant, request: EnrolmentRequest) -> Device | None:
+    """A reflashed module is known by its serial, whatever it would call itself now."""
+    if grant.replaces:
+        return get_device(session, grant.replaces)
+    same_module = request.serial and session.exec(select(Device).where(Device.serial == request.serial)).first()
+    return same_module if same_module and not request.id_was_chosen else session.get(Device, request.device)
+
+
+def _require_right_to_replace(device: Device, grant: EnrolmentGrant, request: EnrolmentRequest) -> None:
+    if grant.replaces or (request.serial and request.serial == device.serial and not device.online):
+        return
+    raise Conflict(
+        f"A device called {device.id} is already enrolled{' and online' if device.online else ''}.",
+        f"Choose another id with --id, or take its place with `jetfleet token create --replace {device.id}`.",
+    )
+
+
+def _digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()

@@ -1,0 +1,104 @@
+"""Finding, labelling and describing devices."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+
+from sqlmodel import Session, col, func, select
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.messages import Position, Report
+from jetfleet_protocol.status import Failure, ModelStatus
+from jetfleet_server.errors import NotFound
+from jetfleet_server.fleet.records import list_records
+from jetfleet_server.rules import selection
+from jetfleet_server.schemas import MAX_LABELS, DeviceDetail, DeviceView, TargetView
+from jetfleet_server.store.tables import Assignment, Device, Fleet, ModelVersion, RebuildTarget, Stream, Target
+
+RECENT_EVENTS = 20
+REPORTED_FIELDS = ("platform", "local_url", "models", "findings", "needs_reboot", "agent_version")
+
+
+def get_device(session: Session, device_id: str) -> Device:
+    if device := session.get(Device, device_id):
+        return device
+    close = difflib.get_close_matches(device_id[:64], session.exec(select(Device.id)).all(), n=1)
+    remedy = f"Did you mean {close[0]}?" if close else "`jetfleet device list` shows the fleet."
+    raise NotFound(f"There is no device {device_id[:80]!r}.", remedy)
+
+
+def all_devices(session: Session) -> list[Device]:
+    return list(session.exec(select(Device).order_by(col(Device.id))))
+
+
+def all_reports(session: Session) -> dict[str, Report]:
+    return {device.id: report for device in all_devices(session) if (report := device.report())}
+
+
+def select_devices(session: Session, selectors: Iterable[str]) -> list[Device]:
+    devices = {device.id: device for device in all_devices(session)}
+    facts = {device.id: device.labels | {"id": device.id} for device in devices.values()}
+    return [devices[chosen] for chosen in selection.select(selectors, facts)]
+
+
+def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    if len(labels) > MAX_LABELS:
+        raise JetfleetError(f"A device may have at most {MAX_LABELS} labels.", "Remove some with KEY-.")
+    for key, value in labels.items():
+        if key == "id":
+            raise JetfleetError("A label cannot be called id: selectors use that name.", "Choose another key.")
+        if "," in value or not value.isprintable():
+            raise JetfleetError(
+                f"The value of {key} holds a comma or a control character.", "Give each label on its own, without them."
+            )
+    return dict(labels)
+
+
+def change_labels(device: Device, changes: Mapping[str, str | None]) -> None:
+    device.labels = checked_labels({key: value for key, value in {**device.labels, **changes}.items() if value})
+
+
+def status_since(session: Session, device: Device, model: str, generation: int) -> ModelStatus | None:
+    """The model's status, if the device reported it while holding that document or a later one."""
+    current = device.held >= Position(session.get_one(Fleet, 1).epoch, generation)
+    report = device.report() if current else None
+    return report.models.get(model) if report else None
+
+
+def device_view(device: Device) -> DeviceView:
+    report = device.report()
+    return DeviceView(
+        id=device.id,
+        online=device.online,
+        last_seen=device.last_seen,
+        labels=device.labels,
+        telemetry=device.telemetry,
+        **{name: getattr(report, name) for name in REPORTED_FIELDS if report},
+    )
+
+
+def device_detail(session: Session, device: Device) -> DeviceDetail:
+    assigned = (
+        select(ModelVersion.name, ModelVersion.version)
+        .join(Assignment, col(Assignment.version_id) == ModelVersion.id)
+        .where(Assignment.device_id == device.id)
+    )
+    return DeviceDetail(
+        **dict(device_view(device)),
+        enrolled_at=device.enrolled_at,
+        assigned=dict(session.exec(assigned).all()),
+        records_dropped=session.exec(select(func.sum(Stream.dropped)).where(Stream.device_id == device.id)).one() or 0,
+        events=list_records(session, "event", device=device.id, limit=RECENT_EVENTS),
+    )
+
+
+def target_view(target: Target | RebuildTarget, device: Device, model: str) -> TargetView:
+    report = device.report()
+    return TargetView(
+        device=device.id,
+        model=model,
+        state=target.state,
+        online=device.online,
+        platform=str(report.platform) if report and report.platform else None,
+        status=report.models.get(model) if report else None,
+        failure=Failure.model_validate(target.failure) if target.failure else None,
+    )

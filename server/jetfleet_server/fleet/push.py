@@ -1,0 +1,95 @@
+"""Accepting a pushed model: all of it, or nothing."""
+
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from jetfleet_protocol.encoding import digest_of
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.storage import link_or_copy
+from jetfleet_server.config import Config
+from jetfleet_server.errors import Conflict
+from jetfleet_server.fleet import registry
+from jetfleet_server.intake.job import Bench, Outcome
+from jetfleet_server.schemas import PushRequest
+from jetfleet_server.store.database import Database
+from jetfleet_server.store.files import Files
+from jetfleet_server.store.tables import ModelVersion
+
+POLL_S = 0.05
+
+
+class Pushes:
+    def __init__(self, config: Config, database: Database, files: Files) -> None:
+        self._config, self._database, self._files = config, database, files
+        self._one_at_a_time = threading.Lock()
+
+    def accept(self, request: PushRequest) -> tuple[ModelVersion, bool]:
+        """The version, and whether it is new."""
+        with self._one_at_a_time:
+            try:
+                with self._database.read() as session:
+                    if known := registry.version_with_digest(session, request.name, request_digest(request)):
+                        return known, False
+                with self._files.scratch() as scratch:
+                    return self._admit(request, Bench(Path(scratch))), True
+            finally:
+                self._files.drop_uploads(request.uploads)
+
+    def _admit(self, request: PushRequest, bench: Bench) -> ModelVersion:
+        for file in {file.sha256: file for file in request.uploads}.values():
+            source = self._files.find(file.sha256)
+            if source is None or source.stat().st_size != file.size:
+                raise Conflict(f"{file.name} has not been uploaded.", "Push again.")
+            link_or_copy(source, bench.path(file))
+        bench.request.write_text(request.model_dump_json())
+        outcome = self._run_intake(bench)
+        if outcome.manifest is None:
+            raise JetfleetError(outcome.cause, outcome.remedy)
+        manifest = outcome.manifest.model_copy(update={"digest": request_digest(request)})
+        for file in manifest.files:
+            self._files.keep(file, bench.path(file))
+        with self._database.write() as session:
+            return registry.add_version(session, manifest, list(outcome.warnings))
+
+    def _run_intake(self, bench: Bench) -> Outcome:
+        limit_mb = self._config.intake_memory_mb or (psutil.virtual_memory().total >> 20) * 3 // 4
+        deadline = time.monotonic() + self._config.intake_deadline_s
+        command = [sys.executable, "-m", "jetfleet_server.intake.main", str(bench.root)]
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, cwd=bench.root) as child:
+            try:
+                while child.poll() is None:
+                    with suppress(psutil.NoSuchProcess):
+                        memory = psutil.Process(child.pid).memory_info()
+                        if (memory.rss - memory.shared) >> 20 > limit_mb:
+                            raise JetfleetError(
+                                f"Reading and running the model takes over {limit_mb} MiB on the server.",
+                                "Use smaller samples, or raise intake_memory_mb in server.toml.",
+                            )
+                    if time.monotonic() > deadline:
+                        raise JetfleetError(
+                            f"Reading and running the model takes over {self._config.intake_deadline_s:g} s.",
+                            "Use fewer samples, or raise intake_deadline_s in server.toml.",
+                        )
+                    time.sleep(POLL_S)
+            finally:
+                child.kill()
+        if not bench.outcome.exists():
+            raise JetfleetError(
+                f"The process that reads the model ended with status {child.returncode}.",
+                "Check the model with onnx.checker; the server's log may say more.",
+            )
+        return Outcome.model_validate_json(bench.outcome.read_bytes())
+
+
+def request_digest(request: PushRequest) -> str:
+    """Of what was pushed, whatever its files were called. What is derived from that can differ in its last bits."""
+    graph, *weights = request.files
+    contents = [[file.sha256 for file in files] for files in (request.samples, request.expected)]
+    cache = request.calibration_cache and request.calibration_cache.sha256
+    return digest_of(graph.sha256, weights, contents, request.labels, cache, request.settings)

@@ -1,0 +1,81 @@
+"""Forced rebuilds, a few devices at a time. A rebuild is a number in a device's document."""
+
+from collections import Counter
+
+from sqlmodel import Session, col, select
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.status import FAILED
+from jetfleet_server.errors import NotFound
+from jetfleet_server.fleet.devices import select_devices, status_since, target_view
+from jetfleet_server.fleet.registry import find_version
+from jetfleet_server.rules.outcomes import PENDING, QUEUED, SUPERSEDED, outcome, overall
+from jetfleet_server.schemas import Campaign, RebuildRequest
+from jetfleet_server.store.tables import Assignment, Device, ModelVersion, Rebuild, RebuildTarget
+
+
+def start_rebuild(session: Session, request: RebuildRequest) -> Rebuild:
+    query = select(Assignment)
+    if request.model:
+        query = query.where(Assignment.model == find_version(session, request.model).name)
+    devices = {device.id for device in select_devices(session, request.select)}
+    assignments = [assignment for assignment in session.exec(query) if assignment.device_id in devices]
+    if not assignments:
+        raise JetfleetError(
+            f"None of the selected devices is assigned {request.model or 'a model'}.", "Start a rollout instead."
+        )
+    rebuild = Rebuild(at_once=request.at_once)
+    session.add(rebuild)
+    session.flush()
+    for assignment in assignments:
+        session.add(
+            RebuildTarget(rebuild_id=rebuild.id, device_id=assignment.device_id, model=assignment.model, state=QUEUED)
+        )
+    return rebuild
+
+
+def advance_rebuilds(session: Session) -> None:
+    unfinished = select(RebuildTarget.rebuild_id).where(col(RebuildTarget.state).in_([QUEUED, PENDING]))
+    for rebuild in session.exec(select(Rebuild).where(col(Rebuild.id).in_(unfinished))).all():
+        members = _members(session, rebuild)
+        busy = {device.id for target, device in members if target.state == PENDING and _follow(session, target, device)}
+        for target, device in members:
+            if target.state == QUEUED and device.online and (device.id in busy or len(busy) < rebuild.at_once):
+                busy.add(device.id)
+                _begin(session, target, device)
+
+
+def _begin(session: Session, target: RebuildTarget, device: Device) -> None:
+    if assignment := session.get(Assignment, (device.id, target.model)):
+        assignment.rebuild = max(assignment.rebuild, target.rebuild_id)
+        device.generation += 1
+    target.state, target.generation = PENDING, device.generation
+
+
+def _follow(session: Session, target: RebuildTarget, device: Device) -> bool:
+    """Bring a target up to date. True while it holds one of the places; one that only waits gives its place up."""
+    assignment = session.get(Assignment, (device.id, target.model))
+    if assignment is None or assignment.rebuild < target.rebuild_id:
+        target.state = SUPERSEDED
+        return False
+    status = status_since(session, device, target.model, target.generation)
+    target.state = outcome(status, session.get_one(ModelVersion, assignment.version_id).digest, target.rebuild_id)
+    update = status.update if status else None
+    if target.state == FAILED and update and update.failure:
+        target.failure = update.failure.model_dump()
+    return target.state == PENDING and device.online and not (update and update.state in ("blocked", "retrying"))
+
+
+def rebuild_view(session: Session, rebuild_id: int) -> Campaign:
+    rebuild = session.get(Rebuild, rebuild_id)
+    if rebuild is None:
+        raise NotFound(f"There is no rebuild {rebuild_id}.", "Start one with `jetfleet rebuild`.")
+    members = _members(session, rebuild)
+    counts = Counter(target.state for target, _ in members)
+    devices = [target_view(target, device, target.model) for target, device in members]
+    return Campaign(id=rebuild.id, state=overall(counts), created_at=rebuild.created_at, counts=counts, devices=devices)
+
+
+def _members(session: Session, rebuild: Rebuild) -> list[tuple[RebuildTarget, Device]]:
+    query = select(RebuildTarget, Device).join(Device).where(RebuildTarget.rebuild_id == rebuild.id)
+    return list(session.exec(query.order_by(col(Device.id))))

@@ -1,0 +1,76 @@
+"""Model versions. Once made, a version never changes."""
+
+import difflib
+import re
+from collections.abc import Mapping
+
+from sqlmodel import Session, col, func, select
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.manifest import Manifest
+from jetfleet_protocol.messages import Report
+from jetfleet_protocol.status import SERVING
+from jetfleet_server.errors import NotFound
+from jetfleet_server.schemas import VersionView
+from jetfleet_server.store.tables import ModelFile, ModelVersion
+
+
+def find_version(session: Session, reference: str) -> ModelVersion:
+    """NAME:VERSION, or NAME for its latest."""
+    name, colon, number = reference.strip().partition(":")
+    if colon and not re.fullmatch(r"v?[0-9]{1,9}|latest", number):
+        raise JetfleetError(f"{reference[:80]!r} is not a model version.", "Write NAME:VERSION, as in detector:3.")
+    versions = {version.version: version for version in list_versions(session, name)}
+    if not name or not versions:
+        close = difflib.get_close_matches(name[:64], session.exec(select(ModelVersion.name).distinct()).all(), n=1)
+        remedy = f"Did you mean {close[0]}?" if close else "Push one with `jetfleet model push`."
+        raise NotFound(f"There is no model {name[:80]!r}.", remedy)
+    wanted = int(number.removeprefix("v")) if number not in ("", "latest") else max(versions)
+    if wanted not in versions:
+        raise NotFound(f"{name} has no version {wanted}.", f"Its latest is {max(versions)}.")
+    return versions[wanted]
+
+
+def list_versions(session: Session, name: str | None = None) -> list[ModelVersion]:
+    query = select(ModelVersion).order_by(col(ModelVersion.name), col(ModelVersion.version))
+    return list(session.exec(query.where(ModelVersion.name == name) if name else query))
+
+
+def version_with_digest(session: Session, name: str, digest: str) -> ModelVersion | None:
+    return session.exec(select(ModelVersion).where(ModelVersion.name == name, ModelVersion.digest == digest)).first()
+
+
+def add_version(session: Session, draft: Manifest, warnings: list[str]) -> ModelVersion:
+    latest = session.exec(select(func.max(ModelVersion.version)).where(ModelVersion.name == draft.name)).one()
+    manifest = draft.model_copy(update={"version": (latest or 0) + 1})
+    version = ModelVersion(
+        name=manifest.name,
+        version=manifest.version,
+        digest=manifest.digest,
+        manifest_json=manifest.model_dump_json(),
+        warnings=warnings,
+    )
+    session.add(version)
+    session.flush()
+    session.add_all(ModelFile(sha256=sha256, version_id=version.id) for sha256 in {f.sha256 for f in manifest.files})
+    return version
+
+
+def version_view(version: ModelVersion, reports: Mapping[str, Report]) -> VersionView:
+    manifest = version.manifest()
+    statuses = ((device, report.models.get(version.name)) for device, report in reports.items())
+    return VersionView(
+        name=version.name,
+        version=version.version,
+        digest=version.digest,
+        precision=manifest.recipe.precision,
+        size=sum(file.size for file in manifest.original.files),
+        created_at=version.created_at,
+        warnings=version.warnings,
+        manifest=manifest,
+        devices={
+            d: status
+            for d, status in statuses
+            if status and status.state == SERVING and status.digest == version.digest
+        },
+    )

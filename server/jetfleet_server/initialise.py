@@ -1,0 +1,36 @@
+"""`jetfleet server init`: keys, database, settings and the first operator."""
+
+from contextlib import closing
+
+import tomli_w
+
+from jetfleet_protocol.enrolment import Endpoint
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.storage import write_atomically
+from jetfleet_server.config import Config
+from jetfleet_server.fleet.access import create_operator_token
+from jetfleet_server.operator_config import OperatorConfig
+from jetfleet_server.store.authority import Authority
+from jetfleet_server.store.database import Database
+from jetfleet_server.store.home import Home
+from jetfleet_server.store.tables import Fleet
+
+
+def initialise(home: Home, config: Config) -> None:
+    if home.config.exists():
+        raise JetfleetError(
+            f"{home.root} already holds a server.", "Start it with `jetfleet server run`, or use another --dir."
+        )
+    if home.files.exists() and any(home.files.iterdir()):
+        raise JetfleetError(f"{home.root} holds a server's files but no server.toml.", "Restore that file from a copy.")
+    home.create()
+    if not home.ca.exists():  # a fleet's CA is never replaced by accident
+        Authority.create(home)
+    with closing(Database(home.database)) as database, database.write() as session:
+        if session.get(Fleet, 1) is None:
+            session.add(Fleet(telemetry_interval_s=config.telemetry_interval_s))
+        token = create_operator_token(session, "admin")
+    url = f"https://{Endpoint(host=config.own_address, port=config.https_port)}"
+    OperatorConfig(url=url, ca=home.ca, token=token).save(home.operator)
+    # Last, so that an init that was cut short can be run again.
+    write_atomically(home.config, tomli_w.dumps(config.model_dump(mode="json", exclude_none=True)).encode())

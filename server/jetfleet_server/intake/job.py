@@ -1,0 +1,31 @@
+"""The folder through which the server and its intake process talk."""
+
+from pathlib import Path
+
+from jetfleet_protocol.encoding import Value
+from jetfleet_protocol.manifest import File, Manifest
+from jetfleet_protocol.storage import link_or_copy, sha256_of
+
+
+class Outcome(Value):
+    manifest: Manifest | None = None
+    warnings: tuple[str, ...] = ()
+    cause: str = ""
+    remedy: str = ""
+
+
+class Bench:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.request = root / "request.json"
+        self.outcome = root / "outcome.json"
+
+    def path(self, file: File) -> Path:
+        return self.root / "files" / file.sha256
+
+    def add(self, path: Path) -> File:
+        """Offer a file that was made here for keeping."""
+        file = File(name=path.name, sha256=sha256_of(path), size=path.stat().st_size)
+        if not self.path(file).exists():
+            link_or_copy(path, self.path(file))
+        return file

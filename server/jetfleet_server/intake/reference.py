@@ -1,0 +1,47 @@
+"""The outputs that every device's engine is held to: ONNX Runtime's, on the CPU."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.tensors import Tensors
+from jetfleet_server.intake.samples import Sample
+
+
+class CannotLoad(JetfleetError):
+    """ONNX Runtime cannot run this model at all, though TensorRT may."""
+
+
+def run_reference(path: Path, samples: Sequence[Sample]) -> list[Tensors]:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    # Higher levels fuse Q/DQ into integer kernels, which saturate on some CPUs.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise CannotLoad(
+            f"ONNX Runtime cannot load the model: {_reason(error, path)}.",
+            "If it needs a TensorRT plugin, give --samples and the right outputs for them as --expected.",
+        ) from None
+    names, answers = [output.name for output in session.get_outputs()], []
+    for sample in samples:
+        try:
+            answers.append(dict(zip(names, map(np.asarray, session.run(names, sample.arrays)), strict=True)))
+        except Exception as error:
+            raise JetfleetError(
+                f"The model fails on {sample.source}: {_reason(error, path)}.",
+                "Give --samples and --shape values that it accepts.",
+            ) from None
+    return answers
+
+
+def _reason(error: Exception, path: Path) -> str:
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).replace(
+        f"Load model from {path} failed:", ""
+    )
+    return " ".join(text.replace(f"{path.parent}/", "").split())[:500].rstrip(".")

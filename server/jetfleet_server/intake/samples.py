@@ -1,0 +1,168 @@
+"""Sample inputs and expected outputs, cut into the requests that a device will run."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jetfleet_protocol import tensors
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.images import open_image, preprocess
+from jetfleet_protocol.manifest import Preprocessing, Profile, Shape, ShapeRange, TensorSpec, format_shape
+from jetfleet_protocol.tensors import Array, Tensors
+from jetfleet_server.rules.shapes import Input, admitted
+from jetfleet_server.schemas import MAX_SAMPLES
+
+MADE_UP_COUNT = 2
+MAX_SAMPLE_BYTES = 2 << 30
+
+Ranges = Mapping[str, Sequence[ShapeRange]]
+
+
+class Sample(NamedTuple):
+    source: str
+    arrays: Tensors
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: array.shape for name, array in self.arrays.items()}
+
+
+def load_samples(
+    files: Sequence[tuple[str, Path]], inputs: Sequence[Input], ranges: Ranges, preprocessing: Preprocessing | None
+) -> list[Sample]:
+    samples: list[Sample] = []
+    for name, path in files:
+        arrays = _read(name, path, inputs, ranges, preprocessing)
+        for tensor, array in arrays.items():
+            if not array.size or not np.isfinite(array).all():
+                raise JetfleetError(f"{tensor!r} in {name} is empty, or holds NaN or infinity.", "Use real inputs.")
+        samples += [Sample(name, part) for part in _cut(name, arrays, inputs, ranges, alone=len(files) == 1)]
+        if len(samples) > MAX_SAMPLES or sum(a.nbytes for s in samples for a in s.arrays.values()) > MAX_SAMPLE_BYTES:
+            raise JetfleetError(
+                f"There are over {MAX_SAMPLES} samples, or over {MAX_SAMPLE_BYTES >> 30} GiB of them.",
+                "Every device downloads them; eight are enough for the check.",
+            )
+    return samples
+
+
+def require_admitted(samples: Sequence[Sample], profiles: Sequence[Profile]) -> None:
+    for sample in samples:
+        if not admitted(profiles, sample.shapes):
+            shapes = ", ".join(f"{name} is {format_shape(shape)}" for name, shape in sample.shapes.items())
+            raise JetfleetError(
+                f"In {sample.source}, {shapes}: outside the --shape ranges.", "Widen them, or leave it out."
+            )
+
+
+def made_up_samples(inputs: Sequence[Input], profiles: Sequence[Profile]) -> list[Sample]:
+    random = np.random.default_rng(0)
+
+    def values(given: Input, shape: Shape) -> Array:
+        if given.dtype.startswith("float"):
+            return np.asarray(random.random(shape), given.dtype)
+        # Other integers are mostly indices and masks, for which 1 is nearly always valid.
+        return random.integers(0, 256, shape, np.uint8) if given.dtype == "uint8" else np.ones(shape, given.dtype)
+
+    return [
+        Sample("made-up inputs", {i.name: values(i, profile[i.name].opt if i.dynamic else i.shape) for i in inputs})
+        for profile in profiles or [{}]
+        for _ in range(MADE_UP_COUNT)
+    ]
+
+
+def load_expected(
+    files: Sequence[tuple[str, Path]], outputs: Sequence[TensorSpec], samples: Sequence[Sample]
+) -> list[Tensors]:
+    """One file for all samples, or one for each sample file, paired in the order of their names."""
+    sources = list(dict.fromkeys(sample.source for sample in samples))
+    if len(files) not in (1, len(sources)):
+        raise JetfleetError(
+            f"There are {len(files)} files of expected outputs for {len(sources)} files of samples.",
+            "Give one for each, or one for all.",
+        )
+    counts = [len(samples)] if len(files) == 1 else [sum(s.source == source for s in samples) for source in sources]
+    expected = []
+    for (name, path), count in zip(files, counts, strict=True):
+        with path.open("rb") as file:
+            arrays = tensors.bind(tensors.unpack(file, name), outputs, name)
+        parts = {spec.name: _share_out(name, arrays[spec.name], spec, count) for spec in outputs}
+        expected += [{output: pieces[index] for output, pieces in parts.items()} for index in range(count)]
+    return expected
+
+
+def _share_out(name: str, array: Array, spec: TensorSpec, count: int) -> list[Array]:
+    rank = array.ndim if spec.shape is None else len(spec.shape)
+    if array.ndim == rank + 1:
+        pieces = [np.asarray(piece) for piece in array]
+    elif count == 1:
+        pieces = [array[None] if array.ndim + 1 == rank else array]
+    else:
+        pieces = np.split(array, count) if array.ndim and len(array) % count == 0 else []
+    if len(pieces) != count or not (spec.shape is None or _fits(pieces[0].shape, spec.shape)):
+        raise JetfleetError(
+            f"{spec.name!r} in {name} is {format_shape(array.shape)}, "
+            f"which is not {count} of {format_shape(spec.shape)}.",
+            "Give one output for each sample, joined along the first axis.",
+        )
+    return pieces
+
+
+def _read(
+    name: str, path: Path, inputs: Sequence[Input], ranges: Ranges, preprocessing: Preprocessing | None
+) -> Tensors:
+    with path.open("rb") as file:
+        is_numpy = tensors.is_numpy(file.read(8))
+        file.seek(0)
+        if is_numpy:
+            return tensors.bind(tensors.unpack(file, name), [given.spec for given in inputs], name)
+        image = open_image(file, name)
+    if preprocessing is None:
+        raise JetfleetError(
+            f"{name} is an image, and nothing says how to turn it into the model's input.",
+            "Add --task, or give the samples as .npz.",
+        )
+    given = inputs[0]
+    return {given.name: np.repeat(preprocess(image, preprocessing, given.spec), _batch_size(given, ranges), axis=0)}
+
+
+def _cut(name: str, arrays: Tensors, inputs: Sequence[Input], ranges: Ranges, alone: bool) -> list[Tensors]:
+    """A file holds one request, or many: stacked on a new first axis, or joined along the batch."""
+    parts = {given.name: _pieces(name, arrays[given.name], given, ranges, alone) for given in inputs}
+    count = max(map(len, parts.values()))
+    if any(len(pieces) not in (1, count) for pieces in parts.values()):
+        held = ", ".join(f"{len(pieces)} of {tensor!r}" for tensor, pieces in parts.items())
+        raise JetfleetError(f"{name} holds {held}.", "Give every input the same number of samples.")
+    return [{tensor: pieces[index % len(pieces)] for tensor, pieces in parts.items()} for index in range(count)]
+
+
+def _pieces(name: str, array: Array, given: Input, ranges: Ranges, alone: bool) -> list[Array]:
+    rank, batch = len(given.shape), _batch_size(given, ranges)
+    batched = rank > 1 and (given.has_dynamic_batch or given.shape[0] > 0)
+    # In a folder, a file that the ranges admit stays whole, so that larger batches can be checked too.
+    stays_whole = not alone and any(limits.admits(array.shape) for limits in ranges.get(given.name, ()))
+    pieces = [array]
+    if array.ndim == rank + 1:
+        pieces = [np.asarray(piece) for piece in array]
+    elif array.ndim == rank - 1:
+        pieces = [array[None]]
+    elif array.ndim == rank and batched and len(array) % batch == 0 and not stays_whole:
+        pieces = np.split(array, len(array) // batch)
+    if not _fits(pieces[0].shape, given.shape):
+        channels_last = array.ndim > 2 and rank > 2 and array.shape[-1] == given.shape[-3] != given.shape[-1]
+        raise JetfleetError(
+            f"{given.name!r} in {name} is {format_shape(array.shape)}, not {format_shape(given.shape)}.",
+            "Move the channels before height and width." if channels_last else "Prepare the samples in that shape.",
+        )
+    return pieces
+
+
+def _batch_size(given: Input, ranges: Ranges) -> int:
+    if given.name in ranges:
+        return min(limits.min[0] for limits in ranges[given.name])
+    return max(1, given.shape[0]) if given.shape else 1
+
+
+def _fits(shape: Shape, declared: Shape) -> bool:
+    return len(shape) == len(declared) and all(fixed in (-1, size) for size, fixed in zip(shape, declared, strict=True))

@@ -1,0 +1,1 @@
+"""The broker, and the server's end of the link to devices."""

@@ -1,0 +1,138 @@
+"""Mosquitto as the server's child, with generated configuration."""
+
+import logging
+import os
+import pwd
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+from jetfleet_protocol import topics
+from jetfleet_protocol.encoding import MAX_PACKET_BYTES
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.link import reconnect_delay
+from jetfleet_protocol.storage import write_atomically
+from jetfleet_server.config import Config
+from jetfleet_server.store.home import Home
+
+log = logging.getLogger(__name__)
+
+RULES = f"""\
+user {topics.SERVER_IDENTITY}
+topic readwrite {topics.ROOT}/#
+
+pattern write {topics.up("%u")}
+pattern read {topics.down("%u")}
+pattern read {topics.everyone()}
+"""
+
+# Runs in the child before it becomes Mosquitto, because preexec_fn is unsafe in a process with threads.
+# It dies with the server, or it would keep the port; and the usual soft limit would cap it at 1,017 devices.
+PROLOGUE = """\
+import ctypes, os, resource, signal, sys
+ctypes.CDLL(None).prctl(1, signal.SIGKILL)
+hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 17), hard))
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+def find_mosquitto(configured: Path | None = None) -> str:
+    # Debian installs it off an ordinary user's PATH.
+    path = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/usr/local/sbin"])
+    if found := shutil.which(configured or "mosquitto", path=path):
+        return str(found)
+    raise JetfleetError(
+        f"Mosquitto is not {f'at {configured}' if configured else 'installed'}.",
+        "Run `sudo apt install mosquitto`, or give its path as `mosquitto` in server.toml.",
+    )
+
+
+class Broker:
+    def __init__(self, home: Home, config: Config, listener: tuple[Path, Path], revocation_list: bytes) -> None:
+        self.last_words = ""
+        self._program = find_mosquitto(config.mosquitto)
+        self._configuration, self._revoked, rules = (
+            home.run / name for name in ("mosquitto.conf", "revoked.crl", "topics.acl")
+        )
+        self._process: subprocess.Popen[str] | None = None
+        self._lock = threading.Lock()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._keep_running, name="broker", daemon=True)
+        self._rules = rules
+        settings = {
+            "user": pwd.getpwuid(os.geteuid()).pw_name,  # or root would become a user that cannot read the keys
+            "persistence": "false",
+            "retain_available": "false",
+            "allow_anonymous": "false",
+            "acl_file": rules,
+            "set_tcp_nodelay": "true",
+            "max_packet_size": MAX_PACKET_BYTES,
+            "max_queued_messages": 50_000,
+            "max_queued_bytes": 4 * MAX_PACKET_BYTES,
+            "log_dest": "stderr",
+            "log_timestamp": "false",
+            "connection_messages": "false",
+            "listener": f"{config.mqtt_port} {config.bind}",
+            "cafile": home.ca,
+            "certfile": listener[0],
+            "keyfile": listener[1],
+            "crlfile": self._revoked,
+            "require_certificate": "true",
+            "use_identity_as_username": "true",
+            "use_username_as_clientid": "true",  # or any device could evict another by claiming its id
+        }
+        text = "".join(f"{key} {value}\n" for key, value in settings.items())
+        write_atomically(self._configuration, f"{text}log_type error\nlog_type warning\n".encode())
+        write_atomically(self._revoked, revocation_list)
+
+    def __enter__(self) -> "Broker":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._stopping.set()
+            if self._process:
+                self._process.kill()  # it holds nothing worth saving
+        self._thread.join()
+
+    def revoke(self, revocation_list: bytes) -> None:
+        with self._lock:
+            write_atomically(self._revoked, revocation_list)
+            self._write_rules()
+            if self._process:
+                self._process.send_signal(signal.SIGHUP)
+
+    def _write_rules(self) -> None:
+        """Before every start and reload: a reload that cannot read them lets every device do anything."""
+        write_atomically(self._rules, RULES.encode(), 0o600)
+
+    def _keep_running(self) -> None:
+        command = [sys.executable, "-I", "-S", "-c", PROLOGUE, self._program, "-c", str(self._configuration)]
+        while not self._stopping.is_set():
+            try:
+                self._run_once(command)
+            except OSError as error:
+                log.error("Cannot start Mosquitto: %s", error)
+            self._stopping.wait(reconnect_delay(2, 1))
+
+    def _run_once(self, command: list[str]) -> None:
+        with self._lock:
+            if self._stopping.is_set():
+                return
+            self._write_rules()
+            self._process = process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace", start_new_session=True
+            )
+        with process:
+            for line in map(str.strip, process.stderr or ()):
+                self.last_words = line
+                # Each connection that ends without a goodbye earns such a line, and on these links most do.
+                if "unexpected eof" not in line and "being run as root" not in line:
+                    log.warning("Mosquitto: %s", line)
+        if not self._stopping.is_set():
+            log.error("Mosquitto ended with status %d, and is started again", process.returncode)

@@ -1,0 +1,74 @@
+"""Request and reply with one device, for remote inference and logs."""
+
+import asyncio
+import secrets
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from jetfleet_protocol.encoding import decode
+from jetfleet_protocol.errors import BadMessage, JetfleetError
+from jetfleet_protocol.messages import Reply, Request
+from jetfleet_protocol.signing import sign
+from jetfleet_server.errors import Unreachable
+from jetfleet_server.mqtt.gateway import Arrival, Gateway
+from jetfleet_server.store.tables import Device
+
+
+class Questions:
+    def __init__(self, gateway: Gateway, key: Ed25519PrivateKey) -> None:
+        self._gateway, self._key = gateway, key
+        self._open: dict[tuple[str, str], Future[tuple[Reply, bytes]]] = {}
+        gateway.route([Reply.kind], self._handle)
+
+    async def ask(
+        self,
+        device: Device,
+        action: str,
+        model: str | None,
+        timeout_s: float,
+        data: bytes = b"",
+        with_tensors: bool = False,
+    ) -> tuple[Reply, bytes]:
+        report = device.report()
+        if device.session is None or report is None:
+            seen = (
+                f"it was last seen on {device.last_seen:%Y-%m-%d at %H:%M} UTC"
+                if device.last_seen
+                else "it never connected"
+            )
+            raise Unreachable(
+                f"{device.id} is offline; {seen}.", "Try again when `jetfleet device list` shows it online."
+            )
+        if action not in report.capabilities:
+            raise JetfleetError(f"The agent on {device.id} cannot answer {action} requests.", "Upgrade it.")
+        request = Request(
+            device=device.id,
+            session=device.session,
+            id=secrets.token_hex(12),
+            action=action,
+            model=model,
+            with_tensors=with_tensors,
+            expires_in_s=timeout_s,
+        )
+        answer = self._open[device.id, request.id] = Future()
+        try:
+            if not self._gateway.send_signed(device.id, request.kind, sign(self._key, request, data)):
+                raise Unreachable("The server's link to its broker is down or full.", "Try again.")
+            reply, attachment = await asyncio.wait_for(asyncio.wrap_future(answer), timeout_s)
+        except asyncio.TimeoutError:
+            raise Unreachable(
+                f"{device.id} did not answer within {timeout_s:g} s.", "Try a longer --timeout."
+            ) from None
+        finally:
+            del self._open[device.id, request.id]
+        if reply.cause:
+            raise JetfleetError(reply.cause, reply.remedy)
+        return reply, attachment
+
+    def _handle(self, arrivals: list[Arrival]) -> None:
+        for device, _, payload in arrivals:
+            with suppress(BadMessage, KeyError, InvalidStateError):  # rubbish, late or repeated
+                reply, attachment = decode(Reply, payload)
+                self._open[device, reply.id].set_result((reply, attachment))

@@ -1,0 +1,135 @@
+"""From --shape flags and samples, the ranges that an engine is built for."""
+
+import difflib
+import re
+import shlex
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.manifest import Profile, Shape, ShapeRange, TensorSpec, format_shape
+
+MAX_SIZE = (1 << 31) - 1  # TensorRT 8 counts in int32
+MAX_PROFILES = 16
+
+_SHAPE = r"\d{1,10}(?:[xX\u00d7*]\d{1,10})*"
+_RANGE = re.compile(rf"(.+)[:,]({_SHAPE})[:,]({_SHAPE})[:,]({_SHAPE})")
+_SINGLE = re.compile(rf"(.+)[:,]({_SHAPE})")
+_NOT_A_BATCH = re.compile(r"seq|time|len|frame|token|step|box|point|node|height|width", re.I)
+
+
+class Input(NamedTuple):
+    name: str
+    dtype: str
+    shape: Shape
+    symbols: tuple[str, ...] = ()  # the exporter's names for the dimensions
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(name=self.name, dtype=self.dtype, shape=self.shape)
+
+    @property
+    def dynamic(self) -> bool:
+        return -1 in self.shape
+
+    @property
+    def has_dynamic_batch(self) -> bool:
+        return self.shape[:1] == (-1,) and not _NOT_A_BATCH.search("".join(self.symbols[:1]))
+
+
+def parse_ranges(flags: Sequence[str], inputs: Sequence[Input]) -> dict[str, list[ShapeRange]]:
+    """NAME:MIN:OPT:MAX or NAME:SHAPE, with commas too. Each repeat of a name belongs to a further profile."""
+    by_name = {given.name: given for given in inputs}
+    ranges: dict[str, list[ShapeRange]] = {}
+    for flag in flags:
+        name, shapes = _split(flag.strip(), by_name)
+        limits = ShapeRange(min=shapes[0], opt=shapes[len(shapes) // 2], max=shapes[-1])
+        _check_range(by_name[name], limits)
+        if by_name[name].dynamic:
+            ranges.setdefault(name, []).append(limits)
+    counts = {len(given) for given in ranges.values()} - {1}
+    if len(counts) > 1 or max(counts, default=1) > MAX_PROFILES:
+        raise JetfleetError(
+            f"The inputs have different numbers of --shape flags, or over {MAX_PROFILES}.",
+            "Give an input once for all profiles, or once for each.",
+        )
+    return ranges
+
+
+def _split(flag: str, inputs: Mapping[str, Input]) -> tuple[str, list[Shape]]:
+    # A name may hold colons itself, so the reading that names a real input wins.
+    readings = [found.groups() for pattern in (_RANGE, _SINGLE) if (found := pattern.fullmatch(flag))]
+    for name, *shapes in readings:
+        if name.strip("'\"") in inputs:
+            return name.strip("'\""), [tuple(map(int, re.findall(r"\d+", shape))) for shape in shapes]
+    example = next((given for given in inputs.values() if given.dynamic), next(iter(inputs.values())))
+    if not readings or any(readings[0][0].startswith(f"{name}:") for name in inputs):
+        raise JetfleetError(f"--shape {flag[:200]!r} cannot be read.", f"Write it as {example_flag(example)}.")
+    close = difflib.get_close_matches(readings[0][0], list(inputs), n=1)
+    raise JetfleetError(
+        f"The model has no input {readings[0][0]!r}; its inputs are {', '.join(inputs)}.",
+        f"Did you mean {close[0]}?" if close else f"Write it as {example_flag(example)}.",
+    )
+
+
+def _check_range(given: Input, limits: ShapeRange) -> None:
+    declared = f"Input {given.name!r} is {format_shape(given.shape)}"
+    for shape in (limits.min, limits.opt, limits.max):
+        if len(shape) != len(given.shape):
+            raise JetfleetError(
+                f"{declared}, with {len(given.shape)} dimensions, but --shape gives {format_shape(shape)}.",
+                f"Write it as {example_flag(given)}." if given.dynamic else "Leave --shape out.",
+            )
+        for axis, (fixed, size) in enumerate(zip(given.shape, shape, strict=True)):
+            if fixed not in (-1, size):
+                raise JetfleetError(
+                    f"{declared}: dimension {axis} is fixed at {fixed}, but --shape gives {size}.",
+                    f"Keep it at {fixed}, or export the model with that axis dynamic.",
+                )
+    for axis, (low, best, high) in enumerate(zip(limits.min, limits.opt, limits.max, strict=True)):
+        if not 1 <= low <= best <= high <= MAX_SIZE:
+            raise JetfleetError(
+                f"Dimension {axis} of {given.name!r} has min {low}, opt {best} and max {high}.",
+                f"Give them in rising order, from 1 to {MAX_SIZE}.",
+            )
+
+
+def example_flag(given: Input) -> str:
+    guess = 224 if len(given.shape) >= 4 else 128
+    sizes = [size if size > 0 else guess for size in given.shape]
+    shape = format_shape((1, *sizes[1:]) if given.has_dynamic_batch else tuple(sizes))
+    return f"--shape {shlex.quote(f'{given.name}:{shape}:{shape}:{shape}')}"
+
+
+def resolve_profiles(
+    inputs: Sequence[Input], ranges: Mapping[str, Sequence[ShapeRange]], samples: Sequence[Mapping[str, Shape]]
+) -> tuple[Profile, ...]:
+    """A dynamic batch is 1. Any other dynamic dimension spans the samples, or must be given."""
+    dynamic = [given for given in inputs if given.dynamic]
+    unknown = [
+        given
+        for given in dynamic
+        if given.name not in ranges and not samples and -1 in given.shape[int(given.has_dynamic_batch) :]
+    ]
+    if unknown:
+        described = ", ".join(f"{given.name!r} is {format_shape(given.shape)}" for given in unknown)
+        raise JetfleetError(
+            f"TensorRT needs to know the sizes to build for, and input {described}.",
+            f"Add --samples, or {' '.join(map(example_flag, unknown))} with your smallest, usual and largest sizes.",
+        )
+    chosen = {given.name: ranges.get(given.name) or [_spanning(given, samples)] for given in dynamic}
+    count = max(map(len, chosen.values()), default=0)
+    return tuple({name: limits[index % len(limits)] for name, limits in chosen.items()} for index in range(count))
+
+
+def _spanning(given: Input, samples: Sequence[Mapping[str, Shape]]) -> ShapeRange:
+    seen = [sample[given.name] for sample in samples] or [(1, *given.shape[1:])]
+    axes = list(zip(*seen, strict=True))
+    return ShapeRange(
+        min=tuple(map(min, axes)), opt=tuple(map(statistics.median_high, axes)), max=tuple(map(max, axes))
+    )
+
+
+def admitted(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> bool:
+    return not profiles or any(all(r.admits(shapes[name]) for name, r in profile.items()) for profile in profiles)

@@ -1,0 +1,166 @@
+"""The bodies of the HTTPS API. `--json` prints these."""
+
+from datetime import datetime
+from typing import Annotated, Any
+
+from pydantic import Field, StringConstraints
+
+from jetfleet_protocol.encoding import Value
+from jetfleet_protocol.manifest import File, Manifest, Precision
+from jetfleet_protocol.names import Name
+from jetfleet_protocol.status import Failure, Finding, ModelStatus, Platform
+from jetfleet_protocol.textfiles import Settings
+
+MAX_FILE_BYTES = 64 << 30
+MAX_MODEL_FILES = 2000
+MAX_SAMPLES = 512
+MAX_LABELS = 64
+
+LabelValue = Annotated[str, StringConstraints(min_length=1, max_length=128)]
+
+
+class TokenRequest(Settings):
+    labels: dict[Name, LabelValue] = Field(default_factory=dict, max_length=MAX_LABELS)
+    uses: int = Field(default=1, ge=1, le=1_000_000)
+    expires_in_s: float = Field(default=7 * 86400, gt=0, le=10 * 366 * 86400)
+    replaces: Name | None = None
+
+
+class TokenView(Value):
+    token: str
+    uses: int
+    expires_at: datetime
+
+
+class LabelChange(Settings):
+    labels: dict[Name, LabelValue | None] = Field(max_length=MAX_LABELS)  # None removes one
+
+
+class RecordView(Value):
+    """A result or an event. The device's own fields stand beside these."""
+
+    model_config = Value.model_config | {"extra": "allow"}
+
+    id: int
+    device: str
+    stream: str
+    sequence: int
+    time: datetime
+
+
+class DeviceView(Value):
+    id: str
+    online: bool
+    last_seen: datetime | None
+    labels: dict[str, str]
+    platform: Platform | None = None
+    telemetry: dict[str, Any]
+    local_url: str | None = None
+    models: dict[str, ModelStatus] = Field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()
+    needs_reboot: bool = False
+    agent_version: str | None = None
+
+
+class DeviceDetail(DeviceView):
+    enrolled_at: datetime
+    assigned: dict[str, int]
+    records_dropped: int
+    events: list[RecordView]
+
+
+class PlatformModel(Value):
+    """How one version fares on the devices of one platform."""
+
+    name: str
+    version: int
+    devices: int
+    builds: bool | None  # None until a device has got that far
+    passes: bool | None
+    precision: str | None
+    latency_ms: float | None
+    failure: Failure | None
+
+
+class PlatformView(Value):
+    platform: Platform
+    devices: list[str]
+    models: list[PlatformModel]
+
+
+class VersionSettings(Settings):
+    """What an operator decides about a version, apart from its files."""
+
+    precision: Precision | None = None
+    shapes: tuple[str, ...] = Field(default=(), max_length=256)
+    dla_core: int | None = Field(default=None, ge=0, le=7)
+    library_tactics: bool = False
+    task: str = "raw"
+
+
+class PushRequest(Settings):
+    name: Name
+    files: tuple[File, ...] = Field(min_length=1, max_length=MAX_MODEL_FILES)
+    samples: tuple[File, ...] = Field(default=(), max_length=MAX_SAMPLES)
+    expected: tuple[File, ...] = Field(default=(), max_length=MAX_SAMPLES)
+    labels: tuple[str, ...] = Field(default=(), max_length=100_000)
+    calibration_cache: File | None = None
+    settings: VersionSettings = VersionSettings()
+
+    @property
+    def uploads(self) -> tuple[File, ...]:
+        return (*self.files, *self.samples, *self.expected, *filter(None, [self.calibration_cache]))
+
+
+class VersionView(Value):
+    name: str
+    version: int
+    digest: str
+    precision: str
+    size: int
+    created_at: datetime
+    warnings: list[str]
+    manifest: Manifest
+    devices: dict[str, ModelStatus]  # those that serve it
+
+
+class PushView(VersionView):
+    created: bool
+
+
+class RolloutRequest(Settings):
+    model: str
+    select: tuple[str, ...] = Field(default=(), max_length=64)
+
+
+class RebuildRequest(Settings):
+    model: Name | None = None
+    select: tuple[str, ...] = Field(default=(), max_length=64)
+    at_once: int = Field(default=5, ge=1, le=100_000)
+
+
+class TargetView(Value):
+    device: str
+    model: str
+    state: str
+    online: bool
+    platform: str | None
+    status: ModelStatus | None
+    failure: Failure | None
+
+
+class Campaign(Value):
+    """What a rollout and a rebuild have in common."""
+
+    id: int
+    state: str
+    created_at: datetime
+    counts: dict[str, int]
+    devices: list[TargetView]  # empty in a listing
+
+
+class RolloutView(Campaign):
+    model: str
+    version: int
+    select: str
+    finished_at: datetime | None

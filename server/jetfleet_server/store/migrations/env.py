@@ -1,0 +1,10 @@
+"""Alembic runs this file to apply migrations on the connection that Database hands it."""
+
+from alembic import context
+
+from jetfleet_server.store.tables import Table
+
+context.configure(
+    connection=context.config.attributes["connection"], target_metadata=Table.metadata, render_as_batch=True
+)
+context.run_migrations()

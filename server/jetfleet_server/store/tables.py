@@ -1,0 +1,174 @@
+"""The server's tables. A change here needs a migration; a test compares the two."""
+
+from datetime import datetime, timezone
+from typing import Any
+
+from sqlalchemy import JSON, DateTime, Dialect, Index, TypeDecorator
+from sqlalchemy.orm import registry
+from sqlmodel import Field, SQLModel
+
+from jetfleet_protocol.manifest import Manifest
+from jetfleet_protocol.messages import Position, Report
+
+# Without it SQLite reuses the id of a deleted last row.
+RISING_IDS = {"sqlite_autoincrement": True}
+
+
+def now() -> datetime:
+    return datetime.now(timezone.utc)
+
+
+class Utc(TypeDecorator[datetime]):
+    impl = DateTime
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.astimezone(timezone.utc).replace(tzinfo=None)
+
+    def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
+        return value and value.replace(tzinfo=timezone.utc)
+
+
+class Table(SQLModel, registry=registry()):
+    """A registry apart from the agent's, for processes that import both."""
+
+
+class Fleet(Table, table=True):
+    """One row."""
+
+    id: int = Field(default=1, primary_key=True)
+    epoch: int = 1
+    telemetry_interval_s: float
+
+
+class OperatorToken(Table, table=True):
+    digest: str = Field(primary_key=True)
+    name: str
+    created_at: datetime = Field(default_factory=now, sa_type=Utc)
+
+
+class EnrolmentGrant(Table, table=True):
+    digest: str = Field(primary_key=True)
+    labels: dict[str, str] = Field(sa_type=JSON)
+    uses_left: int
+    replaces: str | None = None
+    expires_at: datetime = Field(sa_type=Utc)
+
+
+class Device(Table, table=True):
+    id: str = Field(primary_key=True)
+    labels: dict[str, str] = Field(sa_type=JSON)
+    serial: str | None = Field(default=None, index=True)
+    certificate: str
+    enrolled_at: datetime = Field(default_factory=now, sa_type=Utc)
+    generation: int = 1  # of its desired state
+    session: str | None = None  # its connection; None while offline
+    last_seen: datetime | None = Field(default=None, sa_type=Utc)
+    held_epoch: int = 0
+    held_generation: int = 0
+    report_json: str | None = None
+    telemetry: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
+
+    @property
+    def online(self) -> bool:
+        return self.session is not None
+
+    @property
+    def held(self) -> Position:
+        return Position(self.held_epoch, self.held_generation)
+
+    def report(self) -> Report | None:
+        return Report.model_validate_json(self.report_json) if self.report_json else None
+
+
+class RevokedCertificate(Table, table=True):
+    id: int | None = Field(default=None, primary_key=True)
+    certificate: str
+
+
+class ModelVersion(Table, table=True):
+    __table_args__ = (Index("one_of_each_version", "name", "version", unique=True), RISING_IDS)
+
+    id: int = Field(default=None, primary_key=True)
+    name: str
+    version: int
+    digest: str
+    manifest_json: str
+    warnings: list[str] = Field(sa_type=JSON)
+    created_at: datetime = Field(default_factory=now, sa_type=Utc)
+
+    def manifest(self) -> Manifest:
+        return Manifest.model_validate_json(self.manifest_json)
+
+
+class ModelFile(Table, table=True):
+    sha256: str = Field(primary_key=True)
+    version_id: int = Field(primary_key=True, foreign_key="modelversion.id")
+
+
+class Rollout(Table, table=True):
+    __table_args__ = RISING_IDS
+
+    id: int = Field(default=None, primary_key=True)
+    version_id: int = Field(foreign_key="modelversion.id")
+    selector: str
+    state: str = Field(index=True)
+    created_at: datetime = Field(default_factory=now, sa_type=Utc)
+    finished_at: datetime | None = Field(default=None, sa_type=Utc)
+
+
+class Target(Table, table=True):
+    rollout_id: int = Field(primary_key=True, foreign_key="rollout.id")
+    device_id: str = Field(primary_key=True, foreign_key="device.id", index=True)
+    state: str
+    generation: int  # reports from before this document say nothing about the rollout
+    failure: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+
+
+class Assignment(Table, table=True):
+    device_id: str = Field(primary_key=True, foreign_key="device.id")
+    model: str = Field(primary_key=True)
+    version_id: int = Field(foreign_key="modelversion.id")
+    rollout_id: int = Field(foreign_key="rollout.id", index=True)
+    replaced_version_id: int | None = Field(default=None, foreign_key="modelversion.id")
+    rebuild: int = 0
+
+
+class Rebuild(Table, table=True):
+    __table_args__ = RISING_IDS
+
+    id: int = Field(default=None, primary_key=True)
+    at_once: int
+    created_at: datetime = Field(default_factory=now, sa_type=Utc)
+
+
+class RebuildTarget(Table, table=True):
+    rebuild_id: int = Field(primary_key=True, foreign_key="rebuild.id")
+    device_id: str = Field(primary_key=True, foreign_key="device.id")
+    model: str = Field(primary_key=True)
+    state: str = Field(index=True)
+    generation: int = 0
+    failure: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+
+
+class Stream(Table, table=True):
+    """How far one of a device's streams of records is stored."""
+
+    device_id: str = Field(primary_key=True, foreign_key="device.id")
+    id: str = Field(primary_key=True)
+    sequence: int = 0
+    dropped: int = 0
+
+
+class StoredRecord(Table, table=True):
+    __table_args__ = (Index("records_of_device", "device_id", "kind", "id"), RISING_IDS)
+
+    id: int = Field(default=None, primary_key=True)
+    device_id: str = Field(foreign_key="device.id")
+    kind: str = Field(index=True)
+    model: str | None = None
+    stream: str
+    sequence: int
+    at: datetime = Field(sa_type=Utc)
+    received_at: datetime = Field(sa_type=Utc, index=True)
+    body: dict[str, Any] = Field(sa_type=JSON)
