@@ -78,7 +78,7 @@ class Reconciler:
         if any(self._act(step) for step in steps):
             self._untidy = True
             return 0
-        if self._untidy and not underway:
+        if self._untidy and desired and not underway:
             self._untidy = False
             short_of_space = any(setback.failure.kind == "storage" for setback in observed.setbacks.values())
             limit_bytes = 0 if short_of_space else self._config.cache_limit_mb * (1 << 20)

@@ -40,11 +40,23 @@ def start_logging() -> None:
         logging.getLogger(chatty).setLevel(logging.ERROR)
 
 
+def on_first_signal(action: Callable[[], None], *more_signals: signal.Signals) -> None:
+    """Later signals are ignored, so that an impatient second one cannot cut the clean-up short."""
+    numbers = (signal.SIGINT, signal.SIGTERM, *more_signals)
+
+    def handle(*_: object) -> None:
+        for number in numbers:
+            signal.signal(number, signal.SIG_IGN)
+        action()
+
+    for number in numbers:
+        signal.signal(number, handle)
+
+
 def stop_on_signals() -> threading.Event:
     stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        # A handler that set the event itself could deadlock on the lock that an interrupted wait holds.
-        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    # A handler that set the event itself could deadlock on the lock that an interrupted wait holds.
+    on_first_signal(threading.Thread(target=stop.set).start)
     return stop
 
 

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.program import on_first_signal
 from jetfleet_server.cli.output import counted, say
 from jetfleet_server.demo import exhibits
 from jetfleet_server.demo.local_fleet import LocalFleet
@@ -19,12 +20,10 @@ MODEL = "classifier"
 
 
 def run_demo(folder: Path | None, devices: int, exit_after_tour: bool) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+    on_first_signal(_interrupt, signal.SIGHUP)
     with ExitStack() as stack:
         folder = (folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="jetfleet-demo-")))).absolute()
         fleet = stack.enter_context(LocalFleet(folder))
-        stack.callback(_ignore_signals)  # a second Ctrl-C must not leave children behind
         try:
             say(f"Starting a server, a broker and {counted(devices, 'agent')} in {folder}.")
             fleet.start_server()
@@ -80,6 +79,5 @@ def _stay(fleet: LocalFleet) -> None:
         time.sleep(3600)
 
 
-def _ignore_signals() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
+def _interrupt() -> None:
+    raise KeyboardInterrupt

@@ -29,6 +29,9 @@ pattern read {topics.down("%u")}
 pattern read {topics.everyone()}
 """
 
+# On these links most connections end without a goodbye; and the topic for everyone names no device on purpose.
+EXPECTED_COMPLAINTS = ("unexpected eof", "does not contain '%c' or '%u'")
+
 # Runs in the child before it becomes Mosquitto, because preexec_fn is unsafe in a process with threads.
 # It dies with the server, or it would keep the port; and the usual soft limit would cap it at 1,017 devices.
 PROLOGUE = """\
@@ -131,8 +134,7 @@ class Broker:
         with process:
             for line in map(str.strip, process.stderr or ()):
                 self.last_words = line
-                # Each connection that ends without a goodbye earns such a line, and on these links most do.
-                if "unexpected eof" not in line and "being run as root" not in line:
+                if not any(text in line for text in EXPECTED_COMPLAINTS):
                     log.warning("Mosquitto: %s", line)
         if not self._stopping.is_set():
             log.error("Mosquitto ended with status %d, and is started again", process.returncode)

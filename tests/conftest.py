@@ -1,0 +1,28 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.fleet import Fleet
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    """A running server and broker for one test."""
+    with Fleet(tmp_path) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def shared_fleet(tmp_path_factory):
+    """For tests that keep to devices and models of their own, and leave the server alone."""
+    with Fleet(tmp_path_factory.mktemp("fleet")) as running:
+        yield running
+
+
+@pytest.fixture
+def site(shared_fleet, tmp_path):
+    """One test's corner of the shared fleet. Its devices are stopped afterwards."""
+    with shared_fleet.site(tmp_path) as corner:
+        yield corner

@@ -1,0 +1,401 @@
+"""A stand-in for the TensorRT releases that cannot run here. ONNX Runtime does its arithmetic.
+
+`become` removes every name that a release lacks, so a call that the real one would not know fails here too.
+That shows that the right calls are made. It does not show that an engine runs.
+"""
+
+import ctypes
+import enum
+import json
+import os
+import signal
+import time
+
+import numpy as np
+import onnxruntime
+
+with open(os.path.join(os.path.dirname(__file__), "tensorrt_names.json")) as names_file:
+    NAMES = json.load(names_file)
+
+ONNX_TYPES = {"float": "float32", "double": "float32", "float16": "float16", "int64": "int64", "int32": "int32"}
+TYPE_NAMES = {
+    "float32": "FLOAT",
+    "float16": "HALF",
+    "int64": "INT64",
+    "int32": "INT32",
+    "uint8": "UINT8",
+    "bool": "BOOL",
+}
+trt = {}
+
+
+def misbehaves(how):
+    """kill, segfault, hang, noisy, unloadable or load_segfault."""
+    try:
+        with open(os.path.join(trt["root"], "misbehave")) as file:
+            return file.read() == how
+    except FileNotFoundError:
+        return False
+
+
+def before(*version):
+    return tuple(map(int, trt["__version__"].split(".")[:2])) < version
+
+
+class Strict:
+    def __setattr__(self, name, value):
+        if not name.startswith("_") and not hasattr(type(self), name):
+            raise AttributeError("{} has no attribute {!r}".format(type(self).__name__, name))
+        object.__setattr__(self, name, value)
+
+
+class Tensor:
+    is_shape_tensor = False
+
+    def __init__(self, value):
+        kind = value.type[len("tensor(") : -1]
+        self.name, self.onnx_dtype = value.name, {"float": "float32", "double": "float64"}.get(kind, kind)
+        self.numpy = "int32" if kind == "int64" and before(10) else ONNX_TYPES.get(kind, kind)
+        self.dtype = trt["DataType"][TYPE_NAMES[self.numpy]]
+        self.shape = tuple(size if isinstance(size, int) else -1 for size in value.shape)
+
+
+class ILogger:
+    Severity = enum.IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE", start=0)
+
+
+class IOutputAllocator:
+    pass
+
+
+class IProgressMonitor:
+    pass
+
+
+class IInt8EntropyCalibrator:
+    pass
+
+
+class IInt8EntropyCalibrator2:
+    pass
+
+
+class IInt8MinMaxCalibrator:
+    pass
+
+
+class ITimingCache(Strict):
+    def serialize(self):
+        return self._content + b"timing "
+
+
+class IOptimizationProfile(Strict):
+    def set_shape(self, name, smallest, usual, largest):
+        self._ranges[name] = (smallest, largest)
+
+
+class INetworkDefinition(Strict):
+    @property
+    def num_inputs(self):
+        return len(self._inputs)
+
+    def get_input(self, index):
+        return self._inputs[index]
+
+
+class ParserError(Strict):
+    def desc(self):
+        return 'creator && "Plugin not found, are the plugin name, version, and namespace correct?"'
+
+    def node(self):
+        return 1
+
+    def node_name(self):
+        return "odd_one"
+
+    def node_operator(self):
+        return "Frobnicate"
+
+
+class OnnxParser(Strict):
+    num_errors = 1
+
+    def __init__(self, network, logger):
+        self._network, self._logger = network, logger
+
+    def parse_from_file(self, path):
+        assert self._network._explicit_batch or not before(10), "only supports an explicit batch dimension"
+        with open(path, "rb") as file:
+            self._network._onnx = file.read()
+        if b"Frobnicate" in self._network._onnx:
+            self._logger.log(ILogger.Severity.ERROR, 'While parsing node number 1 [Frobnicate -> "y"]:')
+            return False
+        self._network._inputs = [Tensor(value) for value in session(self._network._onnx).get_inputs()]
+        return True
+
+    def get_error(self, index):
+        return ParserError()
+
+
+class IBuilderConfig(Strict):
+    max_workspace_size = progress_monitor = int8_calibrator = default_device_type = DLA_core = None
+
+    def __init__(self):
+        self._flags, self._profiles, self._workspace, self._cache = [], [], None, None
+        self._tactics = sum(1 << source for source in trt["TacticSource"])
+
+    def set_flag(self, flag):
+        self._flags.append(flag.name)
+
+    def set_memory_pool_limit(self, pool, size):
+        self._workspace = size
+
+    def get_tactic_sources(self):
+        return self._tactics
+
+    def set_tactic_sources(self, mask):
+        self._tactics = mask
+
+    def add_optimization_profile(self, profile):
+        self._profiles.append(profile._ranges)
+        return len(self._profiles) - 1
+
+    def set_calibration_profile(self, profile):
+        assert all(smallest == largest for smallest, largest in profile._ranges.values())
+
+    def create_timing_cache(self, content):
+        cache = ITimingCache()
+        cache._content = content
+        return cache
+
+    def set_timing_cache(self, cache, ignore_mismatch):
+        self._cache = cache
+        return not cache._content or cache._content.startswith(b"timing")
+
+    def get_timing_cache(self):
+        return self._cache
+
+
+class Builder(Strict):
+    platform_has_fast_fp16 = platform_has_fast_int8 = True
+    num_DLA_cores = 1
+
+    def __init__(self, logger):
+        self._logger = logger
+
+    def create_network(self, flags):
+        network = INetworkDefinition()
+        chosen = [flag.name for flag in trt["NetworkDefinitionCreationFlag"] if flags >> flag & 1]
+        assert set(chosen) <= {"EXPLICIT_BATCH"}, chosen
+        network._explicit_batch = bool(chosen)
+        return network
+
+    def create_builder_config(self):
+        return IBuilderConfig()
+
+    def create_optimization_profile(self):
+        profile = IOptimizationProfile()
+        profile._ranges = {}
+        return profile
+
+    def build_serialized_network(self, network, config):
+        monitor, calibrator = (getattr(config, name, None) for name in ("progress_monitor", "int8_calibrator"))
+        if monitor:
+            monitor.phase_start("Building", None, 4)
+            assert monitor.step_complete("Building", 1)
+            monitor.phase_finish("Building")
+        batches = 0
+        if calibrator:
+            while not calibrator.read_calibration_cache() and calibrator.get_batch([t.name for t in network._inputs]):
+                batches += calibrator.get_batch_size()
+        self._misbehave()
+        header = {
+            "version": trt["__version__"],
+            "flags": config._flags,
+            "workspace": config._workspace or getattr(config, "max_workspace_size", None),
+            "tactics": [source.name for source in trt["TacticSource"] if config._tactics >> source & 1],
+            "profiles": config._profiles,
+            "dla_core": config.DLA_core,
+            "calibrator": calibrator and type(calibrator).__name__,
+            "batches": batches,
+            "timings": config._cache._content.decode(),
+        }
+        return json.dumps(header).encode() + b"\n" + network._onnx
+
+    def _misbehave(self):
+        for how, number in (("kill", signal.SIGKILL), ("segfault", signal.SIGSEGV)):
+            if misbehaves(how):
+                os.kill(os.getpid(), number)
+        while misbehaves("hang"):
+            time.sleep(0.05)
+        for tactic in range(5000 if misbehaves("noisy") else 0):
+            self._logger.log(ILogger.Severity.ERROR, "Device memory is insufficient to use tactic {:x}.".format(tactic))
+
+
+class Runtime(Strict):
+    DLA_core = None
+
+    def __init__(self, logger):
+        self._logger = logger
+
+    def deserialize_cuda_engine(self, plan):
+        assert trt["plugins_registered"]
+        if misbehaves("load_segfault"):
+            os.kill(os.getpid(), signal.SIGSEGV)
+        header, _, model = plan.partition(b"\n")
+        header = json.loads(header.decode())
+        if header["version"] != trt["__version__"] or misbehaves("unloadable"):
+            self._logger.log(ILogger.Severity.ERROR, "The engine plan file is not compatible with this version.")
+            return None
+        assert header["dla_core"] == self.DLA_core
+        return ICudaEngine(header["profiles"], session(model))
+
+
+class ICudaEngine(Strict):
+    def __init__(self, profiles, session):
+        self._profiles, self._session = profiles or [{}], session
+        self._inputs = [Tensor(value) for value in session.get_inputs()]
+        # Not the ONNX model's order, so that binding by position would show.
+        self._tensors = [Tensor(value) for value in session.get_outputs()][::-1] + self._inputs[::-1]
+        self._named = {tensor.name: tensor for tensor in self._tensors}
+
+    num_io_tensors = property(lambda self: len(self._tensors))
+    num_optimization_profiles = property(lambda self: len(self._profiles))
+    num_bindings = property(lambda self: len(self._tensors) * len(self._profiles))
+
+    def _bound(self, index):
+        return self._tensors[index % len(self._tensors)]
+
+    def get_tensor_name(self, index):
+        return self._tensors[index].name
+
+    def get_tensor_mode(self, name):
+        return trt["TensorIOMode"]["INPUT" if self._named[name] in self._inputs else "OUTPUT"]
+
+    def get_tensor_dtype(self, name):
+        return self._named[name].dtype
+
+    def get_binding_name(self, index):
+        return self._tensors[index].name
+
+    def binding_is_input(self, index):
+        return self._bound(index) in self._inputs
+
+    def get_binding_dtype(self, index):
+        return self._bound(index).dtype
+
+    def get_binding_shape(self, index):
+        return self._bound(index).shape
+
+    def create_execution_context(self):
+        return IExecutionContext(self)
+
+
+class IExecutionContext(Strict):
+    def __init__(self, engine):
+        self._engine, self._profile, self._shapes, self._addresses, self._allocators = engine, 0, {}, {}, {}
+
+    def set_optimization_profile_async(self, profile, stream):
+        self._profile, self._shapes = profile, {}
+        return True
+
+    def set_input_shape(self, name, shape):
+        return self._set_shape(name, shape)
+
+    def set_binding_shape(self, index, shape):
+        return self._set_shape(self._name_in_profile(index), shape)
+
+    def get_tensor_shape(self, name):
+        return self._shape(name)
+
+    def get_binding_shape(self, index):
+        return self._shape(self._name_in_profile(index))
+
+    def set_tensor_address(self, name, address):
+        self._addresses[name] = address
+
+    def set_output_allocator(self, name, allocator):
+        self._allocators[name] = allocator
+
+    def execute_async_v3(self, stream):
+        return self._execute(stream)
+
+    def execute_async_v2(self, addresses, stream):
+        start = self._profile * len(self._engine._tensors)
+        self._addresses = {tensor.name: addresses[start + index] for index, tensor in enumerate(self._engine._tensors)}
+        return self._execute(stream)
+
+    def _name_in_profile(self, index):
+        assert index // len(self._engine._tensors) == self._profile
+        return self._engine._bound(index).name
+
+    def _set_shape(self, name, shape):
+        smallest, largest = self._engine._profiles[self._profile].get(name, (shape, shape))
+        self._shapes[name] = shape
+        return all(low <= size <= high for low, size, high in zip(smallest, shape, largest))
+
+    def _shape(self, name):
+        value = next(value for value in self._engine._session.get_outputs() if value.name == name)
+        if "found" in value.shape:
+            return self._engine._named[name].shape
+        feed = {t.name: np.zeros(self._shapes.get(t.name, t.shape), t.onnx_dtype) for t in self._engine._inputs}
+        return self._engine._session.run([name], feed)[0].shape
+
+    def _execute(self, stream):
+        assert stream, "the default stream must not be used"
+        feed = {}
+        for tensor in self._engine._inputs:
+            shape = self._shapes.get(tensor.name, tensor.shape)
+            raw = ctypes.string_at(self._addresses[tensor.name], int(np.prod(shape)) * np.dtype(tensor.numpy).itemsize)
+            feed[tensor.name] = np.frombuffer(raw, tensor.numpy).reshape(shape).astype(tensor.onnx_dtype)
+        for value, array in zip(self._engine._session.get_outputs(), self._engine._session.run(None, feed)):
+            raw, allocator = (
+                array.astype(self._engine._named[value.name].numpy).tobytes(),
+                self._allocators.get(value.name),
+            )
+            if allocator:
+                arguments = (value.name, None, len(raw), 256)
+                address = (
+                    allocator.reallocate_output(*arguments)
+                    if before(10)
+                    else allocator.reallocate_output_async(*arguments, stream)
+                )
+                allocator.notify_shape(value.name, array.shape)
+            ctypes.memmove(address if allocator else self._addresses[value.name], raw, len(raw))
+        return True
+
+
+def session(model):
+    return onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+
+
+def init_libnvinfer_plugins(logger, namespace):
+    trt["plugins_registered"] = True
+
+
+def nptype(dtype):
+    raise AttributeError("module 'numpy' has no attribute 'bool'")
+
+
+def names_of(release):
+    """Releases before 8.5 are that one's names, less those that are documented as coming later."""
+    if release in NAMES["releases"]:
+        return NAMES["releases"][release]
+    lacking = NAMES["absent_from"][release]
+    return {
+        name: [member for member in members if member not in lacking] if isinstance(members, list) else members
+        for name, members in NAMES["releases"]["8.5.2.2"].items()
+        if name not in lacking
+    }
+
+
+def become(module, release, root):
+    trt.update(root=root, __version__=release, plugins_registered=False)
+    for name, members in names_of(release).items():
+        if isinstance(members, dict):
+            trt[name] = enum.IntEnum(name, members)
+            continue
+        trt[name] = ours = globals()[name]
+        for member in [member for member in vars(ours) if not member.startswith("_") and member not in (members or ())]:
+            delattr(ours, member)
+    module.update({name: trt[name] for name in names_of(release)}, __version__=release)

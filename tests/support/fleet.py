@@ -1,0 +1,247 @@
+"""Real servers, brokers and agents as child processes, driven through their command lines."""
+
+import itertools
+import json
+import os
+import ssl
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+import psutil
+import tomli
+import tomli_w
+
+from jetfleet_client import Client
+from jetfleet_server.demo.local_fleet import free_ports
+
+_numbers = itertools.count(1)
+
+
+def wait_for(condition, what="a condition", timeout=90):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def run(module, *arguments, status=0, env=None, stdin=None):
+    done = subprocess.run(
+        [sys.executable, "-m", module, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        input=stdin,
+        env=os.environ | (env or {}),
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+class Daemon:
+    def __init__(self, log, module, *arguments):
+        self.log_path, self.process = log, None
+        self._command = [sys.executable, "-m", module, *map(str, arguments)]
+
+    def launch(self, *more):
+        with self.log_path.open("ab") as log:
+            self.process = subprocess.Popen([*self._command, *more], stdout=log, stderr=log)
+
+    def alive(self):
+        assert self.process.poll() is None, self.log
+        return True
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process = None
+
+    def stop(self):
+        if process := self.process:
+            self.process = None
+            process.terminate()
+            try:
+                assert process.wait(40) == 0, self.log
+            finally:
+                process.kill()
+
+    @property
+    def log(self):
+        return self.log_path.read_text() if self.log_path.exists() else ""
+
+
+class Device(Daemon):
+    def __init__(self, fleet, folder, name):
+        self.fleet, self.id, self.state = fleet, name, folder / name
+        self.state.mkdir()
+        self.settings = {"backend": "cpu", "retry_delay_s": 0.1}
+        super().__init__(folder / f"{name}.log", "jetfleet_agent", "run", "--state-dir", self.state)
+
+    def configure(self, **settings):
+        self.settings |= settings
+        (self.state / "agent.toml").write_text(tomli_w.dumps(json.loads(json.dumps(self.settings, default=str))))
+
+    def cli(self, *arguments, **options):
+        return run("jetfleet_agent", *arguments, "--state-dir", self.state, **options)
+
+    def start(self, *more):
+        """Wait until the server sees this very run of the agent."""
+        wait_for(lambda: not self.view()["online"], f"{self.id} to be offline first")
+        self.launch(*more)
+        wait_for(lambda: self.alive() and self.view()["online"], f"{self.id} to come online")
+        return self
+
+    def view(self):
+        return self.fleet.get(f"devices/{self.id}")
+
+    def local(self):
+        """What `jetfleet-agent status` reads, for when the server is down."""
+        path = self.state / "run/status.json"
+        return json.loads(path.read_text())["report"] if path.exists() else {"models": {}}
+
+    def model(self, name):
+        return self.view()["models"].get(name) or {}
+
+    def update(self, name):
+        return self.model(name).get("update") or {}
+
+    def events(self, kind):
+        return [event for event in self.view()["events"] if event["event"] == kind]
+
+    def infer(self, name, inputs):
+        with Client(self.state, reconnect_for=30) as client:
+            return client.infer(name, inputs)
+
+    def runtime_processes(self, action):
+        """Found by this device's own state folder in their command line."""
+        found = []
+        for process in psutil.process_iter(["cmdline"]):
+            words = process.info["cmdline"] or []
+            if action in words and any(word.startswith(f"{self.state}/run/runtime-") for word in words):
+                found.append(process)
+        return found
+
+    def kill_serving(self):
+        for process in self.runtime_processes("serve"):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+            wait_for(lambda process=process: process not in self.runtime_processes("serve"), "serving to end")
+
+    def close(self):
+        try:
+            self.stop()
+        finally:
+            self.kill_serving()
+            print(f"--- {self.id}\n{self.log}")
+
+
+class Site:
+    """Devices and a model name that no other test uses."""
+
+    def __init__(self, fleet, folder):
+        self.fleet, self.folder, self.devices = fleet, folder, []
+        self.name = f"t{next(_numbers)}"
+        self.select = ("--select", f"test={self.name}")
+
+    def token(self, **request):
+        labels = {"test": self.name} | request.pop("labels", {})
+        return self.fleet.post("enrolment-tokens", labels=labels, **request)["token"]
+
+    def new_device(self, **settings):
+        device = Device(self.fleet, self.folder, f"{self.name}-{len(self.devices) + 1}")
+        self.devices.append(device)
+        device.configure(**settings)
+        return device
+
+    def enrolled_device(self, labels=None, **settings):
+        device = self.new_device(**settings)
+        device.cli("enroll", self.token(labels=labels or {}), "--id", device.id)
+        return device
+
+    def device(self, **settings):
+        return self.enrolled_device(**settings).start()
+
+    def push(self, model, *flags, name=None):
+        """Returns NAME:VERSION."""
+        pushed = self.fleet.json("model", "push", model, "--name", name or self.name, *flags)
+        return f"{pushed['name']}:{pushed['version']}"
+
+    def roll_out(self, reference, *flags, status=0):
+        return self.fleet.cli("rollout", "start", reference, *self.select, "--wait", *flags, status=status)
+
+    def deploy(self, model, *flags, name=None, status=0):
+        return self.roll_out(self.push(model, *flags, name=name), status=status)
+
+    def assign(self, reference, **request):
+        """Start a rollout without waiting for it."""
+        return self.fleet.post("rollouts", model=reference, select=[self.select[1]], **request)["id"]
+
+
+class Fleet(Daemon):
+    def __init__(self, folder):
+        self.home = folder / "server"
+        super().__init__(folder / "server.log", "jetfleet_server", "server", "run", "--dir", self.home)
+        self.https_port, self.mqtt_port = free_ports(2)
+        ports = ("--https-port", self.https_port, "--mqtt-port", self.mqtt_port)
+        run("jetfleet_server", "server", "init", "--dir", self.home, "--bind", "127.0.0.1", *ports)
+        self.configure(telemetry_interval_s=1)
+        self.operator = tomli.loads((self.home / "operator.toml").read_text())
+        self.env = {"JETFLEET_CONFIG": str(self.home / "operator.toml")}
+        self.http = httpx.Client(
+            base_url=f"{self.operator['url']}/api/v1",
+            verify=ssl.create_default_context(cafile=self.operator["ca"]),
+            headers={"Authorization": f"Bearer {self.operator['token']}", "Connection": "close"},
+            timeout=60,
+        )
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.stop()
+        assert "Traceback" not in self.log, self.log
+
+    def configure(self, **settings):
+        path = self.home / "server.toml"
+        path.write_text(tomli_w.dumps(tomli.loads(path.read_text()) | settings))
+
+    def start(self):
+        ready = self.log.count("Ready at")
+        self.launch()
+        wait_for(lambda: self.alive() and self.log.count("Ready at") > ready, "the server to start")
+
+    @contextmanager
+    def site(self, folder):
+        site = Site(self, folder)
+        try:
+            yield site
+        finally:
+            for device in site.devices:
+                if device.process:
+                    device.process.terminate()
+            for device in site.devices:
+                device.close()
+        for device in site.devices:
+            assert "Traceback" not in device.log
+
+    def cli(self, *arguments, **options):
+        return run("jetfleet_server", *arguments, env=self.env, **options)
+
+    def json(self, *arguments):
+        return json.loads(self.cli(*arguments, "--json").stdout)
+
+    def get(self, path, **query):
+        return self.http.get(path, params=query).raise_for_status().json()
+
+    def post(self, path, **body):
+        response = self.http.post(path, json=body)
+        assert response.is_success, response.text
+        return response.json()
+
+    def broker(self):
+        return next((c for c in psutil.Process(self.process.pid).children() if c.name() == "mosquitto"), None)
