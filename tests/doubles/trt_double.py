@@ -94,7 +94,25 @@ class IOptimizationProfile(Strict):
         self._ranges[name] = (smallest, largest)
 
 
+class ILayer(Strict):
+    """One for each of the model's outputs."""
+
+    num_outputs, precision = 1, None
+    name = property(lambda self: self._output.name)
+
+    def __init__(self, output):
+        self._output = output
+
+    def get_output(self, index):
+        return self._output
+
+
 class INetworkDefinition(Strict):
+    num_layers = property(lambda self: len(self._layers))
+
+    def get_layer(self, index):
+        return self._layers[index]
+
     @property
     def num_inputs(self):
         return len(self._inputs)
@@ -130,7 +148,9 @@ class OnnxParser(Strict):
         if b"Frobnicate" in self._network._onnx:
             self._logger.log(ILogger.Severity.ERROR, 'While parsing node number 1 [Frobnicate -> "y"]:')
             return False
-        self._network._inputs = [Tensor(value) for value in session(self._network._onnx).get_inputs()]
+        parsed = session(self._network._onnx)
+        self._network._inputs = [Tensor(value) for value in parsed.get_inputs()]
+        self._network._layers = [ILayer(Tensor(value)) for value in parsed.get_outputs()]
         return True
 
     def get_error(self, index):

@@ -12,7 +12,7 @@ from tests.support.interpreters import Commands, ranges
 def test_tensor_api_with_pycuda(case, tmp_path, tensorrt_python):
     built, error = check_case(Commands(tmp_path, tensorrt_python), case)
     print(f"FIGURE {case}: {built['precision']}, relative error {error:.1e}")
-    assert built["precision"] == CASES[case].job.get("precision", "fp32")
+    assert built["precision"] == CASES[case].job.get("precision", "fp16" if case == "mixed_types" else "fp32")
 
 
 @pytest.mark.parametrize("case", ["batch_1_of_16", "two_profiles", "int64", "lstm", "int8_by_qdq"])

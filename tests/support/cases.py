@@ -73,7 +73,6 @@ CASES = {
         0.15,
     ),
 }
-DATA_DEPENDENT = ("non_zero", "suppression")
 
 
 def check_case(commands, name):

@@ -84,7 +84,7 @@ def overflowing(folder):
 
 def quantised(folder):
     """Symmetric Q/DQ around one convolution."""
-    nodes = [node("Conv", ["x_real", "w_real"], ["c"], pads=[1] * 4), node("Relu", ["c"], ["y"])]
+    nodes = [node("Conv", ["x_real", "w_real"], ["c"], pads=[1] * 4, kernel_shape=[3, 3]), node("Relu", ["c"], ["y"])]
     for name in ("x", "w"):
         nodes[:0] = [
             node("QuantizeLinear", [name, f"{name}_scale", "zero"], [f"{name}_int"]),

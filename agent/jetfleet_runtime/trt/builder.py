@@ -3,12 +3,13 @@
 import os
 import re
 import sys
-from typing import Any, Callable, List
+from typing import Any, Callable, Iterator, List
 
 from jetfleet_runtime import faults
 from jetfleet_runtime.backend import PLAN_FILE, BuildJob, Built, Progress
 from jetfleet_runtime.cuda.base import Cuda
 from jetfleet_runtime.faults import Fault
+from jetfleet_runtime.interface import Profile
 from jetfleet_runtime.trt.calibration import calibrate
 from jetfleet_runtime.trt.precision import choose_precision
 from jetfleet_runtime.trt.release import Release
@@ -37,6 +38,7 @@ def build(release: Release, job: BuildJob, cuda: Callable[[], Cuda], progress: P
         strongly_typed=typed,
         fast_fp16=typed or builder.platform_has_fast_fp16,
         fast_int8=typed or builder.platform_has_fast_int8,
+        has_fp16_tensors=any(tensor.dtype == trt.DataType.HALF for tensor in _tensors(network)),
     )
     for flag in choice.flags:
         config.set_flag(getattr(trt.BuilderFlag, flag))
@@ -59,6 +61,15 @@ def build(release: Release, job: BuildJob, cuda: Callable[[], Cuda], progress: P
     if job.new_timing_cache and timings is not None:
         _write(job.new_timing_cache, timings.serialize())
     return Built(choice.obtained, choice.notes)
+
+
+def _layers(network: Any) -> Iterator[Any]:
+    return (network.get_layer(index) for index in range(network.num_layers))
+
+
+def _tensors(network: Any) -> Iterator[Any]:
+    yield from (network.get_input(index) for index in range(network.num_inputs))
+    yield from (layer.get_output(index) for layer in _layers(network) for index in range(layer.num_outputs))
 
 
 def _parse_fault(release: Release, parser: Any) -> Fault:
@@ -84,12 +95,15 @@ def _parse_fault(release: Release, parser: Any) -> Fault:
 
 
 def _add_profiles(release: Release, builder: Any, network: Any, config: Any, job: BuildJob) -> None:
-    for tensor in (network.get_input(index) for index in range(network.num_inputs)):
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    for tensor in inputs:
         if tensor.is_shape_tensor:
             raise Fault(faults.SHAPES, "The values of input {!r} decide a shape inside the model.".format(tensor.name))
         if -1 in tuple(tensor.shape) and not (job.profiles and all(tensor.name in ranges for ranges in job.profiles)):
             raise Fault(faults.SHAPES, "Input {!r} has dynamic dimensions and no range.".format(tensor.name))
-    for ranges in job.profiles:
+    # 8.5 needs a profile for outputs whose size depends on the data, even when every input is fixed.
+    fixed: Profile = {tensor.name: dict.fromkeys(("min", "opt", "max"), tuple(tensor.shape)) for tensor in inputs}
+    for ranges in job.profiles or [fixed]:
         profile = builder.create_optimization_profile()
         try:
             for name, limits in ranges.items():

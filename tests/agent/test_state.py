@@ -1,0 +1,67 @@
+from contextlib import closing
+
+import pytest
+
+from jetfleet_agent.config import load_config
+from jetfleet_agent.state.attempts import Attempts
+from jetfleet_agent.state.database import Database
+from jetfleet_agent.state.outbox import Outbox
+from jetfleet_protocol.errors import JetfleetError
+
+
+@pytest.fixture
+def database(tmp_path):
+    with closing(Database(tmp_path / "agent.db")) as opened:
+        yield opened
+
+
+def test_the_outbox_keeps_records_across_runs_until_they_are_acknowledged(database):
+    first = Outbox(database, 1 << 20)
+    for number in range(3):
+        first.append("result", {"n": number, "score": float("nan")})
+    second = Outbox(database, 1 << 20)
+    second.append("result", {"n": 3})
+    batch = second.oldest()
+    assert [record.body for record in batch.records] == [{"n": n, "score": None} for n in range(3)]
+    second.acknowledge(batch.stream, 2)
+    assert [record.sequence for record in second.oldest().records] == [3]
+    second.acknowledge(batch.stream, 3)
+    assert second.oldest().stream != batch.stream
+
+
+def test_a_full_outbox_drops_its_oldest(database):
+    outbox = Outbox(database, 1000)
+    for _ in range(20):
+        outbox.append("result", {"text": "x" * 89})
+    assert [record.sequence for record in outbox.oldest().records] == [16, 17, 18, 19, 20]
+
+
+def test_work_that_keeps_cutting_the_power_stops_until_the_conditions_change(database):
+    for _ in range(5):
+        Attempts(database, "same", 1).begin("build")
+    setback = Attempts(database, "same", 1).setbacks()["build"]
+    assert (setback.failure.kind, setback.failure.attempts, setback.retry_at) == ("interrupted", 5, None)
+    assert Attempts(database, "upgraded", 1).setbacks() == {}
+
+
+def test_passing_faults_back_off_for_ever_without_using_up_a_builds_attempts(database):
+    attempts = Attempts(database, "same", 100)
+    times = [attempts.fail("work", "storage", "full").retry_at for _ in range(10)]
+    assert [round(time - times[0], -2) for time in times] == [0, 100, 300, 700, 1500, 3100, 6300, 12700, 12700, 12700]
+    assert attempts.fail("work", "crash", "once").retry_at is not None
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_settings_are_read_however_they_were_saved(encoding, tmp_path):
+    (tmp_path / "agent.toml").write_bytes('# für Köln\r\n\r\nplugins = ["/opt/é.so",]\r\n'.encode(encoding))
+    assert list(map(str, load_config(tmp_path / "agent.toml").plugins)) == ["/opt/é.so"]
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [("cache_limit = 5", "did you mean 'cache_limit_mb'"), ("backend = cpu", "line 1"), ('python = "py"', "full path")],
+)
+def test_a_wrong_setting_is_named(text, complaint, tmp_path):
+    (tmp_path / "agent.toml").write_text(text)
+    with pytest.raises(JetfleetError, match=complaint):
+        load_config(tmp_path / "agent.toml")
