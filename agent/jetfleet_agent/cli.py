@@ -96,7 +96,7 @@ def run(
     stop = stop_on_signals()
     with exclusive(layout.agent_lock, "agent"):
         launcher = Launcher(layout.run, config)
-        serving = ServingProcess(layout, launcher, managed=not external_serving)
+        serving = ServingProcess(layout, launcher, not external_serving, config.request_deadline_s)
         # First of all, so that the application has its models back while the agent is still loading.
         if (runtime := remembered_runtime(layout.platform, config)) and serving.observe() is None:
             serving.start(runtime)

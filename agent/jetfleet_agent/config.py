@@ -19,6 +19,7 @@ class Config(Settings):
     min_free_memory_mb: int = Field(default=150, ge=0)
     max_build_temperature_c: float = 85
     build_deadline_s: float = Field(default=7200, gt=0)
+    request_deadline_s: float = Field(default=240, gt=0)
     retry_delay_s: float = Field(default=30, gt=0)
     probe_interval_s: float = Field(default=900, gt=0)
     cache_limit_mb: float = Field(default=4096, ge=0)

@@ -9,6 +9,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.interval import IntervalTrigger
 
 from jetfleet_agent.config import Config
+from jetfleet_agent.host.system import boot_id
 from jetfleet_agent.reconciler import Reconciler
 from jetfleet_agent.remote.requests import Requests
 from jetfleet_agent.remote.uplink import Uplink
@@ -46,7 +47,7 @@ def run_agent(
         cache, slots = Cache(layout, database), Slots(layout)
         documents = Documents(layout.desired, identity)
         outbox = Outbox(database, config.outbox_limit_mb * (1 << 20))
-        attempts = Attempts(database, digest_of(installed_version(), config), config.retry_delay_s)
+        attempts = Attempts(database, digest_of(installed_version(), config), boot_id(), config.retry_delay_s)
         watch = PlatformWatch(layout, config, launcher, outbox)
 
         uplink = Uplink(credentials, outbox)
@@ -54,7 +55,7 @@ def run_agent(
         workshop, switch = Workshop(layout, config, launcher, cache), Switch(config, serving, slots, cache)
         executor = Executor(cache, slots, attempts, outbox, watch, downloader, workshop, switch)
         reporter = Reporter(layout, config, identity.device, watch, serving, outbox, uplink)
-        reconciler = Reconciler(config, documents, cache, slots, attempts, watch, serving, executor, reporter.report)
+        reconciler = Reconciler(config, documents, cache, slots, attempts, watch, serving, executor, reporter)
         requests = Requests(layout, identity, uplink, slots, cache, outbox)
         logging.getLogger().addHandler(requests.recent_log)
 

@@ -3,12 +3,22 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
 
 from jetfleet_agent.config import Config
+from jetfleet_agent.reporter import Reporter
 from jetfleet_agent.rules.eviction import protected
 from jetfleet_agent.rules.planner import plan
-from jetfleet_agent.rules.steps import Activate, Build, Check, Deactivate, Download, Observed, RestartServing, Step
+from jetfleet_agent.rules.steps import (
+    Activate,
+    Build,
+    Check,
+    Deactivate,
+    Download,
+    Observed,
+    RestartServing,
+    Step,
+    Wait,
+)
 from jetfleet_agent.rules.summary import summarise
 from jetfleet_agent.runtime.serving import ServingProcess
 from jetfleet_agent.runtime.watch import PlatformWatch
@@ -18,13 +28,12 @@ from jetfleet_agent.state.documents import Documents
 from jetfleet_agent.state.slots import Slots
 from jetfleet_agent.work.executor import Executor
 from jetfleet_agent.work.lane import Job, Lane
-from jetfleet_protocol.messages import Desired
 from jetfleet_protocol.program import notify_systemd
-from jetfleet_protocol.status import ModelStatus
 
 log = logging.getLogger(__name__)
 
 IDLE_S = 1.0
+RESTART_INTERVAL_S = 300
 AWAITING_SERVING_S = 0.1
 
 
@@ -39,14 +48,15 @@ class Reconciler:
         watch: PlatformWatch,
         serving: ServingProcess,
         executor: Executor,
-        report: Callable[[Desired | None, dict[str, ModelStatus]], None],
+        reporter: Reporter,
     ) -> None:
         self._config, self._documents, self._cache, self._slots = config, documents, cache, slots
         self._attempts, self._watch, self._serving = attempts, watch, serving
-        self._executor, self._report = executor, report
+        self._executor, self._reporter = executor, reporter
         self._woken = threading.Event()
         self._downloads, self._builds = Lane(executor.execute, self.wake), Lane(executor.execute, self.wake)
         self._untidy = True
+        self._restarted: dict[str, float] = {}
 
     def wake(self) -> None:
         self._woken.set()
@@ -70,24 +80,29 @@ class Reconciler:
         desired, observed = self._documents.current, self._observe()
         steps = plan(desired, observed)
         if observed.serving is None:
+            self._serving.end_if_hung()
             self._serving.start(self._watch.adopted.runtime)
         self._downloads.follow([step for step in steps if isinstance(step, Download)])
         self._builds.follow([step for step in steps if isinstance(step, Build | Check)])
         underway = [job.underway() for job in (self._downloads.job, self._builds.job) if job]
-        self._report(desired, summarise(desired, observed, steps, underway))
+        self._reporter.note_crashes(observed.serving)
+        self._reporter.report(desired, summarise(desired, observed, steps, underway))
         if any(self._act(step) for step in steps):
             self._untidy = True
             return 0
         if self._untidy and desired and not underway:
             self._untidy = False
-            short_of_space = any(setback.failure.kind == "storage" for setback in observed.setbacks.values())
+            short_of_space = any(isinstance(s, Wait) and s.failure and s.failure.kind == "storage" for s in steps)
             limit_bytes = 0 if short_of_space else self._config.cache_limit_mb * (1 << 20)
             self._cache.trim(protected(desired, observed), limit_bytes)
         return AWAITING_SERVING_S if observed.serving is None and self._serving.starting else IDLE_S
 
     def _observe(self) -> Observed:
         serving = self._serving.observe()
-        self._watch.review(serving)
+        if not self._serving.silent:
+            self._watch.review(serving)
+        # A restart that brought the same wrong platform back would do so again.
+        futile = serving and time.monotonic() < self._restarted.get(serving.fingerprint, 0)
         files, engines = self._cache.contents()
         return Observed(
             platform=self._watch.adopted.platform,
@@ -98,6 +113,7 @@ class Reconciler:
             setbacks=self._attempts.setbacks(),
             hindrance=self._watch.hindrance(building=self._builds.job is not None),
             now=time.monotonic(),
+            may_restart_serving=self._watch.settled and not futile,
         )
 
     def _act(self, step: Step) -> bool:
@@ -109,6 +125,8 @@ class Reconciler:
             self._slots.deactivate(step.name)
         elif isinstance(step, RestartServing):
             log.info("Restarting the serving process for the new platform")
+            self._restarted = {step.fingerprint: time.monotonic() + RESTART_INTERVAL_S}
+            self._reporter.summarise_usage()
             self._serving.end(step.pid)
         else:
             return False

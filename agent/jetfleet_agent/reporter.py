@@ -9,6 +9,7 @@ from jetfleet_agent.host.telemetry import Sampler
 from jetfleet_agent.remote.requests import Requests
 from jetfleet_agent.remote.uplink import Uplink
 from jetfleet_agent.rules.diagnosis import diagnose
+from jetfleet_agent.rules.steps import Serving
 from jetfleet_agent.runtime.serving import ServingProcess
 from jetfleet_agent.runtime.watch import PlatformWatch
 from jetfleet_agent.state.layout import Layout
@@ -36,6 +37,7 @@ class Reporter:
         self._watch, self._serving, self._outbox, self._uplink = watch, serving, outbox, uplink
         self._sampler = Sampler(config.host_root, layout.root)
         self._version = installed_version()
+        self._crashes: dict[str, int] = {}
         self._written: Snapshot | None = None
 
     def report(self, desired: Desired | None, models: dict[str, ModelStatus]) -> None:
@@ -58,6 +60,13 @@ class Reporter:
             with suppress(OSError):  # a full disk is reported above
                 snapshot.write(self._layout)
                 self._written = snapshot
+
+    def note_crashes(self, serving: Serving | None) -> None:
+        for name, loaded in serving.models.items() if serving else ():
+            if loaded.crashes > self._crashes.setdefault(loaded.build, loaded.crashes):
+                self._crashes[loaded.build] = loaded.crashes
+                text = f"The serving process died while running {name}:{loaded.version}, and was started again."
+                self._outbox.event("crashed", text, model=name, version=loaded.version)
 
     def sample(self) -> None:
         self._outbox.append("telemetry", self._sampler.sample())

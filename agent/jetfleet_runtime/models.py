@@ -12,6 +12,7 @@ from typing import Any, DefaultDict, Dict, List, Optional, Tuple
 from jetfleet_client.wire import Frame
 from jetfleet_runtime import faults
 from jetfleet_runtime.backend import Runner, Tensors
+from jetfleet_runtime.black_box import BlackBox
 from jetfleet_runtime.faults import Fault
 from jetfleet_runtime.interface import Interface, check_inputs
 from jetfleet_runtime.probe import Probed
@@ -26,6 +27,7 @@ class Model:
     def __init__(self, entry: Entry, runner: Optional[Runner], state: str = SERVING, reason: str = "") -> None:
         self.entry, self.runner, self.state, self.reason = entry, runner, state, reason
         self.interface = Interface(**entry["interface"])
+        self.answers = self.errors = 0  # since it was loaded
 
     def unload(self) -> None:
         if self.runner:
@@ -41,6 +43,7 @@ class Models:
         self._active: Dict[str, Model] = {}
         self._prepared: Dict[str, Model] = {}
         self._usage: DefaultDict[Tuple[str, int, str], Usage] = defaultdict(Usage)
+        self._black_box = BlackBox(os.path.join(state_dir, "run"))
         # If loading an engine kills this process, the next one must not try it and die too.
         self._marker = os.path.join(state_dir, "run", "loading")
         self._fatal_builds = set()
@@ -56,6 +59,7 @@ class Models:
             raise Fault(model.state, "{} is {}: {} Try again later.".format(name, model.state, model.reason))
         check_inputs(model.interface, inputs)
         usage = self._usage[name, model.entry["version"], model.entry["engine"]]
+        self._black_box.enter(model.entry["build"])
         start = time.perf_counter()
         try:
             outputs = model.runner.infer(inputs)
@@ -63,7 +67,13 @@ class Models:
             fault = faults.as_fault(error, faults.RUN_FAILED)
             if fault.kind != faults.BAD_INPUT:
                 usage.add_error()
+                model.errors += 1
+            if fault.kind == faults.GPU_FAULT:  # this process is about to end
+                self._black_box.blame(model.entry["build"])
             raise fault from None
+        finally:
+            self._black_box.leave()
+        model.answers += 1
         latency_ms = 1e3 * (time.perf_counter() - start)
         usage.add_answer(latency_ms)
         return {"version": model.entry["version"], "engine": model.entry["engine"], "latency_ms": latency_ms}, outputs
@@ -74,6 +84,9 @@ class Models:
                 model.interface._asdict(),
                 state=model.state,
                 reason=model.reason,
+                answers=model.answers,
+                errors=model.errors,
+                crashes=self._black_box.crashes.get(model.entry["build"], 0),
                 **{key: model.entry[key] for key in ("version", "engine", "build")},
             )
             for name, model in self._active.items()

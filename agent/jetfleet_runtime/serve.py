@@ -112,8 +112,8 @@ class Server:
         operation = header.get("op")
         if operation == "sync":
             self._models.sync()
-            fingerprint = self._probed.facts["fingerprint"]
-            return {"pid": os.getpid(), "fingerprint": fingerprint, "models": self._models.describe()}, {}
+            process = {"pid": os.getpid(), "fingerprint": self._probed.facts["fingerprint"]}
+            return dict(process, models=self._models.describe()), {}
         if operation == "usage":
             return {"usage": self._models.drain_usage()}, {}
         if operation == "prepare":
@@ -132,6 +132,8 @@ def serve(settings: Settings, state_dir: str) -> int:
         except BlockingIOError:
             print("Another serving process is already using {}.".format(state_dir), file=sys.stderr)
             return ALREADY_RUNNING
+        lock.truncate(0)
+        print(os.getpid(), file=lock, flush=True)  # for the agent, should this process hang
         server = Server(settings, state_dir)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.stop)

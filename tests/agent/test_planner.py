@@ -106,14 +106,30 @@ def test_a_hindrance_holds_builds_but_not_a_rollback():
     assert outline(desire(V1), observed) == [("Activate", 1)]
 
 
-@pytest.mark.parametrize(("retry_at", "state"), [(None, "failed"), (101, "retrying"), (100, "queued")])
+@pytest.mark.parametrize(("retry_at", "state"), [(0, "failed"), (101, "retrying"), (100, "queued")])
 def test_a_setback_holds_its_step_until_an_upgrade_and_the_old_version_stays_reported(retry_at, state):
     observed = observe(active=V1, held=[V2])
-    setbacks = {plan(desire(V2), observed)[0].work: Setback(failure("crash", "x", 1), retry_at)}
+    setbacks = {plan(desire(V2), observed)[0].work: Setback(failure("crash", "x", 1), retry_at, state == "failed")}
     observed = replace(observed, setbacks=setbacks)
     status = summarise(desire(V2), observed, plan(desire(V2), observed), [])["m"]
     assert (status.version, status.state, status.update.version, status.update.state) == (1, "serving", 2, state)
     assert ("Build", 2) in outline(desire(V2), observe(NEW, active=V1, held=[V2], setbacks=setbacks))
+
+
+def test_the_old_version_comes_back_while_the_new_one_cannot_be_activated():
+    observed = observe(
+        active=V1, held=[V2], engines=[engine(V2, OLD)], serving=Serving(pid=1, fingerprint=OLD.fingerprint, models={})
+    )
+    setbacks = {plan(desire(V2), observed)[0].work: Setback(failure("out_of_memory", "x", 5), 0, True)}
+    assert outline(desire(V2), replace(observed, setbacks=setbacks)) == [("Activate", 1), ("Wait", 2)]
+
+
+@pytest.mark.parametrize(("kind", "first"), [("out_of_memory", "Build"), ("check_failed", "Wait")])
+def test_a_model_that_is_down_outlasts_a_shortage_and_its_failure_is_not_blamed_on_its_successor(kind, first):
+    observed = observe(NEW, active=V1)
+    observed = replace(observed, setbacks={plan(None, observed)[0].work: Setback(failure(kind, "x", 5), 0, True)})
+    assert outline(desire(V2), observed)[0] == (first, 1)
+    assert summarise(desire(V2), observed, plan(desire(V2), observed), [])["m"].update.state == "queued"
 
 
 def test_the_key_follows_graph_recipe_and_platform_and_not_labels():

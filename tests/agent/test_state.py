@@ -4,9 +4,12 @@ import pytest
 
 from jetfleet_agent.config import load_config
 from jetfleet_agent.state.attempts import Attempts
+from jetfleet_agent.state.cache import Cache
 from jetfleet_agent.state.database import Database
+from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.outbox import Outbox
 from jetfleet_protocol.errors import JetfleetError
+from tests.support.values import engine, manifest, platform
 
 
 @pytest.fixture
@@ -23,7 +26,7 @@ def test_the_outbox_keeps_records_across_runs_until_they_are_acknowledged(databa
     second.append("result", {"n": 3})
     batch = second.oldest()
     assert [record.body for record in batch.records] == [{"n": n, "score": None} for n in range(3)]
-    second.acknowledge(batch.stream, 2)
+    assert [second.acknowledge(batch.stream, 2) for _ in range(2)] == [True, False]
     assert [record.sequence for record in second.oldest().records] == [3]
     second.acknowledge(batch.stream, 3)
     assert second.oldest().stream != batch.stream
@@ -38,17 +41,17 @@ def test_a_full_outbox_drops_its_oldest(database):
 
 def test_work_that_keeps_cutting_the_power_stops_until_the_conditions_change(database):
     for _ in range(5):
-        Attempts(database, "same", 1).begin("build")
-    setback = Attempts(database, "same", 1).setbacks()["build"]
-    assert (setback.failure.kind, setback.failure.attempts, setback.retry_at) == ("interrupted", 5, None)
-    assert Attempts(database, "upgraded", 1).setbacks() == {}
+        Attempts(database, "same", "boot", 1).begin("build")
+    setback = Attempts(database, "same", "boot", 1).setbacks()["build"]
+    assert (setback.failure.kind, setback.failure.attempts, setback.lasting) == ("interrupted", 5, True)
+    assert Attempts(database, "upgraded", "boot", 1).setbacks() == {}
 
 
 def test_passing_faults_back_off_for_ever_without_using_up_a_builds_attempts(database):
-    attempts = Attempts(database, "same", 100)
+    attempts = Attempts(database, "same", "boot", 100)
     times = [attempts.fail("work", "storage", "full").retry_at for _ in range(10)]
     assert [round(time - times[0], -2) for time in times] == [0, 100, 300, 700, 1500, 3100, 6300, 12700, 12700, 12700]
-    assert attempts.fail("work", "crash", "once").retry_at is not None
+    assert not attempts.fail("work", "crash", "once").lasting
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -65,3 +68,19 @@ def test_a_wrong_setting_is_named(text, complaint, tmp_path):
     (tmp_path / "agent.toml").write_text(text)
     with pytest.raises(JetfleetError, match=complaint):
         load_config(tmp_path / "agent.toml")
+
+
+def test_a_reboot_forgets_only_what_a_reboot_mends(database):
+    for kind in ("out_of_memory", "check_failed"):
+        Attempts(database, "same", "boot", 1).fail(kind, kind, "")
+    assert set(Attempts(database, "same", "next boot", 1).setbacks()) == {"check_failed"}
+
+
+def test_a_sidecar_left_under_a_temporary_name_is_no_engine(database, tmp_path):
+    layout, stray = Layout(tmp_path), engine(manifest(), platform())
+    layout.create()
+    (layout.plans / stray.plan).mkdir()
+    (layout.plans / stray.plan / "plan").write_bytes(bytes(stray.size))
+    (layout.engines / f".{stray.build}.json.tmp").write_text(stray.model_dump_json())
+    assert Cache(layout, database).contents() == (frozenset(), ())
+    assert list(layout.plans.iterdir()) == []

@@ -63,12 +63,17 @@ def test_a_build_shows_progress_can_be_cancelled_and_has_a_deadline(site, jetson
 def test_a_build_waits_for_a_hot_board_and_yields_when_memory_runs_low(site, jetson, tmp_path):
     jetson.write("sys/class/thermal/thermal_zone0/type", "gpu-thermal\n")
     jetson.write("sys/class/thermal/thermal_zone0/temp", "97000\n")
-    device = site.device(**jetson.settings, min_free_memory_mb=1 << 30)
+    device = site.device(**jetson.settings)
     site.assign(site.push(models.scaler(tmp_path)))
     wait_for(lambda: "cool" in (device.update(site.name).get("detail") or ""), "a visible blocked state")
     assert (device.model(site.name)["state"], device.events("failed")) == ("blocked", [])
+    jetson.misbehave("hang")
     jetson.write("sys/class/thermal/thermal_zone0/temp", "60000\n")
-    assert "to protect the application" in failure(device, site.name)["cause"]
+    wait_for(lambda: device.runtime_processes("build"))
+    jetson.write("proc/meminfo", "MemAvailable: 90000 kB\n")
+    assert "to protect the application" in wait_for(lambda: device.events("failed"))[0]["message"]
+    wait_for(lambda: "memory to come free" in (device.update(site.name).get("detail") or ""))
+    assert device.runtime_processes("build") == []
 
 
 def test_a_damaged_or_missing_plan_is_rebuilt(site, tmp_path):

@@ -45,7 +45,7 @@ def test_a_damaged_part_is_thrown_away_and_fetched_again(site, tmp_path):
 
 
 def test_serving_outlives_the_agent_and_the_agent_revives_serving(site, tmp_path):
-    device = site.device()
+    device = site.device(request_deadline_s=3)
     site.deploy(models.scaler(tmp_path))
     (serving,) = device.runtime_processes("serve")
     assert "Another agent" in device.cli("run", status=1).stderr
@@ -54,7 +54,8 @@ def test_serving_outlives_the_agent_and_the_agent_revives_serving(site, tmp_path
     assert "not running" in device.cli("status").stdout
     device.start()
     assert device.runtime_processes("serve") == [serving]
-    device.kill_serving()
+    serving.suspend()
+    wait_for(lambda: serving not in device.runtime_processes("serve"), "the hung process to be killed")
     assert device.infer(site.name, X).version == 1
     device.stop()
     assert device.runtime_processes("serve") == []

@@ -142,6 +142,16 @@ def test_a_reflashed_module_keeps_its_id_labels_and_models_and_its_old_certifica
     assert "revoked" in before.cli("doctor", status=1).stdout
 
 
+def test_a_replaced_device_loses_its_live_connection(fleet, tmp_path):
+    with fleet.site(tmp_path) as site:
+        old, new = site.device(), site.new_device()
+        assert f"Enrolled as {old.id}" in new.cli("enroll", site.token(replaces=old.id)).stdout
+        wait_for(lambda: "Disconnected" in old.log, "the old board to be cut off")
+        new.id = old.id
+        new.start()
+        assert old.log.count("Connected") == 1
+
+
 def test_the_broker_takes_only_certificates_issued_to_clients(shared_fleet):
     run_folder = shared_fleet.home / "run"
     listeners = mutual_tls(shared_fleet.home / "ca.crt", run_folder / "listener.crt", run_folder / "listener.key")

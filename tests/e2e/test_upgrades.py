@@ -95,6 +95,16 @@ def test_the_scheduled_probe_finds_a_new_tensorrt_and_the_old_process_serves_unt
     assert device.infer(site.name, X).engine != old
 
 
+def test_a_serving_process_that_is_newer_than_the_last_probe_sets_the_rebuild_off(site, tmp_path):
+    jetson = SimulatedJetson(tmp_path, "10.3.0", "36.4.3")
+    device = site.device(**jetson.settings)
+    site.deploy(models.scaler(tmp_path))
+    jetson.install("10.13.3.9")
+    device.kill_serving()
+    wait_for(lambda: serves_on(device, site.name, "10.13.3.9"))
+    assert "Restarting the serving process" not in device.log
+
+
 def test_a_jetson_with_a_broken_tensorrt_stays_online_says_why_and_does_not_use_the_cpu(site, tmp_path):
     jetson = SimulatedJetson(tmp_path, "10.3.0", "36.4.3")
     jetson.interpreter.put("tensorrt", "raise ImportError('libnvdla_compiler.so: cannot open shared object file')")

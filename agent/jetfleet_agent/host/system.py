@@ -23,6 +23,17 @@ def read(path: Path) -> str:
         return ""
 
 
+def boot_id() -> str:
+    return read(Path("/proc/sys/kernel/random/boot_id"))
+
+
+def available_memory_mb(root: Path) -> int:
+    found = re.search(r"MemAvailable:\s*(\d+)", read(root / "proc/meminfo") or read(Path("/proc/meminfo")))
+    if found is None:
+        raise OSError("/proc/meminfo does not say how much memory is available")
+    return int(found[1]) >> 10
+
+
 def is_jetson(root: Path) -> bool:
     # Containers hide the device tree, but share the kernel.
     return (

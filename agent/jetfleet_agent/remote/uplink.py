@@ -28,16 +28,26 @@ class Repeater:
 
     def __init__(self) -> None:
         self.due = NEVER
-        self._patience_s = FIRST_PATIENCE_S
+        self._patience_s, self._tries = FIRST_PATIENCE_S, 0
 
     def soon(self, delay_s: float = 0) -> None:
-        self.due, self._patience_s = min(self.due, time.monotonic() + delay_s), FIRST_PATIENCE_S
+        self.due = min(self.due, time.monotonic() + delay_s)
+
+    def answered(self) -> None:
+        """Patience shrinks slowly, or a link that is always slow would carry everything twice."""
+        self._patience_s = max(FIRST_PATIENCE_S, 0.9 * self._patience_s) if self._tries < 2 else self._patience_s
+        self.due, self._tries = NEVER, 0
+
+    def restart(self, delay_s: float = 0) -> None:
+        self._patience_s, self._tries = FIRST_PATIENCE_S, 0
+        self.soon(delay_s)
 
     def take(self) -> bool:
         if time.monotonic() < self.due:
             return False
-        self.due = time.monotonic() + self._patience_s
-        self._patience_s = min(LONGEST_PATIENCE_S, 2 * self._patience_s)
+        if self._tries:
+            self._patience_s = min(LONGEST_PATIENCE_S, 2 * self._patience_s)
+        self.due, self._tries = time.monotonic() + self._patience_s, self._tries + 1
         return True
 
 
@@ -97,7 +107,7 @@ class Uplink:
 
     def _repeat_status(self, delay_s: float = 0) -> None:
         self._serial += 1
-        self._status.soon(delay_s)
+        self._status.restart(delay_s)
         self._changed.notify()
 
     def _keep_sending(self) -> None:
@@ -119,7 +129,7 @@ class Uplink:
             if batch := self._outbox.oldest():
                 self.send(batch)
             else:
-                self._records.due = NEVER
+                self._records.answered()
 
     def _on_append(self) -> None:
         with self._changed:
@@ -130,7 +140,7 @@ class Uplink:
     def _on_change(self, connected: bool) -> None:
         log.info("Connected to the broker" if connected else "Disconnected from the broker")
         with self._changed:
-            self._records.soon()
+            self._records.restart()
             self._repeat_status()
 
     def _on_message(self, topic: str, payload: bytes) -> None:
@@ -151,17 +161,18 @@ class Uplink:
     def _on_hello(self, payload: bytes) -> None:
         delay_s = random.uniform(0, decode(Hello, payload)[0].spread_s)
         with self._changed:
-            self._records.soon(delay_s)
+            self._records.restart(delay_s)
             self._repeat_status(delay_s)
 
     def _on_ack(self, payload: bytes) -> None:
         ack, _ = decode(Ack, payload)
         self.clock_error_s = time.time() - ack.server_time.timestamp()
-        if ack.stream and ack.sequence:
-            self._outbox.acknowledge(ack.stream, ack.sequence)
+        # A repeated batch is acknowledged twice, and only the first may set the next one off.
+        news = ack.stream and ack.sequence and self._outbox.acknowledge(ack.stream, ack.sequence)
         with self._changed:
             if ack.status == self._serial:
-                self._status.due = NEVER
-            if ack.stream:
+                self._status.answered()
+            if news:
+                self._records.answered()
                 self._records.soon()
                 self._changed.notify()

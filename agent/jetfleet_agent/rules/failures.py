@@ -40,9 +40,11 @@ KINDS = {
     "platform_changed": Kind(None, "Nothing: the build starts again for the new platform."),
     "broken_platform": Kind(None, "Run `jetfleet-agent doctor` on the device."),
     "storage": Kind(None, "Free space in the state folder, and check that it is writable."),
+    "damaged_file": Kind(None, "It is downloaded again. If this recurs, check the device's storage."),
     "download": Kind(None, "Check the server's log and its copy of the file."),
 }
 BAD_PLAN = ("damaged", "unloadable")
+GONE_AFTER_REBOOT = ("out_of_memory", "gpu_fault")
 
 
 class Failed(Exception):
@@ -58,7 +60,8 @@ class Cancelled(Exception):
 @dataclass(frozen=True)
 class Setback:
     failure: Failure
-    retry_at: float | None  # on the monotonic clock; None is never
+    retry_at: float  # on the monotonic clock
+    lasting: bool
 
 
 def failure(kind: str, cause: str, attempts: int) -> Failure:
@@ -72,6 +75,6 @@ def is_lasting(kind: str, attempts: int, discards: int) -> bool:
 
 
 def retry_delay(kind: str, attempts: int, first_delay_s: float) -> float:
-    if attempts == 1 and kind in (*BAD_PLAN, "interrupted"):
+    if attempts == 1 and kind in (*BAD_PLAN, "damaged_file", "interrupted"):
         return 0
     return first_delay_s * min(LONGEST_DELAY_FACTOR, 1 << min(attempts - 1, 16))

@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 
 from jetfleet_agent.rules.engines import Engine, engine_key, graphs_for, proof_key
+from jetfleet_agent.rules.failures import GONE_AFTER_REBOOT
 from jetfleet_agent.rules.steps import (
     Activate,
     Build,
     Check,
     Deactivate,
     Download,
+    Need,
     Observed,
     RestartServing,
     Step,
@@ -26,25 +28,24 @@ def plan(desired: Desired | None, observed: Observed) -> list[Step]:
         reason = f"{observed.platform.software} does not work on this device; `jetfleet device show` says why."
         return steps + [Wait(assignment.manifest, "blocked", reason) for assignment in wanted.values()]
 
-    restores: list[Step] = []
-    updates: list[Step] = []
-    spares: list[Step] = []
+    by_need: dict[Need, list[Step]] = {need: [] for need in Need}
     for name, assignment in wanted.items():
         slot = observed.slots.get(name)
-        update = _towards_serving(assignment, observed)
-        if slot is None or ready_engine(assignment.manifest, observed):
-            updates += update
-        elif slot.manifest == assignment.manifest:
-            restores += update
-        else:
+        down = slot is not None and not ready_engine(slot.manifest, observed)
+        need = Need.RESTORE if slot and down and slot.manifest == assignment.manifest else Need.UPDATE
+        update = _towards_serving(assignment, need, observed)
+        by_need[need] += update
+        if slot and slot.manifest != assignment.manifest and not any(isinstance(step, Activate) for step in update):
             # What was serving comes back first: it is known to be good, and needs no network.
-            restores += _towards_serving(Assignment(manifest=slot.manifest), observed)
-            updates += update
+            restore = _towards_serving(Assignment(manifest=slot.manifest), Need.RESTORE, observed)
+            by_need[Need.RESTORE] += [
+                step for step in restore if down or not isinstance(step, Download | Build | Check)
+            ]
         if slot and slot.last_good and slot.last_good != assignment.manifest:
             # Ready before it is needed, so that a rollback after an upgrade is as quick as ever.
-            spare = _towards_engine(Assignment(manifest=slot.last_good), observed)
-            spares += [step for step in spare if isinstance(step, Build | Check)]
-    return [*steps, *_restart(wanted, observed), *restores, *updates, *spares]
+            spare = _towards_engine(Assignment(manifest=slot.last_good), Need.SPARE, observed)
+            by_need[Need.SPARE] += [step for step in spare if isinstance(step, Build | Check)]
+    return [*steps, *_restart(wanted, observed), *(step for need in Need for step in by_need[need])]
 
 
 def assignments(desired: Desired | None, observed: Observed) -> dict[str, Assignment]:
@@ -64,10 +65,10 @@ def ready_engine(manifest: Manifest, observed: Observed) -> Engine | None:
     return None
 
 
-def _towards_serving(assignment: Assignment, observed: Observed) -> list[Step]:
+def _towards_serving(assignment: Assignment, need: Need, observed: Observed) -> list[Step]:
     manifest = assignment.manifest
     engine = ready_engine(manifest, observed)
-    steps = _towards_engine(assignment, observed)
+    steps = _towards_engine(assignment, need, observed)
     if engine is None or _is_serving(manifest, engine, observed) or _missing([manifest.task.labels], observed):
         return steps
     if observed.serving is None:
@@ -75,15 +76,18 @@ def _towards_serving(assignment: Assignment, observed: Observed) -> list[Step]:
     if observed.serving.fingerprint != observed.platform.fingerprint:
         reason = "The serving process runs on the old platform until each of its models is rebuilt, or until a reboot."
         return [Wait(manifest, "blocked", reason), *steps]
-    return [_unless_set_back(Activate(manifest, _work(manifest, engine.key, engine.rebuild), engine), observed), *steps]
+    return [
+        _unless_set_back(Activate(manifest, _work(manifest, engine.key, engine.rebuild), engine, need=need), observed),
+        *steps,
+    ]
 
 
-def _towards_engine(assignment: Assignment, observed: Observed) -> list[Step]:
+def _towards_engine(assignment: Assignment, need: Need, observed: Observed) -> list[Step]:
     manifest = assignment.manifest
     graphs = graphs_for(manifest, observed.platform)
     ready = ready_engine(manifest, observed)
     steps = [
-        _unless_set_back(Download(manifest, file.sha256, file), observed)
+        _unless_set_back(Download(manifest, file.sha256, file, need=need), observed)
         for file in _missing([*graphs[0].files, *manifest.companions], observed)
     ]
     # With nothing to serve, any graph at hand beats waiting for a network that may not come.
@@ -96,9 +100,11 @@ def _towards_engine(assignment: Assignment, observed: Observed) -> list[Step]:
         return steps
     work = _work(manifest, key, assignment.rebuild)
     step = _unless_set_back(
-        Check(manifest, work, current[0])
+        Check(manifest, work, current[0], need=need)
         if current
-        else Build(manifest, work, held[0], key, assignment.rebuild, fresh_timings=bool(ready and ready.key == key)),
+        else Build(
+            manifest, work, held[0], key, assignment.rebuild, fresh_timings=bool(ready and ready.key == key), need=need
+        ),
         observed,
     )
     if observed.hindrance and not isinstance(step, Wait):
@@ -110,13 +116,13 @@ def _towards_engine(assignment: Assignment, observed: Observed) -> list[Step]:
 def _restart(wanted: dict[str, Assignment], observed: Observed) -> list[Step]:
     """A process that loaded the old TensorRT goes on serving until all that it serves can come straight back."""
     serving = observed.serving
-    if serving is None or serving.fingerprint == observed.platform.fingerprint:
+    if serving is None or serving.fingerprint == observed.platform.fingerprint or not observed.may_restart_serving:
         return []
     for name, slot in observed.slots.items():
         candidates = [slot.manifest, wanted[name].manifest] if name in wanted and serving.holds(name) else []
         if candidates and not any(ready_engine(manifest, observed) for manifest in candidates):
             return []
-    return [RestartServing(serving.pid)]
+    return [RestartServing(serving.pid, serving.fingerprint)]
 
 
 def _is_serving(manifest: Manifest, engine: Engine, observed: Observed) -> bool:
@@ -127,9 +133,13 @@ def _is_serving(manifest: Manifest, engine: Engine, observed: Observed) -> bool:
 
 def _unless_set_back(step: Download | Build | Check | Activate, observed: Observed) -> Step:
     setback = observed.setbacks.get(step.work)
-    if setback is None or (setback.retry_at is not None and setback.retry_at <= observed.now):
+    if setback is None:
         return step
-    return Wait(step.manifest, FAILED if setback.retry_at is None else "retrying", failure=setback.failure)
+    # With the model down there is nothing to lose, and memory may well have come free.
+    given_up = setback.lasting and not (step.need is Need.RESTORE and setback.failure.kind in GONE_AFTER_REBOOT)
+    if given_up or observed.now < setback.retry_at:
+        return Wait(step.manifest, FAILED if given_up else "retrying", failure=setback.failure)
+    return step
 
 
 def _missing(files: Iterable[File | None], observed: Observed) -> list[File]:

@@ -1,7 +1,8 @@
 """What the planner sees, and what it can ask for."""
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum
 
 from jetfleet_agent.rules.engines import Engine, Slot
 from jetfleet_agent.rules.failures import Setback
@@ -15,6 +16,9 @@ class Loaded(Value):
     build: str
     state: str
     reason: str = ""
+    answers: int = 0  # these two since it was loaded
+    errors: int = 0
+    crashes: int = 0  # of the serving process, while this engine was running
 
 
 class Serving(Value):
@@ -40,6 +44,13 @@ class Observed:
     setbacks: Mapping[str, Setback]
     hindrance: str | None  # why no build may start now
     now: float
+    may_restart_serving: bool = True
+
+
+class Need(Enum):
+    RESTORE = "restore"  # a model that was serving is down
+    UPDATE = "update"
+    SPARE = "spare"  # the last good version, in case of a rollback
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,7 @@ class Work:
 
     manifest: Manifest
     work: str
+    need: Need = field(default=Need.UPDATE, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -81,6 +93,7 @@ class Deactivate:
 @dataclass(frozen=True)
 class RestartServing:
     pid: int
+    fingerprint: str
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,9 @@ def summarise(
             latency_ms=check.latency_ms if check else None,
             error=check.error if check else None,
             notes=slot.engine.notes,
-            update=restore if restore and update and update.state == "queued" else update,
+            update=restore
+            if restore and restore.state in STATES.values() and update and update.state == "queued"
+            else update,
         )
     return models
 

@@ -13,7 +13,7 @@ import psutil
 from jetfleet_agent.rules.steps import Serving
 from jetfleet_agent.runtime.launcher import Launcher, Runtime, child_environment
 from jetfleet_agent.state.layout import Layout
-from jetfleet_client.connection import Connection
+from jetfleet_client.connection import TIMED_OUT, Connection
 from jetfleet_client.errors import InferenceError
 from jetfleet_client.locations import control_socket
 
@@ -27,11 +27,13 @@ MAX_LOG_BYTES = 256 << 10
 
 
 class ServingProcess:
-    def __init__(self, layout: Layout, launcher: Launcher, managed: bool) -> None:
+    def __init__(self, layout: Layout, launcher: Launcher, managed: bool, hung_after_s: float) -> None:
+        self._hung_after_s = hung_after_s
         self._layout, self._launcher, self._managed = layout, launcher, managed
         self._child: subprocess.Popen[bytes] | None = None
         self._started = float("-inf")
         self._pause_s = 0.0
+        self._silent_since: float | None = None
 
     def connect(self, timeout_s: float = LOAD_TIMEOUT_S) -> Connection:
         return Connection(control_socket(str(self._layout.root)), timeout_s)
@@ -42,6 +44,22 @@ class ServingProcess:
 
     def drain_usage(self) -> list[dict[str, Any]]:
         return list(self._ask("usage").get("usage", []))
+
+    @property
+    def silent(self) -> bool:
+        """It is there, but busy or hung."""
+        return self._silent_since is not None
+
+    def end_if_hung(self) -> None:
+        """As its unit's watchdog does under systemd."""
+        if (
+            self._managed
+            and self._silent_since is not None
+            and time.monotonic() - self._silent_since > self._hung_after_s
+        ):
+            log.error("The serving process has not answered for %g s, and is killed", self._hung_after_s)
+            with suppress(OSError, ValueError):
+                self.end(int(self._layout.serving_lock.read_text()), patience_s=0)
 
     @property
     def starting(self) -> bool:
@@ -68,10 +86,10 @@ class ServingProcess:
         except OSError as error:
             log.error("Cannot start the serving process: %s", error)
 
-    def end(self, pid: int) -> None:
+    def end(self, pid: int, patience_s: float = STOP_TIMEOUT_S) -> None:
         """Whoever started it starts the next one."""
         with suppress(psutil.NoSuchProcess, ProcessLookupError):
-            process, deadline = psutil.Process(pid), time.monotonic() + STOP_TIMEOUT_S
+            process, deadline = psutil.Process(pid), time.monotonic() + patience_s
             process.terminate()
             # Not process.wait(): an adopted process stays a zombie where nothing reaps orphans.
             while process.status() != psutil.STATUS_ZOMBIE:
@@ -92,8 +110,11 @@ class ServingProcess:
             self.end(serving.pid)
 
     def _ask(self, operation: str) -> dict[str, Any]:
+        asked, reply, timed_out = time.monotonic(), {}, False
         try:
-            with self.connect(ANSWER_TIMEOUT_S) as connection:
-                return connection.call({"op": operation})[0]
-        except InferenceError:
-            return {}
+            with self.connect(min(ANSWER_TIMEOUT_S, self._hung_after_s)) as connection:
+                reply = connection.call({"op": operation})[0]
+        except InferenceError as error:
+            timed_out = error.kind == TIMED_OUT
+        self._silent_since = (self._silent_since or asked) if timed_out else None
+        return reply

@@ -32,6 +32,11 @@ class PlatformWatch:
         self._probed_at = time.monotonic()
         self._outdated = threading.Event()
         self._dpkg = self._hot = False
+        self._examined_process: int | None = None
+
+    @property
+    def settled(self) -> bool:
+        return not self._outdated.is_set()
 
     def doubt(self) -> None:
         """Hold builds until a new probe has been taken."""
@@ -55,6 +60,10 @@ class PlatformWatch:
         self._dpkg = system.dpkg_is_running(root)
         if self._dpkg:
             self.doubt()
+        if serving and serving.pid != self._examined_process:
+            self._examined_process = serving.pid
+            if serving.fingerprint != self.probed.platform.fingerprint:  # it may be the probe that is out of date
+                self.doubt()
         if self._outdated.is_set():
             return
         old, new = self.adopted, self.probed
@@ -77,6 +86,8 @@ class PlatformWatch:
             return "Waiting for a reboot: JetPack or TensorRT was upgraded."
         if building:
             return None
+        if system.available_memory_mb(self._config.host_root) < self._config.min_free_memory_mb:
+            return f"Waiting for {self._config.min_free_memory_mb} MiB of memory to come free."
         limit = self._config.max_build_temperature_c - COOLING_C * self._hot
         self._hot = max(system.temperatures(self._config.host_root).values(), default=limit) > limit
         return (

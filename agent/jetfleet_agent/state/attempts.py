@@ -7,18 +7,21 @@ from typing import Any
 from sqlmodel import col, delete, select
 
 from jetfleet_agent.rules import failures
-from jetfleet_agent.rules.failures import BAD_PLAN, KINDS, Setback
+from jetfleet_agent.rules.failures import BAD_PLAN, GONE_AFTER_REBOOT, KINDS, Setback
 from jetfleet_agent.state.database import AttemptRow, Database
 
 
 class Attempts:
-    def __init__(self, database: Database, conditions: str, first_delay_s: float) -> None:
+    def __init__(self, database: Database, conditions: str, boot: str, first_delay_s: float) -> None:
         """Counts made under other `conditions`, such as another agent release or configuration, are forgotten."""
         self._database, self._conditions, self._first_delay_s = database, conditions, first_delay_s
+        self._boot = boot
         self._lock = threading.Lock()
         self._setbacks: dict[str, Setback] = {}
         with database.transaction() as session:
             session.exec(delete(AttemptRow).where(col(AttemptRow.conditions) != conditions))
+            mended = col(AttemptRow.kind).in_(GONE_AFTER_REBOOT) & (col(AttemptRow.boot) != boot)
+            session.exec(delete(AttemptRow).where(mended, ~col(AttemptRow.running)))
             self._rows = {row.work: row for row in session.exec(select(AttemptRow))}
         for row in list(self._rows.values()):
             if row.running:
@@ -66,9 +69,10 @@ class Attempts:
                 session.exec(delete(AttemptRow).where(col(AttemptRow.work) == work))
 
     def _row(self, work: str) -> AttemptRow:
-        return self._rows.get(work) or AttemptRow(work=work, conditions=self._conditions)
+        return self._rows.get(work) or AttemptRow(work=work, conditions=self._conditions, boot=self._boot)
 
     def _change(self, work: str, **changes: Any) -> None:
+        changes["boot"] = self._boot
         self._rows[work] = AttemptRow(**self._row(work).model_dump() | changes)
         with self._database.transaction() as session:
             session.merge(self._rows[work])
@@ -79,4 +83,4 @@ class Attempts:
         delay = failures.retry_delay(row.kind, row.attempts, self._first_delay_s)
         failure = failures.failure(row.kind, row.cause, row.attempts)
         with self._lock:
-            self._setbacks[row.work] = Setback(failure, None if row.lasting else time.monotonic() + delay)
+            self._setbacks[row.work] = Setback(failure, time.monotonic() + delay, row.lasting)

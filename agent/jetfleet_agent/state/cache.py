@@ -56,7 +56,7 @@ class Cache:
         """A damaged file is forgotten, so that it is downloaded again."""
         if not self.path(file).exists() or sha256_of(self.path(file)) != file.sha256:
             self.remove([file.sha256])
-            raise Failed("damaged", f"The kept copy of {file.name} is damaged.")
+            raise Failed("damaged_file", f"The kept copy of {file.name} is damaged.")
         return self.path(file)
 
     def require_space(self, size: int) -> None:
@@ -130,7 +130,8 @@ class Cache:
         for sidecar in list(self._layout.engines.iterdir()):
             try:
                 engine = Engine.model_validate_json(sidecar.read_bytes())
-                if sum(part.stat().st_size for part in (self._layout.plans / engine.plan).iterdir()) == engine.size:
+                size = sum(part.stat().st_size for part in (self._layout.plans / engine.plan).iterdir())
+                if size == engine.size and sidecar.name == f"{engine.build}.json":
                     yield engine
                     continue
             except (FileNotFoundError, ValidationError):

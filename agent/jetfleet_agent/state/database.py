@@ -35,6 +35,7 @@ class FileRow(Table, table=True):
 class AttemptRow(Table, table=True):
     work: str = Field(primary_key=True)
     conditions: str
+    boot: str
     attempts: int = 0
     discards: int = 0
     running: bool = False

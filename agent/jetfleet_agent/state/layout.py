@@ -24,6 +24,7 @@ class Layout:
         self.run = root / "run"
         self.status = self.run / "status.json"
         self.agent_lock = self.run / "agent.lock"
+        self.serving_lock = self.run / "serve.lock"
         self.serving_log = self.run / "serving.log"
 
     def create(self) -> None:

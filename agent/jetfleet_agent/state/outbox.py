@@ -7,13 +7,13 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from pydantic_core import to_json
 from sqlalchemy.exc import OperationalError
 from sqlmodel import Session, col, delete, func, select
 
+from jetfleet_agent.host.system import boot_id
 from jetfleet_agent.state.database import Database, OutboxRow
 from jetfleet_protocol.messages import MAX_RECORDS, Record, Records
 
@@ -33,7 +33,7 @@ class Outbox:
         # A stream for each run: a restored disk image would otherwise repeat numbers that the server has seen.
         self._stream = secrets.token_hex(8)
         self._sequence = itertools.count(1)
-        self._boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        self._boot = boot_id()
         self._lock = threading.Lock()
         with database.transaction() as session:
             self._bytes = _size(session)
@@ -80,11 +80,14 @@ class Outbox:
                 break
         return Records(stream=rows[0].stream, sent_at=now, records=tuple(records))
 
-    def acknowledge(self, stream: str, sequence: int) -> None:
+    def acknowledge(self, stream: str, sequence: int) -> bool:
+        """False for a repeat."""
         done = (col(OutboxRow.stream) == stream) & (col(OutboxRow.sequence) <= sequence)
         with self._lock, self._database.transaction() as session:
-            self._bytes -= _size(session, done)
+            freed = _size(session, done)
             session.exec(delete(OutboxRow).where(done))
+            self._bytes -= freed
+        return freed > 0
 
     def _make_room(self, session: Session, size: int) -> None:
         self._bytes += size

@@ -2,12 +2,13 @@
 
 import logging
 import time
+from contextlib import nullcontext
 
 from sqlalchemy.exc import OperationalError
 
 from jetfleet_agent.rules.engines import Slot
 from jetfleet_agent.rules.failures import BAD_PLAN, Cancelled, Failed
-from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Work
+from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Need, Work
 from jetfleet_agent.runtime.watch import PlatformWatch
 from jetfleet_agent.state.attempts import Attempts
 from jetfleet_agent.state.cache import Cache
@@ -65,7 +66,8 @@ class Executor:
             seconds = round(time.monotonic() - started, 1)
             self._event("built", step, f"was built in {engine.precision} in {seconds} s.", seconds=seconds)
         elif isinstance(step, Check):
-            with self._switch.room_for_second_engine(step.manifest.name):
+            # A spare is not worth an outage.
+            with nullcontext() if step.need is Need.SPARE else self._switch.room_for_second_engine(step.manifest.name):
                 self._workshop.check(step, job, self._watch.adopted)
         elif isinstance(step, Activate):
             before = self._slots.current.get(step.manifest.name)
@@ -85,10 +87,12 @@ class Executor:
             self._watch.doubt()
         setback = self._attempts.fail(step.work, failed.kind, str(failed))
         if isinstance(step, Check | Activate):
-            useless = setback.retry_at is None and not step.engine.passed
-            if useless or failed.kind in BAD_PLAN:
+            # An engine that another version has passed with may be serving: only proof against the plan removes it.
+            shared = isinstance(step, Check) and bool(step.engine.passed)
+            bad_plan = failed.kind == "damaged" or (failed.kind in BAD_PLAN and not shared)
+            if bad_plan or (setback.lasting and not step.engine.passed):
                 self._cache.remove([step.engine.build])
-        outlook = "failed" if setback.retry_at is None else "will be tried again"
+        outlook = "failed" if setback.lasting else "will be tried again"
         self._event("failed", step, f"{outlook}: {setback.failure.cause}", kind=failed.kind)
 
     def _event(self, event: str, step: Work, text: str, **details: object) -> None:

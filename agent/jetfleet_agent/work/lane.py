@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from jetfleet_agent.rules.failures import Cancelled
-from jetfleet_agent.rules.steps import Work
+from jetfleet_agent.rules.steps import Need, Work
 from jetfleet_agent.rules.summary import Underway
 
 LONGEST_SILENCE_S = 15
@@ -37,6 +37,10 @@ class Job:
         return self._shown
 
 
+def _must_yield(running: Work, first: Work) -> bool:
+    return running.need is not first.need and (first.need is Need.RESTORE or running.need is Need.SPARE)
+
+
 class Lane:
     def __init__(self, execute: Callable[[Job], None], on_finish: Callable[[], None]) -> None:
         self.job: Job | None = None
@@ -52,13 +56,15 @@ class Lane:
         return True
 
     def follow(self, wanted: list[Work]) -> None:
-        """Start the first wanted step, or cancel a running one that is no longer wanted."""
+        """Start the first wanted step, or cancel a running one that is no longer wanted or holds up a more urgent."""
         if self.job is None and wanted:
             self.job = Job(wanted[0])
             self._thread = threading.Thread(target=self._run, args=(self.job,), daemon=True)
             self._thread.start()
-        elif self.job and all(step.work != self.job.step.work for step in wanted):
-            self.job.cancelled.set()
+        elif self.job:
+            now_wanted = next((step for step in wanted if step.work == self.job.step.work), None)
+            if now_wanted is None or _must_yield(now_wanted, wanted[0]):
+                self.job.cancelled.set()
 
     def close(self) -> None:
         self.follow([])

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from jetfleet_agent.config import Config
+from jetfleet_agent.host.system import available_memory_mb
 from jetfleet_agent.rules.engines import Engine, PassedCheck, proof_key
 from jetfleet_agent.rules.failures import Failed
 from jetfleet_agent.rules.steps import Build, Check
@@ -132,7 +133,7 @@ class Workshop:
 
         def guard() -> None:
             job.stop_if_cancelled()
-            if (available := psutil.virtual_memory().available >> 20) < self._config.min_free_memory_mb:
+            if (available := available_memory_mb(self._config.host_root)) < self._config.min_free_memory_mb:
                 raise Failed("out_of_memory", f"Stopped to protect the application: only {available} MiB were left.")
             if time.monotonic() - saved_at > LOG_INTERVAL_S:
                 save_log()

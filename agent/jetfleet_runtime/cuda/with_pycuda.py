@@ -8,7 +8,10 @@ from jetfleet_runtime.faults import GPU_FAULT, classed
 
 def pycuda_problem() -> Optional[str]:
     try:
-        import pycuda.driver  # noqa: F401
+        import pycuda.driver
+
+        if not hasattr(pycuda.driver.Device, "retain_primary_context"):
+            return "this pycuda is too old to share TensorRT's context"
     except Exception as error:  # an old pycuda raises AttributeError under a new NumPy
         return "{}: {}".format(type(error).__name__, error)
     return None

@@ -42,9 +42,9 @@ def certificate_authority(server: Server) -> str:
 @public.post(ENROL_PATH)
 def enrol(request: EnrolmentRequest, server: Server) -> EnrolmentResponse:
     with server.database.write() as session:
-        device, replaced_a_certificate = access.enrol(session, server.authority, request)
-        if replaced_a_certificate:
-            server.broker.revoke(revocation_list(session, server.authority))
+        device, replaced = access.enrol(session, server.authority, request)
+        if replaced:
+            server.broker.revoke(revocation_list(session, server.authority), connected=replaced == "online")
     identity = Identity(
         device=device.id,
         trusted_keys=(public_key_text(server.authority.signing_key),),

@@ -40,8 +40,8 @@ def create_grant(session: Session, request: TokenRequest) -> tuple[str, Enrolmen
     return secret, grant
 
 
-def enrol(session: Session, authority: Authority, request: EnrolmentRequest) -> tuple[Device, bool]:
-    """The device, and whether an earlier certificate of its was revoked."""
+def enrol(session: Session, authority: Authority, request: EnrolmentRequest) -> tuple[Device, str | None]:
+    """The device, and, if it takes the place of an earlier one, whether that is "online" or "offline"."""
     grant = session.get(EnrolmentGrant, _digest(request.secret))
     renew = "Make a new one with `jetfleet token create`."
     if grant is None:
@@ -49,13 +49,13 @@ def enrol(session: Session, authority: Authority, request: EnrolmentRequest) -> 
     key = requested_key(request.signing_request)
     device = _returning_device(session, grant, request)
     if device and certifies(device.certificate, key):
-        return device, False  # the answer to its last try was lost
+        return device, None  # the answer to its last try was lost
     if grant.expires_at < now():
         raise Denied(f"This enrolment token expired on {grant.expires_at:%Y-%m-%d at %H:%M} UTC.", renew)
     if grant.uses_left < 1:
         raise Denied("This enrolment token is used up.", f"{renew} --uses lets it serve several devices.")
     grant.uses_left -= 1
-    returning = device is not None
+    replaced = None if device is None else "online" if device.online else "offline"
     if device is None:
         device = Device(id=request.device, labels={}, certificate="")
     else:
@@ -65,7 +65,7 @@ def enrol(session: Session, authority: Authority, request: EnrolmentRequest) -> 
     device.labels = grant.labels | device.labels
     device.serial, device.certificate = request.serial, authority.issue(device.id, key)
     session.add(device)
-    return device, returning
+    return device, replaced
 
 
 def _returning_device(session: Session, grant: EnrolmentGrant, request: EnrolmentRequest) -> Device | None:

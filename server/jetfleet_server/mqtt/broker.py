@@ -103,12 +103,13 @@ class Broker:
                 self._process.kill()  # it holds nothing worth saving
         self._thread.join()
 
-    def revoke(self, revocation_list: bytes) -> None:
+    def revoke(self, revocation_list: bytes, connected: bool) -> None:
+        """A reload refuses only new connections, so a live one takes a restart."""
         with self._lock:
             write_atomically(self._revoked, revocation_list)
             self._write_rules()
             if self._process:
-                self._process.send_signal(signal.SIGHUP)
+                self._process.send_signal(signal.SIGKILL if connected else signal.SIGHUP)
 
     def _write_rules(self) -> None:
         """Before every start and reload: a reload that cannot read them lets every device do anything."""

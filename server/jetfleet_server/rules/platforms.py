@@ -9,7 +9,14 @@ from jetfleet_protocol.status import SERVING, ModelStatus, Platform, Update
 from jetfleet_server.schemas import PlatformModel, PlatformView
 
 FAILURES_AFTER_A_BUILD = ("check_failed", "run_failed", "bad_input", "unloadable", "damaged")
-SAYS_NOTHING_OF_THE_MODEL = ("download", "storage", "platform_changed", "broken_platform", "interrupted")
+SAYS_NOTHING_OF_THE_MODEL = (
+    "download",
+    "damaged_file",
+    "storage",
+    "platform_changed",
+    "broken_platform",
+    "interrupted",
+)
 
 
 def by_platform(reports: Mapping[str, Report]) -> list[PlatformView]:
