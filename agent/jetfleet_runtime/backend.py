@@ -24,6 +24,7 @@ class BuildJob(NamedTuple):
     folder: str  # where the plan goes
     precision: str = "fp32"
     graph_precision: str = "fp32"
+    keep_fp32: Sequence[str] = ()
     has_external_weights: bool = False
     profiles: Sequence[Profile] = ()
     workspace_bytes: int = 1 << 30

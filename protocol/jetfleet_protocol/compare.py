@@ -1,51 +1,88 @@
 """Deciding whether an engine's outputs are the reference's."""
 
 import statistics
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from jetfleet_protocol.manifest import Proof, format_shape
-from jetfleet_protocol.tensors import Array, Tensors
+from jetfleet_protocol import measures
+from jetfleet_protocol.detectors import Misfit
+from jetfleet_protocol.manifest import Comparator, Task, format_shape
+from jetfleet_protocol.measures import Share
+from jetfleet_protocol.tensors import Tensors
+
+RELATIVE, CHANNELS, EXACT, TOP_K, DETECTIONS = "relative", "channels", "exact", "top-k", "detections"
+DISTANCES = {RELATIVE: measures.relative, CHANNELS: measures.by_channel}
+COMPLAINTS = {
+    EXACT: "Output {output!r} differs from the reference in {wrong} of {of} values",
+    TOP_K: "The best classes differ from the reference's on {wrong} of {of} samples",
+    DETECTIONS: "{wrong} of {of} boxes have no match of the same class, place and score on the other side",
+}
 
 
 class WrongOutput(Exception):
     """Says which output is wrong, and how."""
 
 
-@dataclass(frozen=True)
-class Measured:
-    median: float
-    max: float
-
-
-def compare(proof: Proof, expected: Iterable[Tensors], actual: Iterable[Tensors]) -> Measured:
-    """Return the worst output's error, or raise WrongOutput."""
-    errors: dict[str, list[float]] = {}
+def compare(
+    comparators: Sequence[Comparator], task: Task, expected: Iterable[Tensors], actual: Iterable[Tensors]
+) -> dict[str, float]:
+    """Return each comparator's error by its title, or raise WrongOutput. Samples are read one at a time."""
+    measured: list[list[Any]] = [[] for _ in comparators]
+    held_to_shape = {comparator.output for comparator in comparators}
     for number, (reference, answer) in enumerate(zip(expected, actual, strict=True), 1):
-        for name, wanted in reference.items():
-            try:
-                errors.setdefault(name, []).append(_error(wanted, answer.get(name)))
-            except WrongOutput as wrong:
-                raise WrongOutput(f"Output {name!r} {wrong} on sample {number} of {proof.count}.") from None
-    measured = {name: Measured(statistics.median(values), max(values)) for name, values in errors.items()}
-    for name, error in measured.items():
-        if error.median > proof.tolerance.median or error.max > proof.tolerance.max:
-            raise WrongOutput(
-                f"Output {name!r} differs from the reference by {error.median:.3g} at the median and {error.max:.3g} "
-                f"at worst; the limits are {proof.tolerance.median:g} and {proof.tolerance.max:g}."
-            )
-    return Measured(max(error.median for error in measured.values()), max(error.max for error in measured.values()))
+        try:
+            answer = _sound(reference, answer, held_to_shape)
+            for comparator, values in zip(comparators, measured, strict=True):
+                values.append(_measure(comparator, task, reference, answer))
+        except WrongOutput as wrong:
+            raise WrongOutput(f"{wrong} on sample {number}.") from None
+        except Misfit as misfit:
+            raise WrongOutput(f"The outputs for sample {number} are not {misfit}.") from None
+    return {c.title: _judged(c, values) for c, values in zip(comparators, measured, strict=True)}
 
 
-def _error(reference: Array, answer: Array | None) -> float:
-    if answer is None:
-        raise WrongOutput("is missing")
-    if answer.shape != reference.shape:
-        raise WrongOutput(f"has shape {format_shape(answer.shape)}, not {format_shape(reference.shape)},")
-    finite = np.isfinite(reference)
-    wanted, got = reference[finite].astype(np.float64), answer[finite].astype(np.float64)
-    if not np.isfinite(got).all():
-        raise WrongOutput("holds NaN or infinity")
-    return float(np.linalg.norm(got - wanted) / max(float(np.linalg.norm(wanted)), 1e-12))
+def _sound(reference: Tensors, answer: Tensors, held_to_shape: set[str | None]) -> Tensors:
+    """The answer in the reference's order, once it is known to be whole and finite."""
+    for name, wanted in reference.items():
+        if (got := answer.get(name)) is None:
+            raise WrongOutput(f"Output {name!r} is missing")
+        same_shape = got.shape == wanted.shape
+        if not same_shape and (name in held_to_shape or got.ndim != wanted.ndim):
+            raise WrongOutput(f"Output {name!r} has shape {format_shape(got.shape)}, not {format_shape(wanted.shape)},")
+        if not np.isfinite(got[np.isfinite(wanted)] if same_shape else got).all():
+            raise WrongOutput(f"Output {name!r} holds NaN or infinity")
+    return {name: answer[name] for name in reference}
+
+
+def _measure(comparator: Comparator, task: Task, reference: Tensors, answer: Tensors) -> float | Share:
+    if comparator.kind == TOP_K:
+        return measures.misranked(comparator, reference, answer)
+    if comparator.kind == DETECTIONS:
+        return measures.unmatched(comparator, task, reference, answer)
+    if comparator.output is None or comparator.kind not in (EXACT, *DISTANCES):
+        raise WrongOutput(f"This agent must be upgraded to use the comparator {comparator.kind!r}")
+    wanted, got = reference[comparator.output], answer[comparator.output]
+    if comparator.kind == EXACT:
+        return measures.unequal(wanted, got)
+    finite = np.isfinite(wanted)
+    return DISTANCES[comparator.kind](*(np.where(finite, array, 0).astype(np.float64) for array in (wanted, got)))
+
+
+def _judged(comparator: Comparator, values: list[Any]) -> float:
+    if comparator.kind in COMPLAINTS:
+        wrong, of = map(sum, zip(*values, strict=True))
+        if wrong > comparator.limit * of:
+            complaint = COMPLAINTS[comparator.kind].format(output=comparator.output, wrong=wrong, of=of)
+            raise WrongOutput(f"{complaint}; the limit is {comparator.limit * 100:g}%.")
+        return float(wrong / max(of, 1))
+    median, worst = statistics.median(values), float(max(values))
+    median_limit = comparator.limit if comparator.median is None else comparator.median
+    if median > median_limit or worst > comparator.limit:
+        subject = "A channel of" if comparator.kind == CHANNELS else "Output"
+        raise WrongOutput(
+            f"{subject} {comparator.output!r} differs from the reference by {median:.3g} at the median and {worst:.3g} "
+            f"at worst; the limits are {median_limit:g} and {comparator.limit:g}."
+        )
+    return worst

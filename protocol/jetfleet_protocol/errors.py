@@ -5,7 +5,7 @@ class JetfleetError(Exception):
     """A refusal or failure, with what caused it and what to do about it."""
 
     def __init__(self, cause: str, remedy: str = "") -> None:
-        super().__init__(f"{cause} {remedy}".strip())
+        super().__init__((cause + remedy if cause.endswith("\n") else f"{cause} {remedy}").strip())
         self.cause = cause
         self.remedy = remedy
 

@@ -1,5 +1,7 @@
-"""Turning an image file into a model's input."""
+"""Decoding a picture, and fitting it to a model's input."""
 
+import warnings
+from collections.abc import Sequence
 from typing import IO
 
 import numpy as np
@@ -7,19 +9,25 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Preprocessing, TensorSpec
-from jetfleet_protocol.tensors import Array
+from jetfleet_protocol.preprocessing import place
+from jetfleet_protocol.tensors import Array, Tensors
 
 MAX_PIXELS = 64_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 
 
 def open_image(source: IO[bytes], what: str) -> Image.Image:
-    """Decode to upright 8-bit RGB."""
+    """Decode to what a viewer shows: upright 8-bit RGB, with white behind anything transparent."""
     try:
-        image = Image.open(source, formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError(f"it has over {MAX_PIXELS // 10**6} million pixels")
-        return ImageOps.exif_transpose(image).convert("RGB")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about odd EXIF data and large sizes
+            image: Image.Image = Image.open(source, formats=FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"it has over {MAX_PIXELS // 10**6} million pixels")
+            image = _eight_bit(ImageOps.exif_transpose(image))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            return image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else str(error)
         raise JetfleetError(
@@ -27,12 +35,36 @@ def open_image(source: IO[bytes], what: str) -> Image.Image:
         ) from None
 
 
-def preprocess(image: Image.Image, settings: Preprocessing, spec: TensorSpec) -> Array:
-    image = image.resize((settings.width, settings.height), Image.Resampling.BILINEAR)
-    pixels = np.atleast_3d(np.asarray(image.convert("L") if settings.color == "grey" else image, np.float32))
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow would clip deep grey images at 255, which turns them white."""
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return image
+    values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(f"its values are not between 0 and {white}, so black and white are unknown")
+    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+
+
+def to_pixels(image: Image.Image, settings: Preprocessing) -> Array:
+    """A batch of one, as bytes in the model's size, colour order and layout."""
+    at, size = place(image.size, settings), (settings.width, settings.height)
+    if settings.resize == "crop":  # cut first, since a long thin picture would grow without bound
+        x1, y1, x2, y2 = at.to_source(np.array([0, 0, *size])).tolist()
+        canvas = image.resize(size, Image.Resampling.BILINEAR, (x1, y1, x2, y2))
+    else:
+        canvas = Image.new("RGB", size, (settings.pad,) * 3)
+        canvas.paste(image.resize((at.width, at.height), Image.Resampling.BILINEAR), (at.left, at.top))
+    pixels = np.atleast_3d(np.asarray(canvas.convert("L") if settings.color == "grey" else canvas))
     if settings.color == "bgr":
         pixels = pixels[..., ::-1]
-    values = (pixels * settings.scale - np.asarray(settings.mean)) / np.asarray(settings.std)
-    if settings.layout == "nchw":
-        values = values.transpose(2, 0, 1)
-    return np.ascontiguousarray(values[None], spec.dtype)
+    return np.ascontiguousarray((pixels.transpose(2, 0, 1) if settings.layout == "nchw" else pixels)[None])
+
+
+def feed(image_input: Array, settings: Preprocessing, inputs: Sequence[TensorSpec], batch: int) -> Tensors:
+    """A whole request: the picture, as often as the smallest batch needs, and a mask of ones where DETR wants one."""
+    request = {inputs[0].name: np.repeat(image_input, batch, axis=0)}
+    for mask in inputs[1:]:
+        usual = (batch, settings.height, settings.width)
+        shape = [size if size > 0 else default for size, default in zip(mask.shape or usual, usual, strict=True)]
+        request[mask.name] = np.ones(shape, mask.dtype)
+    return request

@@ -9,6 +9,9 @@ from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.names import Name, Sha256
 
 Precision = Literal["fp32", "fp16", "int8"]
+Layout = Literal["nchw", "nhwc"]
+Color = Literal["rgb", "bgr", "grey"]
+Resize = Literal["stretch", "letterbox", "letterbox-corner", "crop"]
 Shape = tuple[int, ...]
 Release = tuple[int, int]
 
@@ -56,6 +59,10 @@ class Recipe(Value):
     library_tactics: bool = False
     calibration_cache: File | None = None
 
+    def smallest_batch(self, spec: TensorSpec) -> int:
+        sizes = [profile[spec.name].min[0] for profile in self.profiles if spec.name in profile]
+        return min(sizes, default=max(1, spec.shape[0]) if spec.shape else 1)
+
 
 class Graph(Value):
     """The model as ONNX. The first file is the graph; any others hold its weights."""
@@ -65,16 +72,26 @@ class Graph(Value):
     precision: Precision = "fp32"  # what the graph itself declares
     since: Release | None = None
     before: Release | None = None
+    keep_fp32: tuple[str, ...] = ()  # tensors that would overflow FP16
 
     def is_meant_for(self, tensorrt: Release) -> bool:
         return (self.since is None or self.since <= tensorrt) and (self.before is None or tensorrt < self.before)
 
 
-class Tolerance(Value):
-    """Limits on the relative L2 error over all samples."""
+class Comparator(Value):
+    """One way of holding answers to the reference: of one output, or of what the task makes of them all."""
 
-    median: float = Field(ge=0)
-    max: float = Field(ge=0)
+    kind: str
+    output: str | None = None
+    limit: float = Field(ge=0)  # the worst sample's relative error, or the share that may be wrong
+    median: float | None = None
+    margin: float = 0  # by how much scores may differ
+    overlap: float = 0.5
+    k: int = 1
+
+    @property
+    def title(self) -> str:
+        return f"{self.output} by channel" if self.kind == "channels" else self.output or self.kind
 
 
 class Proof(Value):
@@ -83,8 +100,8 @@ class Proof(Value):
     samples: File
     expected: File
     count: int
-    real: bool  # False when the inputs are made up, which proves only that the engine runs
-    tolerance: Tolerance
+    real: bool  # False when the samples can prove only that the engine runs
+    comparators: tuple[Comparator, ...] = Field(min_length=1)
 
 
 class Preprocessing(Value):
@@ -92,11 +109,25 @@ class Preprocessing(Value):
 
     width: int = Field(gt=0)
     height: int = Field(gt=0)
-    layout: Literal["nchw", "nhwc"] = "nchw"
-    color: Literal["rgb", "bgr", "grey"] = "rgb"
+    resize: Resize = "stretch"
+    pad: int = 0
+    layout: Layout = "nchw"
+    color: Color = "rgb"
     scale: float = 1.0
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+
+
+class Decoding(Value):
+    threshold: float = 0
+    class_thresholds: dict[int, float] = Field(default_factory=dict)
+    overlap: float = 0.45  # for NMS
+    max_results: int = 5
+    max_per_class: int | None = None
+
+    @property
+    def lowest_threshold(self) -> float:
+        return min([self.threshold, *self.class_thresholds.values()])
 
 
 class Task(Value):
@@ -104,6 +135,7 @@ class Task(Value):
 
     kind: str = "raw"
     preprocessing: Preprocessing | None = None
+    decoding: Decoding = Decoding()
     labels: File | None = None
 
 
@@ -118,6 +150,7 @@ class Manifest(Value):
     recipe: Recipe
     proof: Proof
     task: Task = Task()
+    fp32_retry: bool = False  # where the recipe's precision fails, FP32 is tried
 
     @property
     def reference(self) -> str:
@@ -132,6 +165,13 @@ class Manifest(Value):
     @property
     def files(self) -> tuple[File, ...]:
         return (*(file for graph in (self.original, *self.variants) for file in graph.files), *self.companions)
+
+    def graphs_for(self, tensorrt: Release | None) -> list[Graph]:
+        """The graphs that this TensorRT could build, best first. Other backends take the original."""
+        if tensorrt is None:
+            return [self.original]
+        meant = [graph for graph in self.variants if graph.is_meant_for(tensorrt)]
+        return [*meant, self.original, *(graph for graph in self.variants if graph not in meant)]
 
 
 def format_shape(shape: Shape | None) -> str:

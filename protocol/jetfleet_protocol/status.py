@@ -2,6 +2,8 @@
 
 from datetime import datetime
 
+from pydantic import Field
+
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.manifest import Release
 
@@ -98,13 +100,15 @@ class ModelStatus(Value):
     rebuild: int = 0
     latency_ms: float | None = None
     error: float | None = None  # the largest that the check measured
+    errors: dict[str, float] = Field(default_factory=dict)  # by comparator
+    retried_in_fp32: bool = False
     notes: tuple[str, ...] = ()
     update: Update | None = None
 
     def __str__(self) -> str:
         if self.engine is None:
             return f"{self.version} {self.update or self.state}"
-        text = f"{self.version} {self.state}, {self.precision}, {self.verdict}"
+        text = f"{self.version} {self.state}, {self.precision}{' on retry' * self.retried_in_fp32}, {self.verdict}"
         if self.update is None:
             return text
         return f"{text}; {'new engine' if self.update.version == self.version else self.update.version} {self.update}"

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 from pydantic import Field, StringConstraints
 
 from jetfleet_protocol.encoding import Value
-from jetfleet_protocol.manifest import File, Manifest, Precision
+from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.names import Name
 from jetfleet_protocol.status import Failure, Finding, ModelStatus, Platform
 from jetfleet_protocol.textfiles import Settings
+from jetfleet_server.version_settings import VersionSettings
 
 MAX_FILE_BYTES = 64 << 30
 MAX_MODEL_FILES = 2000
@@ -88,22 +89,12 @@ class PlatformView(Value):
     models: list[PlatformModel]
 
 
-class VersionSettings(Settings):
-    """What an operator decides about a version, apart from its files."""
-
-    precision: Precision | None = None
-    shapes: tuple[str, ...] = Field(default=(), max_length=256)
-    dla_core: int | None = Field(default=None, ge=0, le=7)
-    library_tactics: bool = False
-    task: str = "raw"
-
-
 class PushRequest(Settings):
     name: Name
     files: tuple[File, ...] = Field(min_length=1, max_length=MAX_MODEL_FILES)
     samples: tuple[File, ...] = Field(default=(), max_length=MAX_SAMPLES)
     expected: tuple[File, ...] = Field(default=(), max_length=MAX_SAMPLES)
-    labels: tuple[str, ...] = Field(default=(), max_length=100_000)
+    labels: tuple[Annotated[str, StringConstraints(max_length=1000)], ...] = Field(default=(), max_length=100_000)
     calibration_cache: File | None = None
     settings: VersionSettings = VersionSettings()
 
@@ -124,13 +115,41 @@ class VersionView(Value):
     devices: dict[str, ModelStatus]  # those that serve it
 
 
+class Obstacle(Value):
+    operator: str
+    node: str
+    cause: str
+    remedy: str
+    certain: bool
+
+
+class Forecast(Value):
+    """Whether one platform will parse a version."""
+
+    platform: str
+    devices: list[str]
+    parses: str  # yes, maybe or no
+    graph: str  # the one that it would build
+    obstacles: list[Obstacle]
+    notes: list[str]
+
+
+class CheckView(Value):
+    model: str
+    fleet: list[Forecast]
+    jetpacks: list[Forecast]
+
+
 class PushView(VersionView):
     created: bool
+    check: CheckView
 
 
 class RolloutRequest(Settings):
     model: str
     select: tuple[str, ...] = Field(default=(), max_length=64)
+    allow_interface_change: bool = False
+    force: bool = False
 
 
 class RebuildRequest(Settings):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jetfleet_agent.rules.engines import Slot, engine_key
+from jetfleet_agent.rules.engines import Slot, routes
 from jetfleet_agent.rules.eviction import Item, evictions, protected
 from jetfleet_agent.rules.failures import Setback, failure
 from jetfleet_agent.rules.planner import plan
@@ -90,7 +90,7 @@ def test_tensorrt_11_prefers_the_fp16_graph_but_does_not_wait_for_it_with_nothin
     assert file("half") not in [step.file for step in plan(desire(model), observe())]
     assert file("m1.onnx") not in [step.file for step in plan(desire(model), observe(NEW))]
     build, download = plan(desire(model), observe(NEW, active=model))
-    assert (build.graph, download.file) == (model.original, file("half"))
+    assert (build.route.graph, download.file) == (model.original, file("half"))
 
 
 def test_a_rebuild_leaves_the_old_engine_serving_and_retimes():
@@ -134,7 +134,7 @@ def test_a_model_that_is_down_outlasts_a_shortage_and_its_failure_is_not_blamed_
 
 def test_the_key_follows_graph_recipe_and_platform_and_not_labels():
     def key(model, on=OLD):
-        return engine_key(model, model.original, on)
+        return routes(model, on)[0].key
 
     assert len({key(V1), key(V2), key(V1, NEW), key(manifest(recipe=Recipe(precision="fp16")))}) == 4
     assert key(manifest(task=Task(labels=file("labels")))) == key(V1)
@@ -176,3 +176,21 @@ def test_eviction_takes_the_least_recently_used_and_never_the_active_or_last_goo
     order = [engine(V1, OLD).build, file("m1.onnx").sha256, unused.build, engine(V2, OLD).build, stale.build]
     items = [Item(used, name, 10) for used, name in enumerate(order)]
     assert [evictions(items, kept, limit) for limit in (50, 40, 0)] == [[], [unused.build], [unused.build, stale.build]]
+
+
+@pytest.mark.parametrize(("kind", "retried"), [("check_failed", True), ("unsupported_operator", False)])
+def test_fp32_is_tried_from_the_original_graph_once_fp16_has_failed_for_good(kind, retried):
+    half = Graph(purpose="fp16", files=(file("half"),), precision="fp16", since=(11, 0))
+    model = manifest(variants=(half,), recipe=Recipe(precision="fp16"), fp32_retry=True)
+    observed = observe(NEW, files={f.sha256 for f in model.files})
+    [first] = plan(desire(model), observed)
+    observed = replace(observed, setbacks={first.work: Setback(failure(kind, "", 1), 0, lasting=True)})
+    [second] = plan(desire(model), observed)
+    assert first.route.graph == half
+    if retried:
+        assert (second.route.graph, second.route.recipe.precision) == (model.original, "fp32")
+        observed = replace(observed, engines=[engine(model, NEW, retried=True)])
+        assert outline(desire(model), observed) == [("Activate", 1)]
+        assert protected(desire(model), observed) >= {observed.engines[0].build}
+    else:
+        assert second.state == "failed"

@@ -30,7 +30,7 @@ trt = {}
 
 
 def misbehaves(how):
-    """kill, segfault, hang, noisy, unloadable or load_segfault."""
+    """kill, segfault, hang, noisy, overflow, unloadable or load_segfault."""
     try:
         with open(os.path.join(trt["root"], "misbehave")) as file:
             return file.read() == how
@@ -97,7 +97,7 @@ class IOptimizationProfile(Strict):
 class ILayer(Strict):
     """One for each of the model's outputs."""
 
-    num_outputs, precision = 1, None
+    num_outputs, precision, _pinned = 1, None, False
     name = property(lambda self: self._output.name)
 
     def __init__(self, output):
@@ -105,6 +105,9 @@ class ILayer(Strict):
 
     def get_output(self, index):
         return self._output
+
+    def set_output_type(self, index, dtype):
+        self._pinned = dtype == self.precision
 
 
 class INetworkDefinition(Strict):
@@ -238,6 +241,7 @@ class Builder(Strict):
             "dla_core": config.DLA_core,
             "calibrator": calibrator and type(calibrator).__name__,
             "batches": batches,
+            "pinned": [layer.name for layer in network._layers if layer._pinned],
             "timings": config._cache._content.decode(),
         }
         return json.dumps(header).encode() + b"\n" + network._onnx
@@ -268,7 +272,9 @@ class Runtime(Strict):
             self._logger.log(ILogger.Severity.ERROR, "The engine plan file is not compatible with this version.")
             return None
         assert header["dla_core"] == self.DLA_core
-        return ICudaEngine(header["profiles"], session(model))
+        engine = ICudaEngine(header["profiles"], session(model))
+        engine._overflows = misbehaves("overflow") and "FP16" in header["flags"]
+        return engine
 
 
 class ICudaEngine(Strict):
@@ -369,6 +375,7 @@ class IExecutionContext(Strict):
             raw = ctypes.string_at(self._addresses[tensor.name], int(np.prod(shape)) * np.dtype(tensor.numpy).itemsize)
             feed[tensor.name] = np.frombuffer(raw, tensor.numpy).reshape(shape).astype(tensor.onnx_dtype)
         for value, array in zip(self._engine._session.get_outputs(), self._engine._session.run(None, feed)):
+            array = array * np.inf if self._engine._overflows else array
             raw, allocator = (
                 array.astype(self._engine._named[value.name].numpy).tobytes(),
                 self._allocators.get(value.name),

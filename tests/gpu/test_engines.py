@@ -5,7 +5,9 @@ import pytest
 from jetfleet_agent.rules.failures import Failed
 from tests.support import models
 from tests.support.cases import CASES, check_case
+from tests.support.intake import Pushed
 from tests.support.interpreters import Commands, ranges
+from tests.support.parsers import disagreements
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -81,3 +83,20 @@ def test_a_damaged_timing_cache_is_ignored(tmp_path, tensorrt_python):
     profiles = CASES["two_profiles"].profiles
     commands.build(models.scaler(tmp_path), profiles=profiles, timing_cache=tmp_path / "timings")
     assert commands.run({"y": "float32"}, [models.X], profiles=profiles)[0]["y"].tolist() == [[2, 4, 6, 8]]
+
+
+def test_the_operator_table_is_this_parsers(tmp_path, tensorrt_python):
+    version = Commands(tmp_path, tensorrt_python).call("probe")["version"]
+    assert disagreements(tensorrt_python, tuple(map(int, version.split(".")[:2]))) == []
+
+
+def test_a_written_out_norm_is_right_in_fp16_when_kept_in_fp32(tmp_path, tensorrt_python):
+    model, request = models.written_out_norm(tmp_path), {"x": models.normal(1, 64, 16, 16)}
+    errors = {}
+    for name, tensors in (("kept", Pushed(model).manifest.original.keep_fp32), ("free", ())):
+        commands = Commands(tmp_path / name, tensorrt_python)
+        commands.build(model, precision="fp16", keep_fp32=tensors)
+        answer = commands.run({"y": "float32"}, [request])[0]["y"]
+        errors[name] = models.relative_error(answer, models.reference(model, request)["y"])
+    print("FIGURE a written-out norm in FP16:", errors)
+    assert errors["kept"] < 0.01

@@ -45,7 +45,8 @@ def test_overflow_in_fp16_is_rejected_and_the_previous_version_keeps_answering(s
     device, inputs = gpu_device(), {"x": models.normal(1, 3, 32, 32)}
     flags = ("--precision", "fp16", "--samples", models.npz(tmp_path, x=models.normal(8, 3, 32, 32)))
     site.deploy(models.convolutions(tmp_path), *flags)
-    rollout = site.assign(site.push(models.overflowing(tmp_path), *flags))
+    overflowing = models.overflowing(tmp_path)
+    rollout = site.assign(site.push(overflowing, *flags))
     answers = 0
     with Client(device.state) as client:
         while site.fleet.get(f"rollouts/{rollout}")["state"] == "running":
@@ -58,6 +59,11 @@ def test_overflow_in_fp16_is_rejected_and_the_previous_version_keeps_answering(s
     assert "NaN" in failure["cause"]
     assert after.version == 1
     assert np.isfinite(after["y"]).all()
+
+    site.deploy(overflowing, *flags, "--fp32-retry")
+    model = device.model(site.name)
+    print("FIGURE on retry", model)
+    assert (model["version"], model["precision"], model["retried_in_fp32"]) == (3, "fp32", True)
 
 
 def test_a_changed_fingerprint_rebuilds_offline_without_pycuda_or_numpy(fleet, tmp_path, tensorrt_python, bare_python):

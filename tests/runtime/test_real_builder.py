@@ -8,10 +8,13 @@ import pytest
 
 from jetfleet_agent.rules.failures import Failed
 from jetfleet_server.intake.half import to_fp16
-from tests.support import models
+from jetfleet_server.rules.parsing import forecasts_by_jetpack
+from tests.support import alterations, models
 from tests.support.cases import CASES
+from tests.support.intake import Pushed
 from tests.support.interpreters import Commands, Interpreter, ranges
 from tests.support.needs import skip_for_want_of
+from tests.support.parsers import disagreements
 
 
 @pytest.fixture(scope="module")
@@ -86,3 +89,23 @@ def test_ranges_that_the_graph_cannot_take_fail_as_shapes(commands, tmp_path):
         with pytest.raises(Failed) as caught:
             commands.build(model, profiles=profiles)
         assert caught.value.kind == "shapes", caught.value
+
+
+def test_the_operator_table_is_the_real_parsers(rtx_python):
+    assert disagreements(rtx_python, (11, 4)) == []
+
+
+@pytest.mark.parametrize("purpose", ["original", "rewritten", "fp16"])
+def test_every_graph_of_a_vit_builds(purpose, commands, tmp_path):
+    graph, path = Pushed(models.vision_transformer(tmp_path), precision="fp16").graph(purpose)
+    profiles = [ranges("pixels", *[(batch, 3, 32, 32) for batch in (1, 1, 4)])]
+    assert commands.build(path, profiles=profiles, graph_precision=graph.precision)["precision"] == graph.precision
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_forecast_for_asymmetric_quantisation_comes_true(commands, tmp_path):
+    model = alterations.quantised(models.convolutions(tmp_path), [{"x": models.normal(1, 3, 32, 32) + 1}], False)
+    pushed = Pushed(model)
+    assert forecasts_by_jetpack(pushed.manifest, pushed.survey)[-1].parses == "no"
+    with pytest.raises(Failed, match="zero point"):
+        commands.build(model, precision="int8", graph_precision="int8")

@@ -121,3 +121,11 @@ def test_only_listed_plugin_libraries_load_and_they_change_the_fingerprint(tmp_p
     assert listed["plugins"][0].startswith("libcuda.so.1@")
     assert listed["fingerprint"] != plain["fingerprint"]
     assert "libgone.so" in broken["problems"]["plugin_failed"]
+
+
+@pytest.mark.parametrize("release", ["8.2.1", "10.3.0", "11.4.0.106"])
+def test_overflow_prone_layers_are_kept_in_fp32_where_a_flag_decides_precision(release, tmp_path):
+    commands, weakly_typed = commands_for(release, tmp_path), not release.startswith("11")
+    commands.build(models.convolutions(tmp_path), precision="fp16", keep_fp32=["y", "elsewhere"])
+    assert header(commands)["pinned"] == ["y"] * weakly_typed
+    assert ("OBEY_PRECISION_CONSTRAINTS" in header(commands)["flags"]) == weakly_typed

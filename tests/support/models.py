@@ -25,7 +25,7 @@ def save(folder, nodes, inputs, outputs, weights=None, opset=13, domains=(), **o
     graph = helper.make_graph(nodes, "test", values(inputs), values(outputs), initializers)
     opsets = [helper.make_opsetid("", opset), *(helper.make_opsetid(domain, 1) for domain in domains)]
     path = folder / f"model-{next(_numbers)}.onnx"
-    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path, **options)
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8 if opset < 19 else 10), path, **options)
     return path
 
 
@@ -171,3 +171,83 @@ def conv_lstm(folder, steps=3):
 def invented_operator(folder):
     nodes = [node("Relu", ["x"], ["r"]), node("Frobnicate", ["r"], ["y"], name="odd_one", domain="example")]
     return save(folder, nodes, {"x": [1, 4]}, {"y": [1, 4]}, domains=["example"])
+
+
+def written_out_norm(folder):
+    """Square, mean, root and divide, as exporters write a normalisation before opset 17."""
+    nodes = [
+        node("Conv", ["x", "w"], ["c"]),
+        node("Pow", ["c", "two"], ["squares"]),
+        node("ReduceMean", ["squares"], ["power"], axes=[1]),
+        node("Add", ["power", "tiny"], ["padded"]),
+        node("Sqrt", ["padded"], ["root"]),
+        node("Div", ["c", "root"], ["y"]),
+    ]
+    weights = {"w": normal(64, 64, 1, 1, scale=40), "two": np.float32(2), "tiny": np.float32(1e-5)}
+    return save(folder, nodes, {"x": [1, 64, 16, 16]}, {"y": [1, 64, 16, 16]}, weights)
+
+
+def vision_transformer(folder, external=True):
+    """Two blocks in the forms of PyTorch's default export. As in trained ones, one activation is in the hundreds."""
+    width, tokens = 64, 17
+    weights = {
+        "patches": normal(width, 3, 8, 8, scale=0.1),
+        "token": normal(1, 1, width),
+        "places": normal(1, tokens, width) + 900 * np.float32(np.arange(width) == 5),
+        "head": normal(10, width) * np.float32(np.arange(width) != 5),
+        "gain": np.where(np.arange(width) == 5, 0.01, 30).astype(np.float32),
+        "shift": normal(width, scale=0.1),
+        "flat": np.int64([width, tokens - 1]),
+        "one_token": np.int64([1, width]),
+        "heads": np.int64([tokens, 2, width // 2]),
+        "joined": np.int64([tokens, width]),
+        "first": np.int64(0),
+        "nothing": np.float32(0),
+    }
+    nodes = [
+        node("Shape", ["pixels"], ["batch"], start=0, end=1),
+        *(node("Concat", ["batch", n], [f"{n}_shape"], axis=0) for n in ("flat", "one_token", "heads", "joined")),
+        node("Conv", ["pixels", "patches"], ["grid"], strides=[8, 8]),
+        node("Reshape", ["grid", "flat_shape"], ["columns"], allowzero=1),
+        node("Transpose", ["columns"], ["rows"], perm=[0, 2, 1]),
+        node("Expand", ["token", "one_token_shape"], ["tokens"]),
+        node("Concat", ["tokens", "rows"], ["sequence"], axis=1),
+        node("Add", ["sequence", "places"], ["x0"]),
+    ]
+    for i in range(2):
+        weights |= {f"{part}_w{i}": normal(width, width, scale=0.2, seed=9 * i + n) for n, part in enumerate("qkvud")}
+        nodes.append(node("LayerNormalization", [f"x{i}", "gain", "shift"], [f"n{i}"], f"norm_{i}", epsilon=1e-12))
+        for part, order in (("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3])):
+            nodes += [
+                node("MatMul", [f"n{i}", f"{part}_w{i}"], [f"{part}_flat{i}"]),
+                node("Reshape", [f"{part}_flat{i}", "heads_shape"], [f"{part}_split{i}"], allowzero=1),
+                node("Transpose", [f"{part}_split{i}"], [f"{part}{i}"], perm=order),
+            ]
+        nodes += [
+            node("MatMul", [f"q{i}", f"k{i}"], [f"scores{i}"]),
+            node("Softmax", [f"scores{i}"], [f"shares{i}"], axis=-1),
+            node("IsNaN", [f"shares{i}"], [f"void{i}"]),
+            node("Where", [f"void{i}", "nothing", f"shares{i}"], [f"safe{i}"]),
+            node("MatMul", [f"safe{i}", f"v{i}"], [f"mixed{i}"]),
+            node("Transpose", [f"mixed{i}"], [f"back{i}"], perm=[0, 2, 1, 3]),
+            node("Reshape", [f"back{i}", "joined_shape"], [f"attended{i}"], allowzero=1),
+            node("MatMul", [f"attended{i}", f"u_w{i}"], [f"up{i}"]),
+            node("Gelu", [f"up{i}"], [f"bent{i}"], f"gelu_{i}"),
+            node("MatMul", [f"bent{i}", f"d_w{i}"], [f"down{i}"]),
+            node("Add", [f"x{i}", f"down{i}"], [f"x{i + 1}"]),
+        ]
+    nodes += [
+        node("LayerNormalization", ["x2", "gain", "shift"], ["last"], "norm_last", epsilon=1e-12),
+        node("Gather", ["last", "first"], ["summary"], axis=1),
+        node("Gemm", ["summary", "head"], ["logits"], transB=1),
+    ]
+    files = {"save_as_external_data": external, "location": f"vit-{next(_numbers)}.onnx.data"}
+    return save(folder, nodes, {"pixels": ["s77", 3, 32, 32]}, {"logits": ["s77", 10]}, weights, 20, **files)
+
+
+def answering(folder, outputs, shape=(1, 3, 64, 64), dtype="float32"):
+    """Gives these outputs whatever it is shown."""
+    nodes = [node("Identity", [f"{name}.value"], [name]) for name in outputs]
+    declared = {name: (array.dtype.name, list(array.shape)) for name, array in outputs.items()}
+    weights = {f"{name}.value": array for name, array in outputs.items()}
+    return save(folder, nodes, {"images": (dtype, list(shape))}, declared, weights)

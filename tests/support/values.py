@@ -3,8 +3,8 @@
 import hashlib
 from datetime import datetime, timezone
 
-from jetfleet_agent.rules.engines import Engine, PassedCheck, engine_key, proof_key
-from jetfleet_protocol.manifest import File, Graph, Manifest, Proof, Recipe, Tolerance
+from jetfleet_agent.rules.engines import Engine, PassedCheck, proof_key, retry_routes, routes
+from jetfleet_protocol.manifest import Comparator, File, Graph, Manifest, Proof, Recipe
 from jetfleet_protocol.status import Platform
 
 
@@ -17,9 +17,9 @@ def file(name):
 
 
 def manifest(version=1, name="m", **changes):
-    tolerance = Tolerance(median=0.02, max=0.1)
+    comparators = (Comparator(kind="relative", output="y", limit=0.1),)
     proof = Proof(
-        samples=file("samples"), expected=file(f"{name}{version}.out"), count=1, real=True, tolerance=tolerance
+        samples=file("samples"), expected=file(f"{name}{version}.out"), count=1, real=True, comparators=comparators
     )
     original = Graph(files=(file(f"{name}{version}.onnx"),))
     values = {"original": original, "proof": proof, "recipe": Recipe(), "inputs": (), "outputs": ()} | changes
@@ -30,8 +30,8 @@ def platform(version="8.5.2.2", **changes):
     return Platform(**{"fingerprint": version, "usable": True, "backend": "tensorrt", "version": version} | changes)
 
 
-def engine(of, on, rebuild=0, checked=True, graph=None):
-    key = engine_key(of, graph or of.original, on)
+def engine(of, on, rebuild=0, checked=True, graph=None, retried=False):
+    key = next(r.key for r in (retry_routes if retried else routes)(of, on) if r.graph == (graph or of.original))
     return Engine(
         build=f"{key}-{rebuild}",
         key=key,
@@ -41,5 +41,5 @@ def engine(of, on, rebuild=0, checked=True, graph=None):
         size=10,
         precision="fp32",
         built_at=datetime(2026, 1, 1, tzinfo=timezone.utc),
-        passed={proof_key(of): PassedCheck(verdict="verified", error=0, latency_ms=1)} if checked else {},
+        passed={proof_key(of): PassedCheck(verdict="verified", errors={"y": 0}, latency_ms=1)} if checked else {},
     )

@@ -1,6 +1,5 @@
 """The server's questions: run this input, and show your logs."""
 
-import io
 import logging
 import queue
 import threading
@@ -10,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from jetfleet_agent.remote.inputs import prepare
 from jetfleet_agent.remote.uplink import Uplink
 from jetfleet_agent.state.cache import Cache
 from jetfleet_agent.state.layout import Layout
@@ -19,8 +19,8 @@ from jetfleet_client import Client, InferenceError
 from jetfleet_protocol import tensors
 from jetfleet_protocol.enrolment import Identity
 from jetfleet_protocol.errors import BadMessage, JetfleetError
-from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import Reply, Request
+from jetfleet_protocol.preprocessing import input_size
 from jetfleet_protocol.signing import verify
 from jetfleet_protocol.tasks import predictions
 
@@ -94,18 +94,23 @@ class Requests:
                     f"{request.model} is not active on {request.device}.", "Roll it out with `jetfleet rollout start`."
                 )
             manifest = slot.manifest
-            result = self._client.infer(manifest.name, _inputs(manifest, content))
+            inputs, placement = prepare(manifest, content)
+            result = self._client.infer(manifest.name, inputs)
             if self._slots.current.get(manifest.name) is slot:  # or another version's preprocessing was used
                 break
-        labels = self._cache.path(manifest.task.labels).read_text().splitlines() if manifest.task.labels else []
-        found = predictions(manifest.task, result.outputs, labels)
+        task = manifest.task
+        labels = self._cache.path(task.labels).read_text(encoding="utf-8").splitlines() if task.labels else []
+        size = input_size(inputs[manifest.inputs[0].name], task.preprocessing) if task.preprocessing else None
+        found = predictions(task, result.outputs, labels, placement, size)
         body = {
             "type": "inference",
             "model": result.model,
             "version": result.version,
             "engine": result.engine,
             "latency_ms": round(result.latency_ms, 3),
-            "predictions": None if found is None else [prediction.model_dump() for prediction in found],
+            "predictions": None
+            if found is None
+            else [prediction.model_dump(exclude_none=True) for prediction in found],
             "outputs": {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in result.items()},
         }
         self._outbox.append("result", body)
@@ -122,19 +127,3 @@ class Requests:
             with suppress(FileNotFoundError):
                 logs[title] = path.read_text(errors="replace")[-LOG_TAIL_CHARS:]
         return {title: text for title, text in logs.items() if text}, b""
-
-
-def _inputs(manifest: Manifest, content: bytes) -> tensors.Tensors:
-    if tensors.is_numpy(content):
-        arrays = tensors.bind(tensors.unpack(io.BytesIO(content), "The input"), manifest.inputs, "the input")
-        unbatched = {spec.name for spec in manifest.inputs if arrays[spec.name].ndim + 1 == len(spec.shape or ())}
-        return {name: array[None] if name in unbatched else array for name, array in arrays.items()}
-    from jetfleet_protocol.images import open_image, preprocess  # Pillow stays unloaded on devices that never need it
-
-    image = open_image(io.BytesIO(content), "The input")
-    if manifest.task.preprocessing is None:
-        raise JetfleetError(
-            f"{manifest.reference} does not say how to prepare an image.",
-            "Send an .npy or .npz, or push a version with --task.",
-        )
-    return {manifest.inputs[0].name: preprocess(image, manifest.task.preprocessing, manifest.inputs[0])}

@@ -1,15 +1,16 @@
 """Engines, the key that they are filed under, and the slots that name the active ones."""
 
 from datetime import datetime
+from typing import NamedTuple
 
 from jetfleet_protocol.encoding import Value, digest_of
-from jetfleet_protocol.manifest import Graph, Manifest
+from jetfleet_protocol.manifest import Graph, Manifest, Recipe
 from jetfleet_protocol.status import Platform
 
 
 class PassedCheck(Value):
     verdict: str
-    error: float
+    errors: dict[str, float]
     latency_ms: float
 
 
@@ -37,20 +38,38 @@ class Slot(Value):
     last_good: Manifest | None = None
 
 
-def engine_key(manifest: Manifest, graph: Graph, platform: Platform) -> str:
-    """Labels and samples are left out, so a version that changes only those reuses the engine."""
-    calibration = manifest.proof.samples.sha256 if manifest.recipe.precision == "int8" else None
-    return digest_of([file.sha256 for file in graph.files], manifest.recipe, calibration, platform.fingerprint)[:32]
+class Route(NamedTuple):
+    """One way to an engine for a version."""
+
+    graph: Graph
+    recipe: Recipe
+    key: str
+
+
+def routes(manifest: Manifest, platform: Platform) -> list[Route]:
+    """By the version's own recipe, best first."""
+    return _routes(manifest, manifest.recipe, manifest.graphs_for(platform.tensorrt), platform)
+
+
+def retry_routes(manifest: Manifest, platform: Platform) -> list[Route]:
+    """In FP32, for a version that allows it once its own precision has failed."""
+    if not manifest.fp32_retry:
+        return []
+    recipe = manifest.recipe.model_copy(update={"precision": "fp32", "dla_core": None, "calibration_cache": None})
+    graphs = [graph for graph in manifest.graphs_for(platform.tensorrt) if graph.precision == "fp32"]
+    return _routes(manifest, recipe, graphs, platform)
 
 
 def proof_key(manifest: Manifest) -> str:
-    return digest_of(manifest.proof, manifest.task.kind)[:16]
+    return digest_of(manifest.proof, manifest.task.model_copy(update={"labels": None}))[:16]
 
 
-def graphs_for(manifest: Manifest, platform: Platform) -> list[Graph]:
-    """The graphs that this platform could build, best first."""
-    release = platform.tensorrt
-    if release is None:
-        return [manifest.original]
-    meant = [graph for graph in manifest.variants if graph.is_meant_for(release)]
-    return [*meant, manifest.original, *(graph for graph in manifest.variants if graph not in meant)]
+def _routes(manifest: Manifest, recipe: Recipe, graphs: list[Graph], platform: Platform) -> list[Route]:
+    """The key leaves labels and samples out, so a version that changes only those reuses the engine."""
+    calibration = (manifest.proof.samples.sha256, manifest.task.preprocessing) if recipe.precision == "int8" else None
+
+    def key(graph: Graph) -> str:
+        files = [file.sha256 for file in graph.files]
+        return digest_of(files, graph.keep_fp32, recipe, calibration, platform.fingerprint)[:32]
+
+    return [Route(graph, recipe, key(graph)) for graph in graphs]

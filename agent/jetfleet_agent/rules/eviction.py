@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Set
 from typing import NamedTuple
 
-from jetfleet_agent.rules.engines import engine_key, graphs_for
+from jetfleet_agent.rules.engines import retry_routes, routes
 from jetfleet_agent.rules.planner import assignments
 from jetfleet_agent.rules.steps import Observed
 from jetfleet_protocol.messages import Desired
@@ -24,9 +24,8 @@ def protected(desired: Desired | None, observed: Observed) -> set[str]:
     kept = {slot.engine.build for slot in observed.slots.values()}
     for manifest in manifests:
         kept.update(file.sha256 for file in manifest.files)
-        for graph in graphs_for(manifest, observed.platform):
-            key = engine_key(manifest, graph, observed.platform)
-            engines = [engine for engine in observed.engines if engine.key == key]
+        for route in (*routes(manifest, observed.platform), *retry_routes(manifest, observed.platform)):
+            engines = [engine for engine in observed.engines if engine.key == route.key]
             newest_passed = max((engine.rebuild for engine in engines if engine.check_for(manifest)), default=0)
             kept.update(engine.build for engine in engines if engine.rebuild >= newest_passed)
     return kept

@@ -24,7 +24,9 @@ KINDS = {
     "shapes": Kind(1, "Push it with --shape ranges that the whole model accepts, or export it with fixed shapes."),
     "no_dla": Kind(1, "Roll out a version without --dla-core to these devices."),
     "build_failed": Kind(1, f"If no kernel fits, raise workspace_mb or push with --library-tactics. {_SEE_LOG}"),
-    "check_failed": Kind(1, "Push it with a higher --precision, or correct the expected outputs."),
+    "check_failed": Kind(
+        1, "Push it with a higher --precision or --fp32-retry; or with --tolerance, if that error is acceptable."
+    ),
     "run_failed": Kind(1, f"Check that the samples suit the model. {_SEE_LOG}"),
     "bad_input": Kind(1, "Push samples that this device's TensorRT can take."),
     "out_of_memory": Kind(
@@ -44,6 +46,7 @@ KINDS = {
     "download": Kind(None, "Check the server's log and its copy of the file."),
 }
 BAD_PLAN = ("damaged", "unloadable")
+MENDED_BY_FP32 = ("check_failed", "build_failed")
 GONE_AFTER_REBOOT = ("out_of_memory", "gpu_fault")
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from jetfleet_agent.rules.engines import Engine, engine_key, graphs_for, proof_key
-from jetfleet_agent.rules.failures import GONE_AFTER_REBOOT
+from jetfleet_agent.rules.engines import Engine, Route, proof_key, retry_routes, routes
+from jetfleet_agent.rules.failures import GONE_AFTER_REBOOT, MENDED_BY_FP32
 from jetfleet_agent.rules.steps import (
     Activate,
     Build,
@@ -57,12 +57,9 @@ def assignments(desired: Desired | None, observed: Observed) -> dict[str, Assign
 
 def ready_engine(manifest: Manifest, observed: Observed) -> Engine | None:
     """The best engine that has passed this version's check on this platform."""
-    for graph in graphs_for(manifest, observed.platform):
-        key = engine_key(manifest, graph, observed.platform)
-        passed = [engine for engine in observed.engines if engine.key == key and engine.check_for(manifest)]
-        if passed:
-            return max(passed, key=lambda engine: engine.rebuild)
-    return None
+    ways = (*routes(manifest, observed.platform), *retry_routes(manifest, observed.platform))
+    passed = [e for route in ways for e in observed.engines if e.key == route.key and e.check_for(manifest)]
+    return max(passed, key=lambda engine: engine.rebuild, default=None)
 
 
 def _towards_serving(assignment: Assignment, need: Need, observed: Observed) -> list[Step]:
@@ -83,18 +80,26 @@ def _towards_serving(assignment: Assignment, need: Need, observed: Observed) -> 
 
 
 def _towards_engine(assignment: Assignment, need: Need, observed: Observed) -> list[Step]:
+    steps = _along(routes(assignment.manifest, observed.platform), assignment, need, observed)
+    failed = any(
+        isinstance(s, Wait) and s.state == FAILED and s.failure and s.failure.kind in MENDED_BY_FP32 for s in steps
+    )
+    retries = retry_routes(assignment.manifest, observed.platform)
+    return _along(retries, assignment, need, observed) if failed and retries else steps
+
+
+def _along(ways: list[Route], assignment: Assignment, need: Need, observed: Observed) -> list[Step]:
     manifest = assignment.manifest
-    graphs = graphs_for(manifest, observed.platform)
     ready = ready_engine(manifest, observed)
     steps = [
         _unless_set_back(Download(manifest, file.sha256, file, need=need), observed)
-        for file in _missing([*graphs[0].files, *manifest.companions], observed)
+        for file in _missing([*ways[0].graph.files, *manifest.companions], observed)
     ]
     # With nothing to serve, any graph at hand beats waiting for a network that may not come.
-    held = [graph for graph in (graphs[:1] if ready else graphs) if not _missing(graph.files, observed)]
+    held = [route for route in (ways[:1] if ready else ways) if not _missing(route.graph.files, observed)]
     if not held or _missing(manifest.companions, observed):
         return steps
-    key = engine_key(manifest, held[0], observed.platform)
+    key = held[0].key
     current = [engine for engine in observed.engines if engine.key == key and engine.rebuild >= assignment.rebuild]
     if any(engine.check_for(manifest) for engine in current):
         return steps
@@ -103,7 +108,7 @@ def _towards_engine(assignment: Assignment, need: Need, observed: Observed) -> l
         Check(manifest, work, current[0], need=need)
         if current
         else Build(
-            manifest, work, held[0], key, assignment.rebuild, fresh_timings=bool(ready and ready.key == key), need=need
+            manifest, work, held[0], assignment.rebuild, fresh_timings=bool(ready and ready.key == key), need=need
         ),
         observed,
     )

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from enum import Enum
 
-from jetfleet_agent.rules.engines import Engine, Slot
+from jetfleet_agent.rules.engines import Engine, Route, Slot
 from jetfleet_agent.rules.failures import Setback
 from jetfleet_protocol.encoding import Value
-from jetfleet_protocol.manifest import File, Graph, Manifest
+from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.status import Failure, Platform
 
 
@@ -69,8 +69,7 @@ class Download(Work):
 
 @dataclass(frozen=True)
 class Build(Work):
-    graph: Graph
-    key: str
+    route: Route
     rebuild: int
     fresh_timings: bool
 

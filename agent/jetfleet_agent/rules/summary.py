@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from jetfleet_agent.rules.engines import retry_routes
 from jetfleet_agent.rules.planner import assignments
 from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Observed, Step, Wait, Work
 from jetfleet_protocol.manifest import Manifest
@@ -40,6 +41,8 @@ def summarise(
         else:
             state = "rebuilding"
         check = slot.engine.check_for(slot.manifest)
+        retried = any(route.key == slot.engine.key for route in retry_routes(slot.manifest, observed.platform))
+        retry_note = f"Built in fp32, because {slot.manifest.recipe.precision} failed on this device."
         models[name] = ModelStatus(
             version=slot.manifest.version,
             digest=slot.manifest.digest,
@@ -51,8 +54,10 @@ def summarise(
             fingerprint=slot.engine.fingerprint,
             rebuild=slot.engine.rebuild,
             latency_ms=check.latency_ms if check else None,
-            error=check.error if check else None,
-            notes=slot.engine.notes,
+            error=max(check.errors.values()) if check else None,
+            errors=check.errors if check else {},
+            retried_in_fp32=retried,
+            notes=slot.engine.notes + (retry_note,) * retried,
             update=restore
             if restore and restore.state in STATES.values() and update and update.state == "queued"
             else update,

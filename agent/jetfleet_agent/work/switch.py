@@ -11,7 +11,7 @@ from jetfleet_agent.state.cache import Cache
 from jetfleet_agent.state.slots import Slots
 from jetfleet_client import wire
 from jetfleet_client.errors import InferenceError, Unavailable
-from jetfleet_protocol.tensors import read_series
+from jetfleet_protocol.preprocessing import read_samples
 
 
 class Switch:
@@ -53,7 +53,8 @@ class Switch:
     def _warm_up(self, step: Activate) -> dict[str, wire.Tensor]:
         """The first sample. Without it the first request is slower, which must not stop a rollback."""
         try:
-            with closing(read_series(self._cache.verified_path(step.manifest.proof.samples))) as samples:
+            path = self._cache.verified_path(step.manifest.proof.samples)
+            with closing(read_samples(path, step.manifest)) as samples:
                 return {name: wire.from_array(array) for name, array in next(samples).items()}
         except Failed:
             return {}

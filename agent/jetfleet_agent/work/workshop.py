@@ -28,6 +28,7 @@ from jetfleet_agent.work.lane import Job
 from jetfleet_client import wire
 from jetfleet_protocol.compare import WrongOutput, compare
 from jetfleet_protocol.manifest import Manifest
+from jetfleet_protocol.preprocessing import read_samples
 from jetfleet_protocol.status import SMOKE_ONLY, VERIFIED
 from jetfleet_protocol.storage import link_or_copy, move_durably
 from jetfleet_protocol.tensors import read_series
@@ -43,21 +44,22 @@ class Workshop:
         self._layout, self._config, self._launcher, self._cache = layout, config, launcher, cache
 
     def build(self, step: Build, job: Job, found: Discovery, retrying: bool) -> Engine:
-        manifest, recipe = step.manifest, step.manifest.recipe
-        self._cache.require_space(2 * sum(file.size for file in step.graph.files) + manifest.proof.samples.size)
+        manifest, (graph, recipe, key) = step.manifest, step.route
+        self._cache.require_space(2 * sum(file.size for file in graph.files) + manifest.proof.samples.size)
         timings = self._layout.timings / found.platform.fingerprint
         # A damaged timing cache could be what broke the last attempt.
         reuse_timings = timings.exists() and not (step.fresh_timings or retrying)
         with self._scratch() as scratch:
-            for file in step.graph.files:
+            for file in graph.files:
                 link_or_copy(self._cache.verified_path(file), scratch / "onnx" / file.name)
             (scratch / "plan").mkdir()
             request = recipe.model_dump(mode="json", include={"precision", "profiles", "dla_core", "library_tactics"})
             request |= {
-                "onnx": scratch / "onnx" / step.graph.files[0].name,
+                "onnx": scratch / "onnx" / graph.files[0].name,
                 "folder": scratch / "plan",
-                "graph_precision": step.graph.precision,
-                "has_external_weights": len(step.graph.files) > 1,
+                "graph_precision": graph.precision,
+                "keep_fp32": graph.keep_fp32,
+                "has_external_weights": len(graph.files) > 1,
                 "workspace_bytes": self._workspace_bytes(),
                 "timing_cache": timings if reuse_timings else None,
                 "new_timing_cache": scratch / "timings",
@@ -68,7 +70,7 @@ class Workshop:
             plan, size = plan_digest(scratch / "plan")
             engine = Engine(
                 build=secrets.token_hex(8),
-                key=step.key,
+                key=key,
                 rebuild=step.rebuild,
                 fingerprint=found.platform.fingerprint,
                 plan=plan,
@@ -98,12 +100,15 @@ class Workshop:
                 {name: wire.to_array(tensor) for name, tensor in tensors.items()}
                 for _, tensors in wire.read_frames(str(scratch / "answers"))
             )
+            expected = read_series(self._cache.verified_path(proof.expected))
             try:
-                measured = compare(proof, read_series(self._cache.verified_path(proof.expected)), answers)
+                errors = compare(proof.comparators, manifest.task, expected, answers)
             except WrongOutput as wrong:
                 raise Failed("check_failed", f"The {engine.precision} engine answers wrongly. {wrong}") from None
         passed = PassedCheck(
-            verdict=VERIFIED if proof.real else SMOKE_ONLY, error=measured.max, latency_ms=round(latency_ms, 3)
+            verdict=VERIFIED if proof.real else SMOKE_ONLY,
+            errors={title: float(f"{error:.3g}") for title, error in errors.items()},
+            latency_ms=round(latency_ms, 3),
         )
         self._cache.save_engine(engine.model_copy(update={"passed": engine.passed | {proof_key(manifest): passed}}))
 
@@ -153,7 +158,7 @@ class Workshop:
     def _sample_frames(self, manifest: Manifest, scratch: Path) -> Path:
         path = scratch / "samples"
         with path.open("wb") as frames:
-            for sample in read_series(self._cache.verified_path(manifest.proof.samples)):
+            for sample in read_samples(self._cache.verified_path(manifest.proof.samples), manifest):
                 wire.write_frame(frames, {}, {name: wire.from_array(array) for name, array in sample.items()})
         return path
 

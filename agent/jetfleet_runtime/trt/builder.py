@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from typing import Any, Callable, Iterator, List
+from typing import Any, Callable, Iterator, List, Set
 
 from jetfleet_runtime import faults
 from jetfleet_runtime.backend import PLAN_FILE, BuildJob, Built, Progress
@@ -42,6 +42,8 @@ def build(release: Release, job: BuildJob, cuda: Callable[[], Cuda], progress: P
     )
     for flag in choice.flags:
         config.set_flag(getattr(trt.BuilderFlag, flag))
+    if choice.flags:
+        _keep_fp32(release, network, config, set(job.keep_fp32))
     if job.dla_core is not None:
         _use_dla(trt, builder, config, job.dla_core)
     keep_alive: List[Any] = [_use_timing_cache(config, job), release.watch_progress(config, progress)]
@@ -70,6 +72,16 @@ def _layers(network: Any) -> Iterator[Any]:
 def _tensors(network: Any) -> Iterator[Any]:
     yield from (network.get_input(index) for index in range(network.num_inputs))
     yield from (layer.get_output(index) for layer in _layers(network) for index in range(layer.num_outputs))
+
+
+def _keep_fp32(release: Release, network: Any, config: Any, tensors: Set[str]) -> None:
+    """Layers are found by what they write: an ONNX node need not have a name."""
+    fp32 = release.trt.DataType.FLOAT
+    for layer in _layers(network):
+        if layer.num_outputs == 1 and layer.get_output(0).name in tensors and layer.get_output(0).dtype == fp32:
+            layer.precision = fp32
+            layer.set_output_type(0, fp32)
+            release.obey_precisions(config)
 
 
 def _parse_fault(release: Release, parser: Any) -> Fault:

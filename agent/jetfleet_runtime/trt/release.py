@@ -67,6 +67,11 @@ class Release:
             return
         config.set_memory_pool_limit(self.trt.MemoryPoolType.WORKSPACE, workspace_bytes)
 
+    def obey_precisions(self, config: Any) -> None:
+        flags = self.trt.BuilderFlag
+        obey = getattr(flags, "OBEY_PRECISION_CONSTRAINTS", None)  # from 8.2
+        config.set_flag(flags.STRICT_TYPES if obey is None else obey)
+
     def use_library_tactics(self, config: Any, wanted: bool) -> None:
         """cuBLAS and cuDNN cost each process hundreds of MB. They are on by default up to 8.6, and gone in 11."""
         sources = self.trt.TacticSource

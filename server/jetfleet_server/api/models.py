@@ -8,7 +8,7 @@ from jetfleet_protocol.names import Sha256
 from jetfleet_server.api.context import Server
 from jetfleet_server.fleet import registry
 from jetfleet_server.fleet.devices import all_reports
-from jetfleet_server.schemas import PushRequest, PushView, VersionView
+from jetfleet_server.schemas import CheckView, PushRequest, PushView, VersionView
 
 router = APIRouter()
 
@@ -29,7 +29,9 @@ async def upload_file(
 def push_model(request: PushRequest, server: Server) -> PushView:
     version, created = server.pushes.accept(request)
     with server.database.read() as session:
-        return PushView(**dict(registry.version_view(version, all_reports(session))), created=created)
+        reports = all_reports(session)
+    view = registry.version_view(version, reports)
+    return PushView(**dict(view), created=created, check=registry.check_view(version, reports))
 
 
 @router.get("/models")
@@ -44,3 +46,9 @@ def list_models(server: Server, name: str | None = None) -> list[VersionView]:
 def show_model(reference: str, server: Server) -> VersionView:
     with server.database.read() as session:
         return registry.version_view(registry.find_version(session, reference), all_reports(session))
+
+
+@router.get("/models/{reference}/check")
+def check_model(reference: str, server: Server) -> CheckView:
+    with server.database.read() as session:
+        return registry.check_view(registry.find_version(session, reference), all_reports(session))

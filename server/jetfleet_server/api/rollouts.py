@@ -14,7 +14,7 @@ router = APIRouter()
 @router.post("/rollouts")
 def start_rollout(request: RolloutRequest, server: Server) -> RolloutView:
     with server.database.write() as session:
-        view = rollouts.rollout_view(session, rollouts.start_rollout(session, request))
+        view = rollouts.rollout_view(session, rollouts.start_rollout(session, server.files, request))
     server.controller.wake()
     return view
 

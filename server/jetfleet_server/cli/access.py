@@ -13,9 +13,10 @@ from jetfleet_protocol.storage import write_atomically
 from jetfleet_protocol.textfiles import read_text, validated
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, duration, group
-from jetfleet_server.cli.output import clock, counted, note, print_json, say
+from jetfleet_server.cli.output import clock, note, print_json, say
 from jetfleet_server.operator_config import OperatorConfig, login_path
 from jetfleet_server.rules.selection import parse_pair
+from jetfleet_server.rules.wording import counted
 from jetfleet_server.schemas import TokenRequest, TokenView
 
 tokens = group("Let devices join the fleet.")

@@ -9,7 +9,8 @@ from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.access import parse_labels
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AnswerLimit, AsJson, Device, Select, group
-from jetfleet_server.cli.output import ago, clock, counted, pairs, print_fields, print_json, print_table, say, some
+from jetfleet_server.cli.output import ago, clock, pairs, print_fields, print_json, print_table, say
+from jetfleet_server.rules.wording import counted, some
 from jetfleet_server.schemas import DeviceDetail, DeviceView, LabelChange, PlatformView
 
 app = group("Look at and label devices.")

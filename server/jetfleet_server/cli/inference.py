@@ -12,6 +12,7 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import format_shape
 from jetfleet_protocol.names import checked_name
 from jetfleet_server.cli.client import Api
+from jetfleet_server.cli.drawing import Drawing
 from jetfleet_server.cli.options import AnswerLimit, AsJson, Device
 from jetfleet_server.cli.output import clock, print_json, print_table, say
 from jetfleet_server.schemas import RecordView
@@ -24,10 +25,12 @@ def infer(
     name: Annotated[str, typer.Argument(help="The model. Its active version answers.")],
     source: Annotated[Path, typer.Argument(metavar="INPUT", help="An image, .npy or .npz.")],
     output: Annotated[Path | None, typer.Option(metavar="OUT.npz", help="Save the output tensors.")] = None,
+    draw: Annotated[Path | None, typer.Option(metavar="OUT.png", help="Save the image with the answer on it.")] = None,
     timeout: AnswerLimit = 60,
     as_json: AsJson = False,
 ) -> None:
     """Run one input through a model on a device."""
+    drawing = Drawing(source, draw) if draw else None
     with Api() as api:
         answer = ask(api, device_id, name, source, timeout, with_tensors=output is not None)
     if output:
@@ -36,6 +39,8 @@ def infer(
         print_json(answer)
     else:
         print_answer(answer)
+    if drawing:
+        drawing.save(answer)
 
 
 def ask(
@@ -56,8 +61,9 @@ def print_answer(answer: dict[str, Any]) -> None:
         rows = [(name, tensor["dtype"], format_shape(tensor["shape"])) for name, tensor in answer["outputs"].items()]
         print_table(["output", "type", "shape"], rows)
     else:
+        found = [(f"{p['score']:.3f}", p["label"], *map(round, p.get("box", ()))) for p in answer["predictions"]]
         print_table(
-            ["score", "label"], [(f"{p['score']:.3f}", p["label"]) for p in answer["predictions"]], "It found nothing."
+            ["score", "label", "x1", "y1", "x2", "y2"][: len(found[0]) if found else 0], found, "It found nothing."
         )
 
 

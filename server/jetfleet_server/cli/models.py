@@ -1,69 +1,25 @@
 """`jetfleet model`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.filesize import decimal
 
-from jetfleet_protocol.manifest import Precision, TensorSpec, format_shape
-from jetfleet_protocol.names import checked_name
-from jetfleet_protocol.textfiles import read_text, validated
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.manifest import TensorSpec, format_shape
+from jetfleet_server.cli import versions
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, group
-from jetfleet_server.cli.output import ago, clock, counted, note, print_fields, print_json, print_table, say
-from jetfleet_server.cli.uploads import Uploads
-from jetfleet_server.schemas import PushRequest, VersionView
+from jetfleet_server.cli.output import ago, clock, note, print_fields, print_json, print_table, say
+from jetfleet_server.cli.push import push
+from jetfleet_server.rules.parsing import NO
+from jetfleet_server.rules.wording import counted
+from jetfleet_server.schemas import CheckView, VersionView
 
 app = group("Push and look at model versions.")
+app.command()(push)
 
 Reference = Annotated[str, typer.Argument(metavar="NAME[:VERSION]", help="Without a version, the latest.")]
-
-
-@app.command()
-def push(
-    file: Annotated[Path, typer.Argument(help="The ONNX model.")],
-    name: Annotated[str, typer.Option(help="What devices and applications call it.")],
-    precision: Annotated[Precision | None, typer.Option(case_sensitive=False, help="Default: the graph's own.")] = None,
-    shape: Annotated[
-        list[str] | None,
-        typer.Option(metavar="IN:MIN:OPT:MAX", help="A dynamic input's range. Repeat an input for more profiles."),
-    ] = None,
-    samples: Annotated[
-        Path | None, typer.Option(help="Real inputs: an .npz, or a folder of those or of images.")
-    ] = None,
-    expected: Annotated[Path | None, typer.Option(help="Their right outputs. Default: ONNX Runtime's.")] = None,
-    task: Annotated[str, typer.Option(help="raw or classification.")] = "raw",
-    labels: Annotated[Path | None, typer.Option(help="Class names, one a line.")] = None,
-    calibration_cache: Annotated[Path | None, typer.Option(help="TensorRT's INT8 ranges, if you have them.")] = None,
-    dla_core: Annotated[int | None, typer.Option(help="Run on this DLA core, with the GPU as fallback.")] = None,
-    library_tactics: Annotated[bool, typer.Option("--library-tactics", help="Allow cuBLAS and cuDNN kernels.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Add a version of a model. Nothing reaches a device until a rollout."""
-    uploads = Uploads()
-    settings = {"precision": precision, "shapes": shape or (), "task": task, "dla_core": dla_core}
-    values = {
-        "name": checked_name(name, "model name"),
-        "files": [uploads.add(file)],
-        "samples": uploads.add_all(samples),
-        "expected": uploads.add_all(expected),
-        "labels": [line.strip() for line in read_text(labels).splitlines() if line.strip()] if labels else (),
-        "calibration_cache": calibration_cache and uploads.add(calibration_cache),
-        "settings": settings | {"library_tactics": library_tactics},
-    }
-    with Api() as api:
-        pushed = uploads.push(api, validated(PushRequest, values, "Options"))
-    for warning in pushed.warnings:
-        note(f"warning: {warning}")
-    reference = pushed.manifest.reference
-    if as_json:
-        print_json(pushed)
-    elif pushed.created:
-        say(f"Pushed {reference}: {decimal(pushed.size)}, {pushed.precision}, {_check(pushed)}.")
-        note(f"Next: jetfleet rollout start {reference} --wait")
-    else:
-        say(f"{reference} is already exactly this, so no version was added.")
 
 
 @app.command("list")
@@ -72,9 +28,9 @@ def list_models(
 ) -> None:
     """List every version."""
     with Api() as api:
-        versions = api.get(list[VersionView], "models", name=name)
+        every = api.get(list[VersionView], "models", name=name)
     if as_json:
-        print_json(versions)
+        print_json(every)
         return
     rows = [
         (
@@ -82,11 +38,11 @@ def list_models(
             v.precision,
             decimal(v.size),
             v.manifest.task.kind,
-            _check(v),
+            versions.evidence(v.manifest.proof),
             len(v.devices),
             ago(v.created_at),
         )
-        for v in versions
+        for v in every
     ]
     headers = ["model", "precision", "size", "task", "check", "devices", "pushed"]
     print_table(headers, rows, "No models yet. Add one with `jetfleet model push`.")
@@ -100,7 +56,7 @@ def show(reference: Reference, as_json: AsJson = False) -> None:
     if as_json:
         print_json(version)
         return
-    manifest, tolerance = version.manifest, version.manifest.proof.tolerance
+    manifest, task = version.manifest, version.manifest.task
     profiles = (
         " ".join(":".join([name, *map(format_shape, (r.min, r.opt, r.max))]) for name, r in profile.items())
         for profile in manifest.recipe.profiles
@@ -111,15 +67,16 @@ def show(reference: Reference, as_json: AsJson = False) -> None:
             "Digest": version.digest,
             "Pushed": clock(version.created_at),
             "Size": decimal(version.size),
-            "Precision": version.precision,
+            "Precision": version.precision + ", or fp32 where that fails" * manifest.fp32_retry,
             "DLA core": manifest.recipe.dla_core,
-            "Variants": ", ".join(variant.purpose for variant in manifest.variants),
-            "Task": manifest.task.kind,
+            "Variants": "\n".join(map(versions.variant_text, manifest.variants)),
+            "Task": versions.task_text(task),
+            "Pictures": task.preprocessing and versions.preprocessing_text(task.preprocessing),
             "Inputs": _tensors(manifest.inputs),
             "Outputs": _tensors(manifest.outputs),
             "Profiles": "\n".join(profiles),
-            "Check": _check(version),
-            "Tolerance": f"{tolerance.median:g} at the median, {tolerance.max:g} at worst",
+            "Check": versions.evidence(manifest.proof),
+            "Tolerance": "\n".join(map(versions.comparator_text, manifest.proof.comparators)),
             "Warnings": "\n".join(version.warnings),
         }
     )
@@ -128,7 +85,7 @@ def show(reference: Reference, as_json: AsJson = False) -> None:
             device,
             s.precision,
             s.verdict,
-            None if s.error is None else f"{s.error:.2g}",
+            versions.errors_text(s),
             f"{s.latency_ms} ms",
             " ".join(s.notes),
         )
@@ -138,9 +95,37 @@ def show(reference: Reference, as_json: AsJson = False) -> None:
     print_table(["device", "precision", "verdict", "error", "latency", "notes"], rows, "No device serves it.")
 
 
-def _check(version: VersionView) -> str:
-    proof = version.manifest.proof
-    return counted(proof.count, "real sample") if proof.real else "made-up inputs"
+@app.command()
+def check(
+    reference: Reference,
+    jetpacks: Annotated[bool, typer.Option("--jetpacks", help="For every JetPack, not for the fleet.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether each platform will parse a version. Exits 1 if one will not."""
+    with Api() as api:
+        found = api.get(CheckView, "models", reference, "check")
+    shown = found.fleet if found.fleet and not jetpacks else found.jetpacks
+    if as_json:
+        print_json(found)
+    else:
+        if not (found.fleet or jetpacks):
+            note("No device has reported its platform yet, so this is for every JetPack.")
+        rows = [
+            (
+                f.platform,
+                len(f.devices) or None,
+                f.parses,
+                f.graph,
+                "\n".join([*(o.cause for o in f.obstacles), *f.notes]),
+            )
+            for f in shown
+        ]
+        print_table(["platform", "devices", "parses", "graph", "why"], rows)
+    if refusing := [forecast for forecast in shown if forecast.parses == NO]:
+        remedies = dict.fromkeys(o.remedy for forecast in refusing for o in forecast.obstacles if o.certain)
+        raise JetfleetError(
+            f"{found.model} will not parse on {counted(len(refusing), 'platform')}.", " ".join(remedies)
+        )
 
 
 def _tensors(specs: tuple[TensorSpec, ...]) -> str:

@@ -8,8 +8,10 @@ from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.models import Reference
 from jetfleet_server.cli.options import AsJson, Select, Wait, WaitLimit, group
-from jetfleet_server.cli.output import ago, clock, counted, note, print_fields, print_json, print_table, say
+from jetfleet_server.cli.output import ago, clock, note, print_fields, print_json, print_table, say
+from jetfleet_server.cli.versions import errors_text
 from jetfleet_server.cli.waiting import activity, explain, follow, require_success, tally
+from jetfleet_server.rules.wording import counted
 from jetfleet_server.schemas import Campaign, RebuildRequest, RolloutRequest, RolloutView
 
 app = group("Put model versions on devices.")
@@ -19,11 +21,28 @@ RolloutId = Annotated[int, typer.Argument(metavar="ID", min=0, max=1 << 60, help
 
 @app.command()
 def start(
-    reference: Reference, select: Select = None, wait: Wait = False, timeout: WaitLimit = 7200, as_json: AsJson = False
+    reference: Reference,
+    select: Select = None,
+    allow_interface_change: Annotated[
+        bool,
+        typer.Option("--allow-interface-change", help="Even if inputs, outputs or labels differ from what serves."),
+    ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Even where `model check` says that it will not parse.")
+    ] = False,
+    wait: Wait = False,
+    timeout: WaitLimit = 7200,
+    as_json: AsJson = False,
 ) -> None:
     """Assign a version to devices. Each keeps serving what it has until the new one passes its check."""
     with Api() as api:
-        rollout = api.post(RolloutView, "rollouts", body=RolloutRequest(model=reference, select=tuple(select or ())))
+        rollout = api.post(
+            RolloutView,
+            "rollouts",
+            body=RolloutRequest(
+                model=reference, select=tuple(select or ()), allow_interface_change=allow_interface_change, force=force
+            ),
+        )
         title = f"Rollout {rollout.id} of {rollout.model}:{rollout.version}"
         (note if as_json else say)(f"{title} started, to {counted(len(rollout.devices), 'device')}.")
         if wait:
@@ -61,7 +80,16 @@ def show(rollout_id: RolloutId, as_json: AsJson = False) -> None:
         }
     )
     say("")
-    print_table(["device", "outcome", "now"], [(t.device, t.state, activity(t)) for t in rollout.devices])
+    rows = [
+        (
+            t.device,
+            t.state,
+            errors_text(t.status if t.status and t.status.version == rollout.version else None),
+            activity(t),
+        )
+        for t in rollout.devices
+    ]
+    print_table(["device", "outcome", "error", "now"], rows)
     if explanation := explain(rollout):
         say(f"\n{explanation}")
 

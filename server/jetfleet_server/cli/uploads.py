@@ -11,6 +11,8 @@ from jetfleet_protocol.manifest import File
 from jetfleet_protocol.storage import BLOCK_BYTES, sha256_of
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.output import console
+from jetfleet_server.modelfiles.formats import require_onnx
+from jetfleet_server.modelfiles.weights import weight_files
 from jetfleet_server.schemas import MAX_FILE_BYTES, MAX_SAMPLES, PushRequest, PushView
 
 CLUTTER = ("thumbs.db", "desktop.ini")
@@ -18,17 +20,33 @@ CLUTTER = ("thumbs.db", "desktop.ini")
 
 class Uploads:
     def __init__(self) -> None:
-        self._paths: dict[str, Path] = {}
+        self.paths: dict[str, Path] = {}
 
     def add(self, path: Path, name: str | None = None) -> File:
-        if not path.is_file():
-            raise JetfleetError(f"{path} is {'not a file' if path.exists() else 'missing'}.", "Check the path.")
+        _require_file(path)
         if (size := path.stat().st_size) > MAX_FILE_BYTES:
             raise JetfleetError(f"{path} is over {MAX_FILE_BYTES >> 30} GiB.", "Split or shrink the model.")
         name = name or path.name.encode(errors="replace").decode()
         file = File(name=name, sha256=sha256_of(path), size=size)
-        self._paths[file.sha256] = path
+        self.paths[file.sha256] = path
         return file
+
+    def add_model(self, path: Path) -> tuple[File, ...]:
+        """The graph and its weight files. What is not ONNX is refused here, before any of it is sent."""
+
+        def size_of(name: str) -> int | None:
+            return (path.parent / name).stat().st_size if (path.parent / name).is_file() else None
+
+        if path.is_dir():
+            inside = sorted(path.glob("*.onnx"))
+            remedy = f"Name the model in it, such as {inside[0]}." if inside else "Export the model as an ONNX file."
+            raise JetfleetError(f"{path} is a folder.", remedy)
+        _require_file(path)
+        require_onnx(path)
+        return (
+            self.add(path),
+            *(self.add(path.parent / name, name) for name in weight_files(path, str(path), size_of)),
+        )
 
     def add_all(self, path: Path | None) -> tuple[File, ...]:
         """A file, or a folder's files in the order that a person would count them."""
@@ -42,17 +60,22 @@ class Uploads:
         return tuple(map(self.add, sorted(found, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), p.name))))
 
     def push(self, api: Api, request: PushRequest) -> PushView:
-        missing = api.call("POST", list[str], "files", "missing", json=list(self._paths))
+        missing = api.call("POST", list[str], "files", "missing", json=list(self.paths))
         terminal = console(stderr=True)
         columns = (TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TransferSpeedColumn())
         with Progress(*columns, console=terminal, transient=True, disable=not terminal.is_terminal) as bar:
-            task = bar.add_task("Uploading", total=sum(self._paths[sha256].stat().st_size for sha256 in missing))
+            task = bar.add_task("Uploading", total=sum(self.paths[sha256].stat().st_size for sha256 in missing))
             for sha256 in missing:
-                path = self._paths[sha256]
+                path = self.paths[sha256]
                 length = {"Content-Length": str(path.stat().st_size)}
                 api.send("PUT", "files", sha256, content=_blocks(path, bar, task), headers=length, wait_s=600)
             bar.update(task, description="The server is reading and running the model")
             return api.call("POST", PushView, "models", json=request.model_dump(mode="json"), wait_s=None)
+
+
+def _require_file(path: Path) -> None:
+    if not path.is_file():
+        raise JetfleetError(f"{path} is {'not a file' if path.exists() else 'missing'}.", "Check the path.")
 
 
 def _blocks(path: Path, bar: Progress, task: TaskID) -> Iterator[bytes]:

@@ -12,8 +12,9 @@ from rich.progress_bar import ProgressBar
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.https import ServerUnreachable
 from jetfleet_protocol.status import Failure
-from jetfleet_server.cli.output import console, counted, note, some, table
+from jetfleet_server.cli.output import console, note, table
 from jetfleet_server.rules.outcomes import PENDING, QUEUED, RUNNING, SUCCEEDED
+from jetfleet_server.rules.wording import counted, some
 from jetfleet_server.schemas import Campaign, TargetView
 
 C = TypeVar("C", bound=Campaign)

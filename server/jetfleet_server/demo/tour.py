@@ -12,9 +12,10 @@ from pathlib import Path
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import on_first_signal
-from jetfleet_server.cli.output import counted, say
+from jetfleet_server.cli.output import say
 from jetfleet_server.demo import exhibits
 from jetfleet_server.demo.local_fleet import LocalFleet
+from jetfleet_server.rules.wording import counted
 
 MODEL = "classifier"
 

@@ -9,13 +9,12 @@ from pathlib import Path
 
 import psutil
 
-from jetfleet_protocol.encoding import digest_of
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.storage import link_or_copy
 from jetfleet_server.config import Config
 from jetfleet_server.errors import Conflict
 from jetfleet_server.fleet import registry
-from jetfleet_server.intake.job import Bench, Outcome
+from jetfleet_server.intake.job import Bench, Job, Outcome
 from jetfleet_server.schemas import PushRequest
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.files import Files
@@ -33,29 +32,29 @@ class Pushes:
         """The version, and whether it is new."""
         with self._one_at_a_time:
             try:
-                with self._database.read() as session:
-                    if known := registry.version_with_digest(session, request.name, request_digest(request)):
-                        return known, False
                 with self._files.scratch() as scratch:
-                    return self._admit(request, Bench(Path(scratch))), True
+                    return self._admit(request, Bench(Path(scratch)))
             finally:
                 self._files.drop_uploads(request.uploads)
 
-    def _admit(self, request: PushRequest, bench: Bench) -> ModelVersion:
+    def _admit(self, request: PushRequest, bench: Bench) -> tuple[ModelVersion, bool]:
         for file in {file.sha256: file for file in request.uploads}.values():
             source = self._files.find(file.sha256)
             if source is None or source.stat().st_size != file.size:
                 raise Conflict(f"{file.name} has not been uploaded.", "Push again.")
             link_or_copy(source, bench.path(file))
-        bench.request.write_text(request.model_dump_json())
+        with self._database.read() as session:
+            known = {version.digest: version for version in registry.list_versions(session, request.name)}
+        bench.job.write_text(Job(request=request, known_digests=tuple(known)).model_dump_json())
         outcome = self._run_intake(bench)
-        if outcome.manifest is None:
+        if outcome.duplicate_of:
+            return known[outcome.duplicate_of], False
+        if outcome.manifest is None or outcome.survey is None:
             raise JetfleetError(outcome.cause, outcome.remedy)
-        manifest = outcome.manifest.model_copy(update={"digest": request_digest(request)})
-        for file in manifest.files:
+        for file in outcome.manifest.files:
             self._files.keep(file, bench.path(file))
         with self._database.write() as session:
-            return registry.add_version(session, manifest, list(outcome.warnings))
+            return registry.add_version(session, outcome.manifest, outcome.survey, list(outcome.warnings)), True
 
     def _run_intake(self, bench: Bench) -> Outcome:
         limit_mb = self._config.intake_memory_mb or (psutil.virtual_memory().total >> 20) * 3 // 4
@@ -85,11 +84,3 @@ class Pushes:
                 "Check the model with onnx.checker; the server's log may say more.",
             )
         return Outcome.model_validate_json(bench.outcome.read_bytes())
-
-
-def request_digest(request: PushRequest) -> str:
-    """Of what was pushed, whatever its files were called. What is derived from that can differ in its last bits."""
-    graph, *weights = request.files
-    contents = [[file.sha256 for file in files] for files in (request.samples, request.expected)]
-    cache = request.calibration_cache and request.calibration_cache.sha256
-    return digest_of(graph.sha256, weights, contents, request.labels, cache, request.settings)

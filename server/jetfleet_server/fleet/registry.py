@@ -11,7 +11,9 @@ from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import Report
 from jetfleet_protocol.status import SERVING
 from jetfleet_server.errors import NotFound
-from jetfleet_server.schemas import VersionView
+from jetfleet_server.rules.operators import Survey
+from jetfleet_server.rules.parsing import forecasts, forecasts_by_jetpack
+from jetfleet_server.schemas import CheckView, VersionView
 from jetfleet_server.store.tables import ModelFile, ModelVersion
 
 
@@ -36,11 +38,7 @@ def list_versions(session: Session, name: str | None = None) -> list[ModelVersio
     return list(session.exec(query.where(ModelVersion.name == name) if name else query))
 
 
-def version_with_digest(session: Session, name: str, digest: str) -> ModelVersion | None:
-    return session.exec(select(ModelVersion).where(ModelVersion.name == name, ModelVersion.digest == digest)).first()
-
-
-def add_version(session: Session, draft: Manifest, warnings: list[str]) -> ModelVersion:
+def add_version(session: Session, draft: Manifest, survey: Survey, warnings: list[str]) -> ModelVersion:
     latest = session.exec(select(func.max(ModelVersion.version)).where(ModelVersion.name == draft.name)).one()
     manifest = draft.model_copy(update={"version": (latest or 0) + 1})
     version = ModelVersion(
@@ -48,12 +46,19 @@ def add_version(session: Session, draft: Manifest, warnings: list[str]) -> Model
         version=manifest.version,
         digest=manifest.digest,
         manifest_json=manifest.model_dump_json(),
+        survey_json=survey.model_dump_json(),
         warnings=warnings,
     )
     session.add(version)
     session.flush()
     session.add_all(ModelFile(sha256=sha256, version_id=version.id) for sha256 in {f.sha256 for f in manifest.files})
     return version
+
+
+def check_view(version: ModelVersion, reports: Mapping[str, Report]) -> CheckView:
+    manifest, survey = version.manifest(), version.survey()
+    fleet = forecasts(manifest, survey, {device: r.platform for device, r in reports.items() if r.platform})
+    return CheckView(model=manifest.reference, fleet=fleet, jetpacks=forecasts_by_jetpack(manifest, survey))
 
 
 def version_view(version: ModelVersion, reports: Mapping[str, Report]) -> VersionView:

@@ -7,15 +7,21 @@ from sqlmodel import Session, col, select
 from jetfleet_protocol.status import FAILED
 from jetfleet_server.errors import NotFound
 from jetfleet_server.fleet.devices import select_devices, status_since, target_view
+from jetfleet_server.fleet.preflight import require_parsing, require_same_interface
 from jetfleet_server.fleet.registry import find_version
 from jetfleet_server.rules.outcomes import PENDING, RUNNING, SUPERSEDED, outcome, overall
 from jetfleet_server.schemas import RolloutRequest, RolloutView
+from jetfleet_server.store.files import Files
 from jetfleet_server.store.tables import Assignment, Device, ModelVersion, Rollout, Target, now
 
 
-def start_rollout(session: Session, request: RolloutRequest) -> Rollout:
+def start_rollout(session: Session, files: Files, request: RolloutRequest) -> Rollout:
     version = find_version(session, request.model)
     devices = select_devices(session, request.select)
+    if not request.force:
+        require_parsing(version, devices)
+    if not request.allow_interface_change:
+        require_same_interface(session, files, version, devices)
     rollout = Rollout(version_id=version.id, selector=",".join(request.select), state=RUNNING)
     session.add(rollout)
     session.flush()

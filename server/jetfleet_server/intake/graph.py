@@ -1,9 +1,12 @@
 """Reading an ONNX graph: its inputs and outputs, and the precision that it declares."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -43,31 +46,65 @@ def load_whole(path: Path) -> onnx.ModelProto:
     """With its weights. They are read here because onnx refuses files that are hard links, as these are."""
     model = load_graph(path)
     for tensor in stored_tensors(model):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            place = {entry.key: entry.value for entry in tensor.external_data}
-            with (path.parent / place["location"]).open("rb") as file:
-                file.seek(int(place.get("offset", 0)))
-                tensor.raw_data = file.read(int(place.get("length", -1)))
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
+        read_external(tensor, path.parent)
     return model
+
+
+def read_external(tensor: onnx.TensorProto, folder: Path) -> None:
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        with (folder / place["location"]).open("rb") as file:
+            file.seek(int(place.get("offset", 0)))
+            tensor.raw_data = file.read(int(place.get("length", -1)))
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
 
 
 def stored_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     yield from (tensor for graph in graphs(model.graph) for tensor in graph.initializer)
-    yield from (attribute.t for node in nodes(model) for attribute in node.attribute if attribute.HasField("t"))
+    yield from (given.t for node in nodes(model) for given in node.attribute if given.HasField("t"))
 
 
 def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     """The graph, and those inside its If, Loop and Scan nodes."""
     yield graph
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+    for given in (given for node in graph.node for given in node.attribute):
+        for inner in [given.g] if given.HasField("g") else given.graphs:
             yield from graphs(inner)
 
 
 def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     return (node for graph in graphs(model.graph) for node in graph.node)
+
+
+def reads(node: onnx.NodeProto) -> set[str]:
+    """Including what the graphs inside it take from outside."""
+    inner = [graph for given in node.attribute if given.HasField("g") for graph in graphs(given.g)]
+    return {*node.input, *(name for graph in inner for child in graph.node for name in child.input)}
+
+
+def attribute(node: onnx.NodeProto, name: str, default: Any) -> Any:
+    return next((onnx.helper.get_attribute_value(given) for given in node.attribute if given.name == name), default)
+
+
+def node_name(node: onnx.NodeProto) -> str:
+    return node.name or next(iter(node.output), node.op_type)
+
+
+def is_standard(node: onnx.NodeProto) -> bool:
+    return node.domain in ("", "ai.onnx")
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=1)
+
+
+def inferred_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto.Tensor]:
+    """Of every tensor that has one. They are copies, so that the inferred model's weights can be freed."""
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    values = (value for graph in graphs(model.graph) for value in (*graph.input, *graph.value_info, *graph.output))
+    return {value.name: copy.deepcopy(value.type.tensor_type) for value in values if value.type.tensor_type.elem_type}
 
 
 def inputs_of(model: onnx.ModelProto) -> list[Input]:

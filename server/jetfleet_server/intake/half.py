@@ -1,41 +1,56 @@
 """An FP16 graph for TensorRT 11, which has no FP16 flag and takes precision from the graph alone."""
 
 import warnings
+from collections.abc import Collection
 from graphlib import TopologicalSorter
 
 import onnx
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from jetfleet_server.intake.graph import graphs
+from jetfleet_server.intake.folding import drop_unused
+from jetfleet_server.intake.graph import attribute, graphs, nodes, reads
 
 MAX_PROTOBUF_BYTES = (2 << 30) - (64 << 20)
 
 
-def to_fp16(model: onnx.ModelProto, weight_bytes: int) -> onnx.ModelProto:
+def to_fp16(model: onnx.ModelProto, weight_bytes: int, keep_fp32: Collection[str] = ()) -> onnx.ModelProto:
     """Inputs and outputs keep their types."""
+    for number, node in enumerate(nodes(model)):  # the converter goes by names, and makes its own from them
+        node.name = f"{node.name or node.op_type}#{number}"
+    kept = [node.name for node in nodes(model) if node.output and node.output[0] in keep_fp32]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         half: onnx.ModelProto = convert_float_to_float16(
-            model, keep_io_types=True, disable_shape_infer=weight_bytes > MAX_PROTOBUF_BYTES
+            model, keep_io_types=True, disable_shape_infer=weight_bytes > MAX_PROTOBUF_BYTES, node_block_list=kept
         )
     for graph in list(graphs(half.graph))[::-1]:
+        _skip_round_trips(graph, set(kept))
         _sort_nodes(graph)
+    drop_unused(half)
     return half
+
+
+def _skip_round_trips(graph: onnx.GraphProto, kept: set[str]) -> None:
+    """The converter casts to FP16 and back between two kept nodes, which is the very overflow to be avoided."""
+    makers = {output: node for node in graph.node for output in node.output}
+
+    def before_cast(name: str, kind: int) -> str:
+        cast = makers.get(name)
+        return cast.input[0] if cast and cast.op_type == "Cast" and attribute(cast, "to", 0) == kind else ""
+
+    for node in (node for node in graph.node if node.name in kept):
+        for index, name in enumerate(node.input):
+            source = before_cast(before_cast(name, onnx.TensorProto.FLOAT), onnx.TensorProto.FLOAT16)
+            if source in makers and makers[source].name in kept:
+                node.input[index] = source
 
 
 def _sort_nodes(graph: onnx.GraphProto) -> None:
     """The converter appends its casts at the end."""
     makers = {output: index for index, node in enumerate(graph.node) for output in node.output if output}
     needs = {
-        index: sorted({makers[name] for name in _reads(node) if name in makers})
-        for index, node in enumerate(graph.node)
+        index: sorted({makers[name] for name in reads(node) if name in makers}) for index, node in enumerate(graph.node)
     }
     ordered = [graph.node[index] for index in TopologicalSorter(needs).static_order()]
     graph.ClearField("node")
     graph.node.extend(ordered)
-
-
-def _reads(node: onnx.NodeProto) -> set[str]:
-    """Including what the graphs inside it take from outside."""
-    inner = [graph for attribute in node.attribute if attribute.HasField("g") for graph in graphs(attribute.g)]
-    return {*node.input, *(name for graph in inner for child in graph.node for name in child.input)}

@@ -5,10 +5,19 @@ from pathlib import Path
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.storage import link_or_copy, sha256_of
+from jetfleet_server.rules.operators import Survey
+from jetfleet_server.schemas import PushRequest
+
+
+class Job(Value):
+    request: PushRequest
+    known_digests: tuple[str, ...] = ()
 
 
 class Outcome(Value):
     manifest: Manifest | None = None
+    survey: Survey | None = None
+    duplicate_of: str | None = None
     warnings: tuple[str, ...] = ()
     cause: str = ""
     remedy: str = ""
@@ -17,7 +26,7 @@ class Outcome(Value):
 class Bench:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.request = root / "request.json"
+        self.job = root / "job.json"
         self.outcome = root / "outcome.json"
 
     def path(self, file: File) -> Path:

@@ -5,138 +5,145 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import onnx
-
-from jetfleet_protocol.compare import WrongOutput, compare
+from jetfleet_protocol.encoding import digest_of
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.manifest import File, Graph, Manifest, Precision, Proof, Recipe, Task, Tolerance
+from jetfleet_protocol.manifest import File, Graph, Manifest, Proof, Recipe, Task
 from jetfleet_protocol.storage import link_or_copy
+from jetfleet_protocol.tasks import RAW
 from jetfleet_protocol.tensors import Tensors, write_series
-from jetfleet_server.intake import graph, samples, task
-from jetfleet_server.intake.half import MAX_PROTOBUF_BYTES, to_fp16
-from jetfleet_server.intake.job import Bench, Outcome
-from jetfleet_server.intake.reference import CannotLoad, run_reference
-from jetfleet_server.rules import shapes
-from jetfleet_server.schemas import PushRequest
-
-TOLERANCES = {
-    "fp32": Tolerance(median=0.02, max=0.10),
-    "fp16": Tolerance(median=0.02, max=0.10),
-    "int8": Tolerance(median=0.15, max=0.30),
-}
-SMOKE_ONLY = (
-    "With no --samples, devices check made-up inputs and report smoke_only. "
-    "That misses FP16 overflow, which often shows only on real data."
-)
+from jetfleet_server.intake import dataflow, graph, proof, samples
+from jetfleet_server.intake.census import take_census
+from jetfleet_server.intake.constants import Constants
+from jetfleet_server.intake.job import Bench, Job, Outcome
+from jetfleet_server.intake.recipe import precision_for, require_calibration_cache
+from jetfleet_server.intake.task import fitted_task, preprocessing_for
+from jetfleet_server.intake.variants import Variants
+from jetfleet_server.modelfiles.formats import require_onnx
+from jetfleet_server.modelfiles.labels import labels_in_literal
+from jetfleet_server.modelfiles.weights import weight_files
+from jetfleet_server.rules import shapes, tolerances
+from jetfleet_server.rules.operators import Survey
 
 
 class Intake:
     def __init__(self, bench: Bench) -> None:
-        self._bench = bench
-        self._request = request = PushRequest.model_validate_json(bench.request.read_bytes())
-        self.warnings: list[str] = []
-        for file in request.files:
-            link_or_copy(bench.path(file), bench.root / "model" / file.name)
-        self._path = bench.root / "model" / request.files[0].name
-
-    def manifest(self) -> Manifest:
-        request, settings = self._request, self._request.settings
+        """Reads the graph, and keeps only facts about it: ONNX Runtime loads a copy of its own."""
+        self._bench, self._job = bench, Job.model_validate_json(bench.job.read_bytes())
+        self._request, self._settings = self._job.request, self._job.request.settings
+        self._warnings: list[str] = []
+        self._path, files = self._lay_out_model()
         model = graph.load_graph(self._path)
-        inputs, outputs, declared = graph.inputs_of(model), graph.outputs_of(model), graph.declared_precision(model)
-        del model  # ONNX Runtime loads a copy of its own
-        precision = self._precision(declared)
-        ranges = shapes.parse_ranges(settings.shapes, inputs)
-        preprocessing = task.preprocessing_for(settings, inputs)
-        real = samples.load_samples(self._named(request.samples), inputs, ranges, preprocessing)
-        profiles = shapes.resolve_profiles(inputs, ranges, [sample.shapes for sample in real])
-        samples.require_admitted(real, profiles)
-        if not real:
-            self.warnings.append(SMOKE_ONLY)
-        used = real or samples.made_up_samples(inputs, profiles)
-        given = samples.load_expected(self._named(request.expected), outputs, real) if request.expected else None
-        expected = given or run_reference(self._path, used)
-        task.require_fitting_outputs(settings.task, expected[0], request.labels)
-        proof = Proof(
-            samples=self._series("samples.npz", [sample.arrays for sample in used]),
-            expected=self._series("expected.npz", expected),
-            count=len(used),
-            real=bool(real),
-            tolerance=TOLERANCES["int8" if declared == "int8" else precision],
+        constants = Constants(model, self._path.parent)
+        self._inputs, self._outputs = graph.inputs_of(model), graph.outputs_of(model)
+        self._original = Graph(
+            files=files, precision=graph.declared_precision(model), keep_fp32=dataflow.overflow_prone(model, constants)
         )
-        if given:
-            self._second_opinion(proof, given, used)
-        return Manifest(
-            name=request.name,
-            version=1,  # the registry gives the number and the digest
-            digest=request.files[0].sha256,
-            original=Graph(files=request.files, precision=declared),
-            variants=self._fp16_variant() if declared == "fp32" and precision != "fp32" else (),
-            inputs=tuple(given.spec for given in inputs),
-            outputs=outputs,
-            recipe=Recipe(
-                precision=precision,
-                profiles=profiles,
-                dla_core=settings.dla_core,
-                library_tactics=settings.library_tactics,
-                calibration_cache=request.calibration_cache
-                and request.calibration_cache.model_copy(update={"name": "calibration.cache"}),
-            ),
-            proof=proof,
-            task=Task(kind=settings.task, preprocessing=preprocessing, labels=self._labels()),
+        self._census = take_census(model, constants)
+        self._ranked = dataflow.outputs_after(model, dataflow.RANKING)
+        self._decided = dataflow.outputs_after(model, dataflow.DECIDING)
+        embedded = next((entry.value for entry in model.metadata_props if entry.key == "names"), "")
+        labels = self._request.labels or (labels_in_literal(embedded) if self._settings.task != RAW else ())
+        self._labels = [" ".join(label.split()) for label in labels]
+
+    def outcome(self) -> Outcome:
+        manifest, used, found = self._draft()
+        if manifest.digest in self._job.known_digests:
+            return Outcome(duplicate_of=manifest.digest)
+        variants = Variants(self._bench, self._path, self._original, self._census)
+
+        def verify(path: Path) -> None:
+            if found.computed:
+                proof.require_same_answers(path, used, manifest, found.computed)
+            else:
+                self._warnings.append("Only devices can check the graph that was rewritten for older TensorRT.")
+
+        variants.add_rewritten(verify)
+        if self._original.precision == "fp32" and manifest.recipe.precision != "fp32":
+            variants.add_fp16()
+        return Outcome(
+            manifest=manifest.model_copy(update={"variants": tuple(variants.graphs)}),
+            survey=Survey(graphs=variants.censuses, runs_on_cpu=found.computed is not None),
+            warnings=(*self._warnings, *variants.warnings),
         )
 
-    def _precision(self, declared: Precision) -> Precision:
-        request = self._request
-        precision = request.settings.precision or ("int8" if request.calibration_cache else declared)
+    def _lay_out_model(self) -> tuple[Path, tuple[File, ...]]:
+        first, *others = self._request.files
+        offered, source = {file.name: file for file in others}, self._bench.path(first)
+        require_onnx(source, first.name)
+        names = weight_files(source, first.name, lambda name: offered[name].size if name in offered else None)
+        files = (first.model_copy(update={"name": Path(first.name).name}), *(offered[name] for name in names))
+        if files[0].name in names:
+            raise JetfleetError(f"{first.name} names itself as its weight file.", "Export it again.")
+        for file in files:
+            link_or_copy(self._bench.path(file), self._bench.root / "model" / file.name)
+        return self._bench.root / "model" / files[0].name, files
+
+    def _draft(self) -> tuple[Manifest, list[samples.Sample], proof.References]:
+        request, settings, inputs = self._request, self._settings, self._inputs
+        precision = precision_for(request, self._original.precision)
         if request.expected and not request.samples:
             raise JetfleetError("--expected gives outputs, but not the inputs that they belong to.", "Add --samples.")
-        if precision == "int8" and declared != "int8" and not (request.samples or request.calibration_cache):
-            raise JetfleetError(
-                "INT8 needs the ranges of real data, and the model has no Q/DQ nodes.",
-                "Add --samples or --calibration-cache.",
-            )
-        if request.calibration_cache:
-            if precision != "int8" or declared == "int8":
-                raise JetfleetError("A calibration cache is only for INT8 without Q/DQ nodes.", "Leave it out.")
-            with self._bench.path(request.calibration_cache).open("rb") as cache:
-                if cache.read(4) != b"TRT-":
-                    raise JetfleetError(
-                        f"{request.calibration_cache.name} is not a TensorRT calibration cache.",
-                        "One starts with a line like TRT-8502-EntropyCalibration2.",
-                    )
-        if request.settings.dla_core is not None and precision == "fp32":
-            raise JetfleetError("The DLA cannot compute in FP32.", "Add --precision fp16 or int8.")
-        return precision
+        ranges, files = shapes.parse_ranges(settings.shape, inputs), self._named(request.samples)
+        preprocessing = preprocessing_for(settings, inputs, lambda: samples.usual_shape(files, inputs, ranges))
+        real = samples.load_samples(files, inputs, ranges, preprocessing)
+        pictures = [samples.blank_picture(inputs, ranges, preprocessing)] if preprocessing else []
+        profiles = shapes.resolve_profiles(inputs, ranges, [s.shapes for s in real + pictures], settings.max_batch)
+        samples.require_admitted(real + pictures, profiles)
+        if (
+            (settings.max_batch or 1) > 1
+            and not inputs[0].has_dynamic_batch
+            and inputs[0].shape[:1] != (settings.max_batch,)
+        ):
+            self._warnings.append(f"The batch of {inputs[0].name!r} is fixed, so {settings.max_batch} has no effect.")
+        used = real or samples.made_up_samples(inputs, profiles)
+        given = samples.load_expected(self._named(request.expected), self._outputs, real) if request.expected else None
+        found = proof.references(self._path, self._census, used, given)
+        task = fitted_task(settings, preprocessing, found.expected, self._labels)
+        recipe = Recipe(
+            precision=precision,
+            profiles=profiles,
+            dla_core=settings.dla_core,
+            library_tactics=settings.library_tactics,
+            calibration_cache=self._calibration_cache(),
+        )
+        manifest = Manifest(
+            name=request.name,
+            version=1,  # the registry gives the number
+            digest=request.files[0].sha256,
+            original=self._original,
+            inputs=tuple(given.spec for given in inputs),
+            outputs=self._outputs,
+            recipe=recipe,
+            proof=self._proof(task, recipe, used, found),
+            task=task.model_copy(update={"labels": self._labels_file()}),
+            fp32_retry=settings.fp32_retry and precision != "fp32",
+        )
+        return manifest.model_copy(update={"digest": _digest(manifest, bool(given))}), used, found
 
-    def _second_opinion(self, proof: Proof, expected: list[Tensors], used: list[samples.Sample]) -> None:
-        try:
-            with suppress(CannotLoad):
-                compare(proof, expected, run_reference(self._path, used))
-        except WrongOutput as wrong:
-            self.warnings.append(
-                f"ONNX Runtime does not give the --expected outputs, so devices may refuse too. {wrong}"
-            )
+    def _proof(self, task: Task, recipe: Recipe, used: list[samples.Sample], found: proof.References) -> Proof:
+        real, limits = bool(self._request.samples), tolerances.limits_for(recipe.precision, self._original.precision)
+        usual = tolerances.default_comparators(task.kind, limits, found.expected[0], set(self._decided), real)
+        comparators = tolerances.overridden(usual, self._settings.tolerance)
+        warnings, real = proof.doubts(comparators, task, found, self._ranked, real)
+        self._warnings += warnings
+        return Proof(
+            samples=self._series("samples.npz", [sample.stored for sample in used]),
+            expected=self._series("expected.npz", found.expected),
+            count=len(used),
+            real=real,
+            comparators=comparators,
+        )
 
-    def _fp16_variant(self) -> tuple[Graph, ...]:
-        size = sum(file.size for file in self._request.files)
-        folder = self._bench.root / "fp16"
-        folder.mkdir()
-        try:
-            half = to_fp16(graph.load_whole(self._path), size)
-            onnx.save(
-                half, folder / "fp16.onnx", save_as_external_data=size > MAX_PROTOBUF_BYTES, location="fp16.weights"
-            )
-        except Exception as error:  # the converter fails in many ways, and only TensorRT 11 needs its result
-            self.warnings.append(f"No FP16 graph could be made ({error}), so TensorRT 11 will build FP32.")
-            return ()
-        files = tuple(map(self._bench.add, sorted(folder.iterdir())))
-        return (Graph(purpose="fp16", files=files, precision="fp16", since=(11, 0)),)
+    def _calibration_cache(self) -> File | None:
+        if cache := self._request.calibration_cache:
+            require_calibration_cache(cache.name, self._bench.path(cache))
+        return cache and cache.model_copy(update={"name": "calibration.cache"})
 
-    def _labels(self) -> File | None:
-        if not self._request.labels:
+    def _labels_file(self) -> File | None:
+        if not self._labels:
             return None
         path = self._bench.root / "labels.txt"
-        path.write_text("".join(f"{' '.join(label.split())}\n" for label in self._request.labels), encoding="utf-8")
+        path.write_text("".join(f"{label}\n" for label in self._labels), encoding="utf-8")
         return self._bench.add(path)
 
     def _series(self, name: str, series: list[Tensors]) -> File:
@@ -147,10 +154,18 @@ class Intake:
         return [(file.name, self._bench.path(file)) for file in files]
 
 
+def _digest(manifest: Manifest, expected_was_given: bool) -> str:
+    """Of what the push means, however it was spelt. Computed outputs stay out: they can differ in their last bits."""
+    (first, *weights), held_to = manifest.original.files, manifest.proof
+    evidence = (held_to.samples.sha256, expected_was_given and held_to.expected.sha256, held_to.real)
+    return digest_of(
+        first.sha256, weights, manifest.recipe, manifest.fp32_retry, evidence, held_to.comparators, manifest.task
+    )
+
+
 def examine(bench: Bench) -> Outcome:
     try:
-        intake = Intake(bench)
-        return Outcome(manifest=intake.manifest(), warnings=tuple(intake.warnings))
+        return Intake(bench).outcome()
     except JetfleetError as error:
         return Outcome(cause=error.cause, remedy=error.remedy)
     except MemoryError:

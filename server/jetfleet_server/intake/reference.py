@@ -11,6 +11,8 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.tensors import Tensors
 from jetfleet_server.intake.samples import Sample
 
+TOO_NEW = re.compile("Unsupported model IR version|under development")
+
 
 class CannotLoad(JetfleetError):
     """ONNX Runtime cannot run this model at all, though TensorRT may."""
@@ -26,7 +28,9 @@ def run_reference(path: Path, samples: Sequence[Sample]) -> list[Tensors]:
     except Exception as error:
         raise CannotLoad(
             f"ONNX Runtime cannot load the model: {_reason(error, path)}.",
-            "If it needs a TensorRT plugin, give --samples and the right outputs for them as --expected.",
+            "Upgrade onnxruntime on the server, or export the model with an older opset and IR version."
+            if TOO_NEW.search(str(error))
+            else "If it needs a TensorRT plugin, give --samples and the right outputs for them as --expected.",
         ) from None
     names, answers = [output.name for output in session.get_outputs()], []
     for sample in samples:

@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from jetfleet_protocol import tensors
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.images import open_image, preprocess
+from jetfleet_protocol.images import feed, open_image, to_pixels
 from jetfleet_protocol.manifest import Preprocessing, Profile, Shape, ShapeRange, TensorSpec, format_shape
+from jetfleet_protocol.preprocessing import normalise
 from jetfleet_protocol.tensors import Array, Tensors
 from jetfleet_server.rules.shapes import Input, admitted
 from jetfleet_server.schemas import MAX_SAMPLES
@@ -23,6 +25,11 @@ Ranges = Mapping[str, Sequence[ShapeRange]]
 class Sample(NamedTuple):
     source: str
     arrays: Tensors
+    pixels: Tensors | None = None  # a picture's bytes, from which a device makes the same arrays
+
+    @property
+    def stored(self) -> Tensors:
+        return self.pixels or self.arrays
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -34,11 +41,10 @@ def load_samples(
 ) -> list[Sample]:
     samples: list[Sample] = []
     for name, path in files:
-        arrays = _read(name, path, inputs, ranges, preprocessing)
-        for tensor, array in arrays.items():
-            if not array.size or not np.isfinite(array).all():
-                raise JetfleetError(f"{tensor!r} in {name} is empty, or holds NaN or infinity.", "Use real inputs.")
-        samples += [Sample(name, part) for part in _cut(name, arrays, inputs, ranges, alone=len(files) == 1)]
+        if arrays := _read_arrays(name, path, inputs):
+            samples += [Sample(name, part) for part in _cut(name, arrays, inputs, ranges, alone=len(files) == 1)]
+        else:
+            samples.append(_read_picture(name, path, inputs, ranges, preprocessing))
         if len(samples) > MAX_SAMPLES or sum(a.nbytes for s in samples for a in s.arrays.values()) > MAX_SAMPLE_BYTES:
             raise JetfleetError(
                 f"There are over {MAX_SAMPLES} samples, or over {MAX_SAMPLE_BYTES >> 30} GiB of them.",
@@ -47,12 +53,29 @@ def load_samples(
     return samples
 
 
+def usual_shape(files: Sequence[tuple[str, Path]], inputs: Sequence[Input], ranges: Ranges) -> Shape | None:
+    """The first input's, by its range or else by the first file of arrays."""
+    first = inputs[0].name
+    if first in ranges:
+        return ranges[first][0].opt
+    for name, path in files:
+        if arrays := _read_arrays(name, path, inputs):
+            return _cut(name, arrays, inputs, ranges, alone=True)[0][first].shape
+    return None
+
+
+def blank_picture(inputs: Sequence[Input], ranges: Ranges, preprocessing: Preprocessing) -> Sample:
+    """The engine must take pictures, whatever sizes the samples have."""
+    return _picture("a picture", Image.new("RGB", (1, 1)), inputs, ranges, preprocessing)
+
+
 def require_admitted(samples: Sequence[Sample], profiles: Sequence[Profile]) -> None:
     for sample in samples:
         if not admitted(profiles, sample.shapes):
             shapes = ", ".join(f"{name} is {format_shape(shape)}" for name, shape in sample.shapes.items())
             raise JetfleetError(
-                f"In {sample.source}, {shapes}: outside the --shape ranges.", "Widen them, or leave it out."
+                f"In {sample.source}, {shapes}: outside the ranges to build for.",
+                "Widen them, or change the samples or --size.",
             )
 
 
@@ -109,22 +132,35 @@ def _share_out(name: str, array: Array, spec: TensorSpec, count: int) -> list[Ar
     return pieces
 
 
-def _read(
-    name: str, path: Path, inputs: Sequence[Input], ranges: Ranges, preprocessing: Preprocessing | None
-) -> Tensors:
+def _read_arrays(name: str, path: Path, inputs: Sequence[Input]) -> Tensors | None:
     with path.open("rb") as file:
-        is_numpy = tensors.is_numpy(file.read(8))
+        if not tensors.is_numpy(file.read(8)):
+            return None
         file.seek(0)
-        if is_numpy:
-            return tensors.bind(tensors.unpack(file, name), [given.spec for given in inputs], name)
+        arrays = tensors.bind(tensors.unpack(file, name), [given.spec for given in inputs], name)
+    for tensor, array in arrays.items():
+        if not array.size or not np.isfinite(array).all():
+            raise JetfleetError(f"{tensor!r} in {name} is empty, or holds NaN or infinity.", "Use real inputs.")
+    return arrays
+
+
+def _read_picture(
+    name: str, path: Path, inputs: Sequence[Input], ranges: Ranges, preprocessing: Preprocessing | None
+) -> Sample:
+    with path.open("rb") as file:
         image = open_image(file, name)
     if preprocessing is None:
         raise JetfleetError(
             f"{name} is an image, and nothing says how to turn it into the model's input.",
             "Add --task, or give the samples as .npz.",
         )
-    given = inputs[0]
-    return {given.name: np.repeat(preprocess(image, preprocessing, given.spec), _batch_size(given, ranges), axis=0)}
+    return _picture(name, image, inputs, ranges, preprocessing)
+
+
+def _picture(name: str, image: Image.Image, inputs: Sequence[Input], ranges: Ranges, settings: Preprocessing) -> Sample:
+    first = inputs[0]
+    pixels = feed(to_pixels(image, settings), settings, [given.spec for given in inputs], _batch_size(first, ranges))
+    return Sample(name, pixels | {first.name: normalise(pixels[first.name], settings, first.dtype)}, pixels)
 
 
 def _cut(name: str, arrays: Tensors, inputs: Sequence[Input], ranges: Ranges, alone: bool) -> list[Tensors]:

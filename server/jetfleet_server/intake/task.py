@@ -1,29 +1,174 @@
-"""Holding a declared task to the model's tensors."""
+"""Completing a declared task from the model's tensors, and refusing one that they cannot fit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from jetfleet_protocol.detectors import DETECTORS, Misfit
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.manifest import Preprocessing, format_shape
+from jetfleet_protocol.manifest import Decoding, Layout, Preprocessing, Shape, Task, format_shape
+from jetfleet_protocol.tasks import CLASSIFICATION, RAW, TASKS, probabilities, readings
 from jetfleet_protocol.tensors import Tensors
 from jetfleet_server.rules.shapes import Input
-from jetfleet_server.schemas import VersionSettings
+from jetfleet_server.version_settings import ANY_YOLO, VersionSettings
 
-TASKS = ("raw", "classification")
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+IMAGENET = {"rgb": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), "grey": ((0.449,), (0.226,))}
+IMAGENET["bgr"] = (IMAGENET["rgb"][0][::-1], IMAGENET["rgb"][1][::-1])
+YOLO_GREY = 114
+YOLOS = ("yolov5", "yolov8", "yolo-e2e", "yolo-deepstream", "efficient-nms")
+THRESHOLDS = {"detectnet-v2": 0.2, "detr": 0.7, CLASSIFICATION: 0.0, RAW: 0.0}
+PICTURE_SETTINGS = ("size", "resize", "pad", "color", "layout", "scale", "mean", "std")
 
 
-def preprocessing_for(settings: VersionSettings, inputs: Sequence[Input]) -> Preprocessing | None:
-    if settings.task not in TASKS:
-        raise JetfleetError(f"There is no task {settings.task!r}.", f"Choose one of {', '.join(TASKS)}.")
-    shape = inputs[0].shape
-    if settings.task == "raw" or len(inputs) != 1 or len(shape) != 4 or shape[1] != 3 or -1 in shape[1:]:
+def preprocessing_for(
+    settings: VersionSettings, inputs: Sequence[Input], usual_shape: Callable[[], Shape | None]
+) -> Preprocessing | None:
+    """`usual_shape` is the first input's, from its range or its samples."""
+    asked = any(getattr(settings, name) is not None for name in PICTURE_SETTINGS)
+    if settings.task == RAW and not asked:
         return None
-    return Preprocessing(width=shape[3], height=shape[2], scale=1 / 255, mean=IMAGENET_MEAN, std=IMAGENET_STD)
-
-
-def require_fitting_outputs(task: str, outputs: Tensors, labels: Sequence[str]) -> None:
-    scores = next(iter(outputs.values()))
-    if task == "classification" and labels and scores.shape[-1] != len(labels):
+    layout = _layout(settings, inputs)
+    if layout is None:
+        if settings.task == CLASSIFICATION and not asked:
+            return None
+        taken = ", ".join(f"{given.name} as {given.dtype} {format_shape(given.shape)}" for given in inputs)
         raise JetfleetError(
-            f"There are {len(labels)} labels, but the output is {format_shape(scores.shape)}.", "Give one label a line."
+            f"The model takes {taken}: not a picture{f' in {settings.layout}' if settings.layout else ''}.",
+            "A picture is N x 3 x H x W or N x H x W x 3, with 1 for grey. Push it as --task raw, with .npz samples.",
         )
+    image = inputs[0]
+    channels = image.shape[1 if layout == "nchw" else 3]
+    color = settings.color or ("grey" if channels == 1 else "rgb")
+    if channels not in (-1, 1 if color == "grey" else 3):
+        raise JetfleetError(
+            f"Input {image.name!r} has {channels} channels, so it cannot be {color}.", "Correct --color."
+        )
+    width, height = _size(settings, image, layout, usual_shape)
+    scale, mean, std = _normalisation(settings, image, color)
+    is_yolo = settings.task in (ANY_YOLO, *YOLOS)
+    return Preprocessing(
+        width=width,
+        height=height,
+        resize=settings.resize or ("letterbox" if is_yolo else "stretch"),
+        pad=YOLO_GREY * is_yolo if settings.pad is None else settings.pad,
+        layout=layout,
+        color=color,
+        scale=scale,
+        mean=mean,
+        std=std,
+    )
+
+
+def _layout(settings: VersionSettings, inputs: Sequence[Input]) -> Layout | None:
+    image, *others = inputs
+    masks_only = all("mask" in other.name.lower() and len(other.shape) == 3 for other in others)
+    if len(image.shape) != 4 or not masks_only or not (image.dtype.startswith("float") or image.dtype == "uint8"):
+        return None
+    channels: dict[Layout, int] = {"nchw": image.shape[1], "nhwc": image.shape[3]}
+    allowed = [layout for layout in channels if settings.layout in (None, layout)]
+    return next((layout for sizes in ((1, 3), (-1,)) for layout in allowed if channels[layout] in sizes), None)
+
+
+def _size(
+    settings: VersionSettings, image: Input, layout: Layout, usual_shape: Callable[[], Shape | None]
+) -> tuple[int, int]:
+    def sides(shape: Shape) -> tuple[int, int]:
+        return (shape[3], shape[2]) if layout == "nchw" else (shape[2], shape[1])
+
+    declared = sides(image.shape)
+    if settings.size and any(fixed not in (-1, side) for fixed, side in zip(declared, settings.size, strict=True)):
+        raise JetfleetError(
+            f"The size is {format_shape(settings.size)}, but input {image.name!r} is {format_shape(declared)}.",
+            "Sizes are width by height. Leave it out to take the model's.",
+        )
+    if settings.size or -1 not in declared:
+        return settings.size or declared
+    if usual := usual_shape():
+        return sides(usual)
+    guess = tuple(side if side > 0 else 224 if settings.task == CLASSIFICATION else 640 for side in declared)
+    raise JetfleetError(
+        f"Input {image.name!r} is {format_shape(image.shape)}, so the size for pictures is not known.",
+        f"Add --size {format_shape(guess)}, with the width and height that it was trained at.",
+    )
+
+
+def _normalisation(
+    settings: VersionSettings, image: Input, color: str
+) -> tuple[float, tuple[float, ...], tuple[float, ...]]:
+    given = (settings.scale, settings.mean, settings.std)
+    if image.dtype == "uint8":
+        if settings.scale not in (None, 1) or any(settings.mean or ()) or set(settings.std or (1,)) != {1}:
+            raise JetfleetError(f"Input {image.name!r} takes bytes as they are.", "Leave out scale, mean and std.")
+        return 1, (0,), (1,)
+    if color == "grey" and max(len(settings.mean or ()), len(settings.std or ())) > 1:
+        raise JetfleetError("The picture is grey, and the mean or std has three values.", "Give one.")
+    if settings.scale is None and max((*(settings.mean or ()), *(settings.std or ()), 0)) > 1:
+        raise JetfleetError(
+            "The mean or std is over 1, but pixels are first scaled to run from 0 to 1.",
+            "Add --scale 1 if they are for pixels from 0 to 255, or else --scale 1/255.",
+        )
+    # One of the three is no change to ImageNet's others, which would be wrong in a way that nothing shows.
+    imagenet = settings.task in (CLASSIFICATION, "detr") and given == (None, None, None)
+    mean, std = IMAGENET[color] if imagenet else ((0.0,), (1.0,))
+    return settings.scale or 1 / 255, settings.mean or mean, settings.std or std
+
+
+def fitted_task(
+    settings: VersionSettings, preprocessing: Preprocessing | None, outputs: Sequence[Tensors], labels: Sequence[str]
+) -> Task:
+    misfits = {kind: _misfit(Task(kind=kind, preprocessing=preprocessing), outputs) for kind in TASKS if kind != RAW}
+    fitting = [kind for kind, misfit in misfits.items() if not misfit]
+    kind = settings.task
+    if kind == ANY_YOLO and len(yolos := [kind for kind in fitting if kind in YOLOS]) == 1:
+        kind = yolos[0]
+    if kind != RAW and kind not in fitting:
+        shapes = ", ".join(f"{name} {format_shape(array.shape)}" for name, array in outputs[0].items())
+        need = f"{kind}, which needs {misfits[kind]}" if kind in misfits else "just one family of YOLO"
+        raise JetfleetError(
+            f"The outputs ({shapes}) do not fit {need}.",
+            f"They fit {' and '.join(fitting)}: push it with --task {' or '.join(fitting)}."
+            if fitting
+            else "They fit no other task either: push it with --task raw, and decode them in the application.",
+        )
+    task = Task(kind=kind, preprocessing=preprocessing, decoding=_decoding(settings, kind, labels))
+    if kind != RAW:
+        _require_class_count(task, outputs, labels, settings.classes)
+    return task
+
+
+def _misfit(task: Task, outputs: Sequence[Tensors]) -> str | None:
+    try:
+        for answer in outputs:
+            probabilities(answer) if task.kind == CLASSIFICATION else readings(task, answer)
+    except Misfit as misfit:
+        return str(misfit)
+    return None
+
+
+def _decoding(settings: VersionSettings, kind: str, labels: Sequence[str]) -> Decoding:
+    thresholds = {}
+    for name, threshold in settings.class_thresholds.items():
+        if name not in labels and not name.isdecimal():
+            raise JetfleetError(f"class_thresholds names {name!r}, which is no label.", "Use a label, or its number.")
+        thresholds[labels.index(name) if name in labels else int(name)] = threshold
+    return Decoding(
+        threshold=THRESHOLDS.get(kind, 0.25) if settings.threshold is None else settings.threshold,
+        class_thresholds=thresholds,
+        overlap=(0.3 if kind == "detectnet-v2" else 0.45) if settings.overlap is None else settings.overlap,
+        max_results=settings.max_results or (300 if kind in DETECTORS else 5),
+        max_per_class=settings.max_per_class,
+    )
+
+
+def _require_class_count(task: Task, outputs: Sequence[Tensors], labels: Sequence[str], declared: int | None) -> None:
+    if task.kind == CLASSIFICATION:
+        count, least = probabilities(outputs[0]).shape[1], 0
+    else:
+        found = [reading for answer in outputs for reading in readings(task, answer)]
+        count, least = found[0].class_count, 1 + max(int(r.over(0.01).classes.max(initial=0)) for r in found)
+    ends = f" (from {labels[0]!r} to {labels[-1]!r})" if labels else ""
+    for number, what, remedy in (
+        (len(labels), f"There are {len(labels)} labels{ends}", "Give one label for each class, in the model's order."),
+        (declared, f"{declared} classes are declared", "Correct num-detected-classes, or --task."),
+    ):
+        # DETR's lists come with and without its last class, "nothing".
+        if number and (number < least if count is None else number - count not in (0, task.kind == "detr")):
+            raise JetfleetError(f"{what}, but as {task.kind} the model has {count or f'at least {least}'}.", remedy)

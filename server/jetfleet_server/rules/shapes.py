@@ -57,6 +57,28 @@ def parse_ranges(flags: Sequence[str], inputs: Sequence[Input]) -> dict[str, lis
     return ranges
 
 
+def from_trtexec(smallest: str | None, usual: str | None, largest: str | None) -> list[str]:
+    """--minShapes, --optShapes and --maxShapes as --shape values. As in trtexec, --optShapes alone fixes the shape."""
+    ends = [_trtexec_list(text) for text in (smallest, usual, largest)]
+    flags = []
+    for name in dict.fromkeys(name for end in ends for name in end):
+        given = [end.get(name) for end in ends]
+        if not given[1] or bool(given[0]) != bool(given[2]):
+            raise JetfleetError(
+                f"Input {name!r} is not in all of --minShapes, --optShapes and --maxShapes.",
+                "Give it in all three, or in --optShapes alone.",
+            )
+        flags.append(":".join([name, *filter(None, given)]))
+    return flags
+
+
+def _trtexec_list(text: str | None) -> dict[str, str]:
+    entries = [re.fullmatch(rf"(.+):({_SHAPE})", entry.strip()) for entry in (text or "").split(",") if entry.strip()]
+    if not all(entries):
+        raise JetfleetError(f"{text!r} cannot be read as shapes.", "Write them as images:1x3x224x224,mask:1x224x224.")
+    return {entry[1].strip("'\""): entry[2] for entry in entries if entry}
+
+
 def _split(flag: str, inputs: Mapping[str, Input]) -> tuple[str, list[Shape]]:
     # A name may hold colons itself, so the reading that names a real input wins.
     readings = [found.groups() for pattern in (_RANGE, _SINGLE) if (found := pattern.fullmatch(flag))]
@@ -103,9 +125,12 @@ def example_flag(given: Input) -> str:
 
 
 def resolve_profiles(
-    inputs: Sequence[Input], ranges: Mapping[str, Sequence[ShapeRange]], samples: Sequence[Mapping[str, Shape]]
+    inputs: Sequence[Input],
+    ranges: Mapping[str, Sequence[ShapeRange]],
+    samples: Sequence[Mapping[str, Shape]],
+    max_batch: int | None = None,
 ) -> tuple[Profile, ...]:
-    """A dynamic batch is 1. Any other dynamic dimension spans the samples, or must be given."""
+    """A dynamic batch is 1, or up to `max_batch`. Any other dynamic dimension spans the samples, or must be given."""
     dynamic = [given for given in inputs if given.dynamic]
     unknown = [
         given
@@ -118,14 +143,16 @@ def resolve_profiles(
             f"TensorRT needs to know the sizes to build for, and input {described}.",
             f"Add --samples, or {' '.join(map(example_flag, unknown))} with your smallest, usual and largest sizes.",
         )
-    chosen = {given.name: ranges.get(given.name) or [_spanning(given, samples)] for given in dynamic}
+    chosen = {given.name: ranges.get(given.name) or [_spanning(given, samples, max_batch)] for given in dynamic}
     count = max(map(len, chosen.values()), default=0)
     return tuple({name: limits[index % len(limits)] for name, limits in chosen.items()} for index in range(count))
 
 
-def _spanning(given: Input, samples: Sequence[Mapping[str, Shape]]) -> ShapeRange:
+def _spanning(given: Input, samples: Sequence[Mapping[str, Shape]], max_batch: int | None) -> ShapeRange:
     seen = [sample[given.name] for sample in samples] or [(1, *given.shape[1:])]
     axes = list(zip(*seen, strict=True))
+    if max_batch and given.has_dynamic_batch:
+        axes[0] = (1, max_batch)
     return ShapeRange(
         min=tuple(map(min, axes)), opt=tuple(map(statistics.median_high, axes)), max=tuple(map(max, axes))
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from anyio import to_thread
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.manifest import File
+from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.storage import move_durably
 from jetfleet_server.schemas import MAX_FILE_BYTES
 from jetfleet_server.store.home import Home
@@ -28,6 +28,10 @@ class Files:
 
     def find(self, sha256: str) -> Path | None:
         return next((path for path in (self.path(sha256), self._uploads / sha256) if path.exists()), None)
+
+    def labels(self, manifest: Manifest) -> list[str]:
+        file = manifest.task.labels
+        return self.path(file.sha256).read_text(encoding="utf-8").splitlines() if file else []
 
     async def receive(self, sha256: str, size: int, blocks: AsyncIterator[bytes]) -> None:
         if size > MAX_FILE_BYTES:

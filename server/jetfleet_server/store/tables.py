@@ -9,6 +9,7 @@ from sqlmodel import Field, SQLModel
 
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import Position, Report
+from jetfleet_server.rules.operators import Survey
 
 # Without it SQLite reuses the id of a deleted last row.
 RISING_IDS = {"sqlite_autoincrement": True}
@@ -94,11 +95,15 @@ class ModelVersion(Table, table=True):
     version: int
     digest: str
     manifest_json: str
+    survey_json: str
     warnings: list[str] = Field(sa_type=JSON)
     created_at: datetime = Field(default_factory=now, sa_type=Utc)
 
     def manifest(self) -> Manifest:
         return Manifest.model_validate_json(self.manifest_json)
+
+    def survey(self) -> Survey:
+        return Survey.model_validate_json(self.survey_json)
 
 
 class ModelFile(Table, table=True):

@@ -1,0 +1,127 @@
+"""`jetfleet model push`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.filesize import decimal
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.manifest import Color, Layout, Precision, Resize
+from jetfleet_protocol.tasks import TASKS
+from jetfleet_protocol.textfiles import validated
+from jetfleet_server.cli.client import Api
+from jetfleet_server.cli.options import AsJson
+from jetfleet_server.cli.output import note, print_json, say
+from jetfleet_server.cli.uploads import Uploads
+from jetfleet_server.cli.versions import evidence, forecast_lines, preprocessing_text
+from jetfleet_server.modelfiles.description import Description, describe_version
+from jetfleet_server.modelfiles.labels import read_labels
+from jetfleet_server.rules.shapes import from_trtexec
+from jetfleet_server.schemas import PushRequest, PushView
+
+
+def _panel(title: str) -> Any:
+    def option(*names: str, help: str, **more: Any) -> Any:
+        return typer.Option(*names, help=help, rich_help_panel=title, case_sensitive=False, show_default=False, **more)
+
+    return option
+
+
+build, check, picture, trtexec = map(_panel, ("Build", "Check", "Task", "As trtexec spells them"))
+
+
+def push(
+    context: typer.Context,
+    file: Annotated[Path | None, typer.Argument(help="The ONNX model, or a .toml file of settings.")] = None,
+    name: Annotated[str | None, typer.Option(help="What devices and applications call it.")] = None,
+    config: Annotated[Path | None, typer.Option(help="A TOML file of these settings. Flags override it.")] = None,
+    deepstream_config: Annotated[Path | None, typer.Option(help="An nvinfer file to take settings from.")] = None,
+    precision: Annotated[Precision | None, build(help="Default: the graph's own.")] = None,
+    fp32_retry: Annotated[bool | None, build("--fp32-retry", help="Where that precision fails, try FP32.")] = None,
+    shape: Annotated[
+        list[str] | None,
+        build("--shape", "-p", metavar="IN:MIN:OPT:MAX", help="A dynamic input's range. Repeat it for more profiles."),
+    ] = None,
+    max_batch: Annotated[int | None, build(help="The largest of a dynamic batch. Default: 1.")] = None,
+    calibration_cache: Annotated[
+        Path | None, build("--calibration-cache", "--calib", help="TensorRT's INT8 ranges, if you have them.")
+    ] = None,
+    dla_core: Annotated[
+        int | None, build("--dla-core", "--useDLACore", help="Run on this DLA core, with the GPU as fallback.")
+    ] = None,
+    library_tactics: Annotated[bool | None, build("--library-tactics", help="Allow cuBLAS and cuDNN kernels.")] = None,
+    samples: Annotated[Path | None, check(help="Real inputs: an .npz, or a folder of those or of images.")] = None,
+    expected: Annotated[Path | None, check(help="Their right outputs. Default: ONNX Runtime's.")] = None,
+    tolerance: Annotated[
+        list[str] | None, check(metavar="[WHAT=]LIMIT", help="The error allowed, for all or for one comparison.")
+    ] = None,
+    task: Annotated[str | None, picture(help=f"One of {', '.join(TASKS)}.")] = None,
+    labels: Annotated[Path | None, picture(help="Class names, one a line.")] = None,
+    size: Annotated[str | None, picture(metavar="WxH", help="For a model that takes any size.")] = None,
+    resize: Annotated[Resize | None, picture(help="How a picture is fitted to that size.")] = None,
+    pad: Annotated[int | None, picture(help="The letterbox's grey, from 0 to 255.")] = None,
+    color: Annotated[Color | None, picture(help="The model's colour order.")] = None,
+    layout: Annotated[Layout | None, picture(help="Default: by the input's shape.")] = None,
+    scale: Annotated[str | None, picture(metavar="1/255", help="input = (pixel * scale - mean) / std")] = None,
+    mean: Annotated[str | None, picture(metavar="A,B,C", help="One value, or one for each channel.")] = None,
+    std: Annotated[str | None, picture(metavar="A,B,C", help="Likewise.")] = None,
+    threshold: Annotated[float | None, picture(help="The least score that is reported.")] = None,
+    overlap: Annotated[float | None, picture(help="The overlap at which NMS drops a box.")] = None,
+    max_results: Annotated[int | None, picture(help="The most labels or boxes for one picture.")] = None,
+    onnx: Annotated[Path | None, trtexec(help="The model.")] = None,
+    min_shapes: Annotated[str | None, trtexec("--minShapes", metavar="IN:SHAPE,...", help="The smallest.")] = None,
+    opt_shapes: Annotated[str | None, trtexec("--optShapes", "--shapes", metavar="...", help="The usual.")] = None,
+    max_shapes: Annotated[str | None, trtexec("--maxShapes", metavar="...", help="The largest.")] = None,
+    fp16: Annotated[bool, trtexec("--fp16", help="--precision fp16")] = False,
+    int8: Annotated[bool, trtexec("--int8", help="--precision int8")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Add a version of a model. Nothing reaches a device until a rollout."""
+    if file and file.suffix.lower() == ".toml" and not config:
+        file, config = None, file
+    spelt = "int8" if int8 else "fp16" if fp16 else precision
+    if precision not in (None, spelt) or (file and onnx):
+        raise JetfleetError("The precision or the model is given twice.", "Give each in one spelling.")
+    flags = {key: value for key, value in context.params.items() if key in Description.model_fields} | {
+        "model": file or onnx,
+        "deepstream_config": deepstream_config,
+        "precision": spelt,
+        "shape": [*(shape or ()), *from_trtexec(min_shapes, opt_shapes, max_shapes)] or None,
+        "tolerance": tolerance or None,
+        "labels": labels,
+    }
+    name, model, description, ignored = describe_version(flags, config)
+    if ignored:
+        note(f"Ignored in {description.deepstream_config}: {', '.join(ignored)}.")
+    uploads, request = gather(name, model, description)
+    with Api() as api:
+        pushed = uploads.push(api, request)
+    for warning in (*pushed.warnings, *forecast_lines(pushed.check)):
+        note(f"warning: {warning}")
+    print_json(pushed) if as_json else _tell(pushed)
+
+
+def gather(name: str, model: Path, description: Description) -> tuple[Uploads, PushRequest]:
+    uploads, labels = Uploads(), description.labels
+    values = {
+        "name": name,
+        "files": uploads.add_model(model),
+        "samples": uploads.add_all(description.samples),
+        "expected": uploads.add_all(description.expected),
+        "labels": read_labels(labels) if isinstance(labels, Path) else labels or (),
+        "calibration_cache": description.calibration_cache and uploads.add(description.calibration_cache),
+        "settings": description.settings,
+    }
+    return uploads, validated(PushRequest, values, "Options")
+
+
+def _tell(pushed: PushView) -> None:
+    reference, task = pushed.manifest.reference, pushed.manifest.task
+    if not pushed.created:
+        say(f"{reference} is already exactly this, so no version was added.")
+        return
+    say(f"Pushed {reference}: {decimal(pushed.size)}, {pushed.precision}, {evidence(pushed.manifest.proof)}.")
+    if task.preprocessing:
+        note(f"Pictures for {task.kind}: {preprocessing_text(task.preprocessing)}.")
+    note(f"Next: jetfleet rollout start {reference} --wait")

@@ -1,0 +1,68 @@
+"""Stating a graph in opset 17, the last that TensorRT 8 was written for. It ignores what came later, silently."""
+
+from typing import Any
+
+import onnx
+from onnx import defs, helper
+
+from jetfleet_server.intake.constants import Constants
+from jetfleet_server.intake.graph import attribute, inferred_types, is_standard, nodes, opset_of
+from jetfleet_server.rules.operators import LAST_OPSET_OF_8
+
+GRID_SAMPLE_MODES = {b"linear": b"bilinear", b"cubic": b"bicubic"}
+
+
+class _NoOlderForm(Exception):
+    pass
+
+
+def lower_opset(model: onnx.ModelProto, constants: Constants) -> bool:
+    """All of it or none. True if some node had to change."""
+    opset = opset_of(model)
+    if opset <= LAST_OPSET_OF_8:
+        return False
+    types = inferred_types(model)
+    try:
+        pairs = [(n, older) for n in nodes(model) if is_standard(n) and (older := _older(n, opset, constants, types))]
+    except (_NoOlderForm, defs.SchemaError):
+        return False
+    for node, older in pairs:
+        node.CopyFrom(older)
+    for entry in model.opset_import:
+        if entry.domain in ("", "ai.onnx"):
+            entry.version = LAST_OPSET_OF_8
+    return bool(pairs)
+
+
+def _older(
+    node: onnx.NodeProto, opset: int, constants: Constants, types: dict[str, onnx.TypeProto.Tensor]
+) -> onnx.NodeProto | None:
+    """None if it reads the same in both."""
+    old, new = defs.get_schema(node.op_type, LAST_OPSET_OF_8), defs.get_schema(node.op_type, opset)
+    if old.since_version == new.since_version or node.op_type in ("Constant", "If", "Loop", "Scan"):
+        return None
+    given: dict[str, Any] = {entry.name: helper.get_attribute_value(entry) for entry in node.attribute}
+    inputs, attributes = list(node.input), dict(given)
+    if node.op_type.startswith("Reduce") and "axes" in old.attributes and any(inputs[1:]):
+        if (axes := constants.value(inputs.pop())) is None:
+            raise _NoOlderForm
+        attributes |= {"axes": axes.tolist()} if axes.size else {}
+    if "axes" in attributes and node.op_type.startswith("Reduce"):
+        attributes.pop("noop_with_empty_axes", None)
+    if node.op_type == "Split" and (parts := attributes.pop("num_outputs", None)):
+        sizes = types[inputs[0]].shape.dim if inputs[0] in types else ()
+        if sizes and sizes[attribute(node, "axis", 0)].dim_value % parts:
+            raise _NoOlderForm
+    if node.op_type == "GridSample" and attributes.get("mode") in GRID_SAMPLE_MODES:
+        attributes["mode"] = GRID_SAMPLE_MODES[attributes["mode"]]
+    for name in [name for name in attributes if name not in old.attributes]:
+        value, default = attributes.pop(name), new.attributes[name].default_value
+        if not (
+            set(value) == {1} if name == "dilations" else default.name and value == helper.get_attribute_value(default)
+        ):
+            raise _NoOlderForm
+    if any(inputs[old.max_input :]):
+        raise _NoOlderForm
+    if (inputs, attributes) == (list(node.input), given):
+        return None
+    return helper.make_node(node.op_type, inputs[: old.max_input], node.output, node.name, **attributes)

@@ -1,0 +1,93 @@
+"""The graphs that some TensorRT releases build in the original's place."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import onnx
+from onnx.inliner import inline_local_functions
+
+from jetfleet_protocol.manifest import Graph, Release
+from jetfleet_server.intake.census import take_census
+from jetfleet_server.intake.constants import Constants
+from jetfleet_server.intake.dataflow import overflow_prone
+from jetfleet_server.intake.folding import drop_unused, fold_constants
+from jetfleet_server.intake.graph import load_graph, load_whole
+from jetfleet_server.intake.half import MAX_PROTOBUF_BYTES, to_fp16
+from jetfleet_server.intake.job import Bench
+from jetfleet_server.intake.opset import lower_opset
+from jetfleet_server.intake.rewrites import rewrite_operators
+from jetfleet_server.rules.operators import LAST_OPSET_OF_8, OLDEST, Census
+
+REWRITTEN, FP16 = "rewritten", "fp16"
+TEN: Release = (10, 0)
+ELEVEN: Release = (11, 0)
+
+
+class Variants:
+    def __init__(self, bench: Bench, path: Path, original: Graph, census: Census) -> None:
+        self.graphs: list[Graph] = []
+        self.censuses = {original.purpose: census}
+        self.warnings: list[str] = []
+        self._bench, self._original, self._paths = bench, original, {original.purpose: path}
+
+    def add_rewritten(self, verify: Callable[[Path], None]) -> None:
+        """It shares the original's weight files. `verify` raises if its answers are not the original's."""
+        census, source = self.censuses[self._original.purpose], self._paths[self._original.purpose]
+        if census.opset <= LAST_OPSET_OF_8 and all(use.since == OLDEST for use in census.uses):
+            return
+        path = source.with_name(f"{self._original.files[0].sha256[:12]}.rewritten.onnx")
+        try:
+            model, lowered = rewrite(load_graph(source), source.parent)
+            constants = Constants(model, source.parent)
+            after = take_census(model, constants)
+            remaining = {(use.operator, use.form) for use in after.uses}
+            gone = [use for use in census.uses if (use.operator, use.form) not in remaining and use.since != OLDEST]
+            # 8.6 lists LayerNormalization, and is reported not to parse it on a Jetson.
+            limits = [TEN if use.operator == "LayerNormalization" else use.since for use in gone] + [TEN] * lowered
+            if not limits:
+                return
+            path.write_bytes(model.SerializeToString())
+            keep_fp32 = overflow_prone(model, constants)
+            del model, constants
+            verify(path)
+        except Exception as error:  # onnx fails in many ways, and newer releases do without this graph
+            self.warnings.append(f"No graph for older TensorRT could be made: {_brief(error)}.")
+            return
+        changes = {
+            "purpose": REWRITTEN,
+            "files": (self._bench.add(path), *self._original.files[1:]),
+            "before": None if None in limits else max(filter(None, limits)),
+            "keep_fp32": keep_fp32,
+        }
+        self.graphs.append(self._original.model_copy(update=changes))
+        self.censuses[REWRITTEN], self._paths[REWRITTEN] = after, path
+
+    def add_fp16(self) -> None:
+        source = next((graph for graph in self.graphs if graph.is_meant_for(ELEVEN)), self._original)
+        size, folder = sum(file.size for file in source.files), self._bench.root / FP16
+        folder.mkdir()
+        try:
+            half = to_fp16(load_whole(self._paths[source.purpose]), size, set(source.keep_fp32))
+            external = size > MAX_PROTOBUF_BYTES
+            onnx.save(half, folder / "fp16.onnx", save_as_external_data=external, location="fp16.weights")
+        except Exception as error:  # the converter fails in many ways, and only TensorRT 11 needs its result
+            self.warnings.append(f"No FP16 graph could be made ({_brief(error)}), so TensorRT 11 will build FP32.")
+            return
+        files = tuple(map(self._bench.add, sorted(folder.iterdir())))
+        self.graphs.insert(0, Graph(purpose=FP16, files=files, precision="fp16", since=ELEVEN))
+        self.censuses[FP16] = self.censuses[source.purpose]
+
+
+def rewrite(model: onnx.ModelProto, folder: Path) -> tuple[onnx.ModelProto, bool]:
+    """And whether a node was in a form from past opset 17."""
+    if model.functions:
+        model = inline_local_functions(model, convert_version=True)
+    fold_constants(model, Constants(model, folder))
+    rewrite_operators(model, Constants(model, folder))
+    lowered = lower_opset(model, Constants(model, folder))
+    drop_unused(model)
+    return model, lowered
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

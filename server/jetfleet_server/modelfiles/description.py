@@ -1,0 +1,61 @@
+"""Everything about a version in one place: flags over its TOML file, over a DeepStream file."""
+
+from pathlib import Path
+from typing import Any
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.names import checked_name
+from jetfleet_protocol.textfiles import read_toml, validated
+from jetfleet_server.modelfiles.deepstream import read_deepstream
+from jetfleet_server.version_settings import VersionSettings
+
+PATHS = ("model", "samples", "expected", "labels", "calibration_cache", "deepstream_config")
+
+
+class Description(VersionSettings):
+    """The keys of the TOML file, which are the flags' names."""
+
+    name: str | None = None
+    model: Path | None = None
+    samples: Path | None = None
+    expected: Path | None = None
+    labels: Path | tuple[str, ...] | None = None
+    calibration_cache: Path | None = None
+    deepstream_config: Path | None = None
+
+    @property
+    def settings(self) -> VersionSettings:
+        return VersionSettings(**{key: getattr(self, key) for key in VersionSettings.model_fields})
+
+
+def describe_version(flags: dict[str, Any], config: Path | None) -> tuple[str, Path, Description, list[str]]:
+    """The name, the model, the rest, and the DeepStream keys that were ignored."""
+    values = _from_toml(config) if config else {}
+    values |= {key: value for key, value in flags.items() if value is not None}
+    ignored: list[str] = []
+    source = "Options"
+    if nvinfer := values.get("deepstream_config"):
+        imported, ignored = read_deepstream(nvinfer, values.keys())
+        if values.get("precision", "int8") != "int8":
+            imported.pop("calibration_cache", None)
+        values, source = imported | values, f"Options and {nvinfer}"
+    description = validated(Description, values, source)
+    if description.model is None:
+        raise JetfleetError("No model is named.", 'Give its file, or write model = "FILE" in the settings.')
+    if description.name is None:
+        raise JetfleetError("The model has no name.", 'Add --name, or write name = "NAME" in the settings.')
+    return checked_name(description.name, "model name"), description.model, description, ignored
+
+
+def _from_toml(path: Path) -> dict[str, Any]:
+    values = read_toml(path)
+    validated(Description, values, path)
+    for key in PATHS:
+        if isinstance(text := values.get(key), str):
+            if not text.isprintable() or not text:
+                raise JetfleetError(
+                    f"{path}: {key} is {text!r}, which is no path.",
+                    "Write it with forward slashes, or in 'single quotes'.",
+                )
+            values[key] = path.parent / Path(text.replace("\\", "/")).expanduser()
+    return values

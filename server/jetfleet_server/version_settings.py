@@ -1,0 +1,98 @@
+"""What an operator decides about a version, apart from its files. Values may be written as they are typed in flags."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from jetfleet_protocol.manifest import Color, Layout, Precision, Resize
+from jetfleet_protocol.tasks import RAW, TASKS
+from jetfleet_protocol.textfiles import Settings
+
+ANY_YOLO = "yolo"  # whichever family the outputs fit, if only one does
+MAX_SIDE = 16384
+TASK_ALIASES = {
+    "classifier|classify": "classification",
+    "yolov?[57]": "yolov5",
+    "yolov?(8|9|11|12)|yolov5u": "yolov8",
+    "yolov?(10|26)|yoloendtoend": "yolo-e2e",
+    "detectnet": "detectnet-v2",
+    "efficientnmstrt": "efficient-nms",
+}
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower().replace("gray", "grey") if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return [str(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _number(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    above, slash, below = value.partition("/")
+    try:
+        return float(above) / float(below if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError("write a number with a decimal point, or a fraction such as 1/255") from None
+
+
+def _per_channel(value: Any) -> Any:
+    parts = re.split(r"\s*[,;]\s*|\s+", value.strip("[](),; ")) if isinstance(value, str) else value
+    parts = parts if isinstance(parts, list | tuple) else [parts]
+    if len(parts) not in (1, 3):
+        raise ValueError("give one number, or three with decimal points, as in 0.485,0.456,0.406")
+    return list(map(_number, parts))
+
+
+def _size(value: Any) -> Any:
+    sides = re.split(r"\s*[xX\u00d7*]\s*", str(value).strip()) if isinstance(value, str | int) else value
+    if not (isinstance(sides, list | tuple) and len(sides) in (1, 2) and all(str(s).isdecimal() for s in sides)):
+        raise ValueError("write it as WIDTHxHEIGHT, as in 640x480")
+    return sides[0], sides[-1]
+
+
+Lower = BeforeValidator(_lower)
+Flags = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Share = Annotated[float, BeforeValidator(_number), Field(ge=0, le=1)]
+Positive = Annotated[float, BeforeValidator(_number), Field(gt=0)]
+Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
+
+
+class VersionSettings(Settings):
+    precision: Annotated[Precision, Lower] | None = None
+    fp32_retry: bool = False
+    shape: Flags = Field(default=(), max_length=256)
+    max_batch: int | None = Field(default=None, ge=1, le=65536)
+    dla_core: int | None = Field(default=None, ge=0, le=7)
+    library_tactics: bool = False
+    tolerance: Flags = Field(default=(), max_length=256)
+
+    task: str = RAW
+    size: Annotated[tuple[Side, Side], BeforeValidator(_size)] | None = None
+    resize: Annotated[Resize, Lower] | None = None
+    pad: int | None = Field(default=None, ge=0, le=255)
+    color: Annotated[Color, Lower] | None = None
+    layout: Annotated[Layout, Lower] | None = None
+    scale: Positive | None = None
+    mean: Annotated[tuple[float, ...], BeforeValidator(_per_channel)] | None = None
+    std: Annotated[tuple[Positive, ...], BeforeValidator(_per_channel)] | None = None
+
+    classes: int | None = Field(default=None, ge=1)
+    threshold: Share | None = None
+    class_thresholds: dict[str, Annotated[float, Field(ge=0)]] = Field(default_factory=dict, max_length=10_000)
+    overlap: Share | None = None
+    max_results: int | None = Field(default=None, ge=1, le=1000)
+    max_per_class: int | None = Field(default=None, ge=1)
+
+    @field_validator("task")
+    @classmethod
+    def _known_task(cls, text: str) -> str:
+        bare = re.sub(r"[-_\s]", "", text.lower())
+        spellings = {task.replace("-", ""): task for task in (*TASKS, ANY_YOLO)} | TASK_ALIASES
+        task = next((task for pattern, task in spellings.items() if re.fullmatch(pattern, bare)), None)
+        if task is None:
+            raise ValueError(f"choose one of {', '.join(TASKS)}")
+        return task

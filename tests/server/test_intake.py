@@ -1,0 +1,204 @@
+"""Shapes, samples and tasks, as a push settles them."""
+
+import shlex
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.preprocessing import read_samples
+from jetfleet_protocol.tensors import read_series
+from jetfleet_server.rules.interfaces import differences
+from jetfleet_server.rules.shapes import from_trtexec
+from tests.support import detectors, models
+from tests.support.intake import Pushed
+from tests.support.pretrained import photo
+
+
+def refusal(model, **flags):
+    with pytest.raises(JetfleetError) as caught:
+        Pushed(model, **flags)
+    assert caught.value.remedy
+    return str(caught.value)
+
+
+def relu(folder, shape=("batch", 3, "height", "width"), name="in/put:0"):
+    return models.save(folder, [models.node("Relu", [name], ["y"])], {name: list(shape)}, {"y": list(shape)})
+
+
+def ranges(pushed):
+    return [[tuple(r.model_dump().values()) for r in profile.values()] for profile in pushed.manifest.recipe.profiles]
+
+
+def test_a_dynamic_batch_is_1_or_up_to_the_largest(tmp_path):
+    assert ranges(Pushed(models.scaler(tmp_path))) == [[((1, 4), (1, 4), (1, 4))]]
+    assert ranges(Pushed(models.scaler(tmp_path), max_batch=8)) == [[((1, 4), (8, 4), (8, 4))]]
+
+
+@pytest.mark.parametrize("shape", [("batch", 3, "height", "width"), (None, 3, None, None)])
+def test_other_dimensions_are_asked_for_with_a_flag_that_works(shape, tmp_path):
+    model = relu(tmp_path, shape)
+    words = shlex.split(refusal(model).partition("Add --samples, or")[2])
+    assert words[0] == "--shape"
+    assert ranges(Pushed(model, shape=[words[1]])) == [[((1, 3, 224, 224),) * 3]]
+
+
+def test_other_dimensions_span_the_samples(tmp_path):
+    (folder := tmp_path / "samples").mkdir()
+    for size in ((8, 30), (16, 20), (24, 10)):
+        np.save(folder / f"{size[0]}.npy", models.normal(1, 3, *size))
+    assert ranges(Pushed(relu(tmp_path), samples=folder)) == [[((1, 3, 8, 10), (1, 3, 16, 20), (1, 3, 24, 30))]]
+
+
+def test_every_spelling_of_a_range_makes_the_same_version(tmp_path):
+    model, ends = relu(tmp_path), ("1x3x8x8", "2x3x16x16", "4x3x32x32")
+    spellings = [
+        [":".join(["in/put:0", *ends])],
+        [",".join(["in/put:0", *ends])],
+        from_trtexec(*(f"'in/put:0':{end}" for end in ends)),
+    ]
+    digests = {Pushed(model, shape=flags).manifest.digest for flags in spellings}
+    assert digests == {Pushed(model, shape=spellings[0], precision="fp32", task="raw").manifest.digest}
+    assert Pushed(model, shape=spellings[0], tolerance=["0.01"]).manifest.digest not in digests
+
+
+@pytest.mark.parametrize(
+    ("flag", "complaint"),
+    [
+        ("input:1x3x8x8", "no input 'input'; its inputs are in/put:0"),
+        ("in/put:0:4x3x8x8:2x3x8x8:1x3x8x8", "has min 4, opt 2 and max 1"),
+        ("in/put:0:1x1x8x8", "dimension 1 is fixed at 3"),
+        ("in/put:0:3x8x8", "with 4 dimensions"),
+        ("in/put:0:-1x3x8x8", "cannot be read"),
+    ],
+)
+def test_wrong_ranges_are_explained(flag, complaint, tmp_path):
+    assert complaint in refusal(relu(tmp_path), shape=[flag])
+
+
+def test_a_range_on_a_fixed_input_and_half_of_trtexecs_flags_are_explained(tmp_path):
+    assert "export the model with that axis dynamic" in refusal(relu(tmp_path, (1, 4), "x"), shape=["x:1x4:2x4:4x4"])
+    with pytest.raises(JetfleetError, match="'b' is not in all of"):
+        from_trtexec("a:1x4", "a:2x4,b:2x4", "a:4x4,b:4x4")
+
+
+def test_a_plugin_model_asks_for_expected_outputs_and_takes_them(tmp_path):
+    model, samples = models.invented_operator(tmp_path), models.npz(tmp_path, x=models.normal(3, 4))
+    message = refusal(model, samples=samples)
+    assert "no Frobnicate (node 'odd_one')" in message
+    assert "--expected" in message
+    pushed = Pushed(model, samples=samples, expected=models.npz(tmp_path, y=np.ones((3, 4))))
+    assert [answer["y"].tolist() for answer in read_series(pushed.path(pushed.manifest.proof.expected))] == [
+        [[1] * 4]
+    ] * 3
+
+
+def test_made_up_integers_are_valid_indices_and_the_push_says_what_they_miss(tmp_path):
+    pushed = Pushed(models.embedding(tmp_path), shape=["ids:1x8"])
+    assert not pushed.manifest.proof.real
+    assert "misses FP16 overflow" in pushed.warnings
+
+
+@pytest.mark.parametrize("family", detectors.OUTPUTS)
+def test_outputs_fit_their_own_task_and_any_other_is_told_which(family, tmp_path):
+    model = models.answering(tmp_path, detectors.OUTPUTS[family])
+    assert Pushed(model, task=family, labels=detectors.LABELS).manifest.task.kind == family
+    for other in {*detectors.OUTPUTS, "classification"} - {family}:
+        assert f"They fit {family}: push it with --task {family}." in refusal(model, task=other)
+    assert "There are 2 labels" in refusal(model, task=family, labels=detectors.LABELS[:2])
+
+
+def test_a_yolo_parser_in_deepstream_is_settled_by_the_outputs_or_refused(tmp_path):
+    (config := tmp_path / "pgie.txt").write_text("[property]\nparse-bbox-func-name=NvDsInferParseYolo\n")
+    yolo, detectnet = (models.answering(tmp_path, detectors.OUTPUTS[name]) for name in ("yolov8", "detectnet-v2"))
+    assert Pushed(yolo, deepstream_config=config).manifest.task.kind == "yolov8"
+    assert "push it with --task detectnet-v2" in refusal(detectnet, deepstream_config=config)
+
+
+def test_labels_come_from_a_yolo_export_itself(tmp_path):
+    model = onnx.load(path := models.answering(tmp_path, detectors.OUTPUTS["yolov8"]))
+    onnx.helper.set_model_props(model, {"names": repr(dict(enumerate(detectors.LABELS)))})
+    onnx.save(model, path)
+    assert Pushed(path, task="yolo").labels == list(detectors.LABELS)
+
+
+def test_preprocessing_follows_the_input_and_never_mixes_in_imagenets_numbers(tmp_path):
+    def settled(shape, dtype="float32", **flags):
+        model = models.answering(tmp_path, {"p": np.float32([[0.2, 0.8]])}, shape, dtype)
+        return Pushed(model, task="classification", **flags).manifest.task.preprocessing.model_dump()
+
+    assert settled((1, 20, 30, 3), "uint8").items() >= {"layout": "nhwc", "width": 30, "scale": 1, "std": (1,)}.items()
+    assert settled((1, 1, 28, 28))["color"] == "grey"
+    assert settled((1, 3, 8, 8), mean="0.5")["std"] == (1,)
+    assert settled(("n", "c", "h", "w"), size="40x24").items() >= {"layout": "nchw", "height": 24}.items()
+    for shape, flags, complaint in [
+        (("n", 3, "h", "w"), {}, "Add --size 224x224"),
+        ((1, 3, 24, 40), {"size": "24x40"}, "width by height"),
+        ((1, 3, 8, 8), {"mean": "123,116,103"}, "--scale 1 if"),
+        ((1, 3, 8, 8), {"color": "grey"}, "has 3 channels"),
+    ]:
+        with pytest.raises(JetfleetError, match=complaint):
+            settled(shape, **flags)
+
+
+def test_pictures_travel_as_bytes_and_become_the_servers_very_tensors(tmp_path):
+    flags = {"size": "96x64", "resize": "letterbox", "mean": "0.4,0.5,0.6", "std": "0.2", "color": "bgr"}
+    model = models.save(
+        tmp_path, [models.node("Identity", ["x"], ["y"])], {"x": [2, 3, "h", "w"]}, {"y": [2, 3, "h", "w"]}
+    )
+    pushed = Pushed(model, samples=photo("coffee.png"), **flags)
+    proof = pushed.manifest.proof
+    [sample], [expected] = (
+        read_samples(pushed.path(proof.samples), pushed.manifest),
+        read_series(pushed.path(proof.expected)),
+    )
+    np.testing.assert_array_equal(sample["x"], expected["y"], strict=True)
+    assert next(read_series(pushed.path(proof.samples)))["x"].dtype == np.uint8
+
+
+def test_samples_in_which_nothing_is_found_prove_nothing_about_ranked_outputs(tmp_path):
+    Image.new("RGB", (9, 9)).save(tmp_path / "dark.png")
+    model = models.answering(tmp_path, {"output0": np.zeros((1, 30, 6), np.float32)})
+    pushed = Pushed(model, task="yolo-e2e", samples=tmp_path / "dark.png")
+    assert not pushed.manifest.proof.real
+    assert "finds nothing in any sample" in pushed.warnings
+
+
+def test_ranked_raw_outputs_are_warned_about_until_they_are_skipped(tmp_path):
+    nodes = [models.node("TopK", ["x", "k"], ["best", "where"]), models.node("Relu", ["x"], ["y"])]
+    outputs = {"where": ("int64", [1, 2]), "y": [1, 4]}
+    model = models.save(tmp_path, nodes, {"x": [1, 4]}, outputs, {"k": np.int64([2])})
+    assert "--tolerance where=skip" in Pushed(model).warnings
+    assert "ordered by score" not in Pushed(model, tolerance=["where=skip"]).warnings
+
+
+def test_tolerances_override_by_output_and_by_kind(tmp_path):
+    model = models.answering(tmp_path, detectors.OUTPUTS["yolov8"])
+
+    def limits(*flags):
+        comparators = Pushed(model, task="yolov8", tolerance=flags).manifest.proof.comparators
+        return {c.title: (c.median, c.limit) for c in comparators}
+
+    assert limits("15%") == {"output0": (0.15, 0.15), "output0 by channel": (0.15, 0.25), "detections": (None, 0.05)}
+    assert limits("channels=0.01:0.02", "detections=0")["output0 by channel"] == (0.01, 0.02)
+    assert limits("output0=skip", "detections=0.3") == {"detections": (None, 0.3)}
+    for flags, complaint in [(["y=0.1"], "not compared"), (["5"], "below 1"), (["0,05"], "cannot be read")]:
+        assert complaint in refusal(model, tolerance=flags)
+    assert "nothing would be proved" in refusal(model, tolerance=["skip"])
+
+
+def test_what_an_application_would_notice(tmp_path):
+    def between(old, new, labels=((), ())):
+        return differences(old.manifest, new.manifest, *labels)
+
+    first, wider = Pushed(models.scaler(tmp_path)), Pushed(models.scaler(tmp_path, 3), max_batch=4)
+    assert between(first, wider) == []
+    assert between(wider, first) == ["it no longer takes 'x' as 4x4"]
+    assert between(first, first, (["cat", "dog"], ["cat", "fox"])) == ["label 1 was 'dog' and is 'fox'"]
+    assert between(first, Pushed(relu(tmp_path, ("n", 5), "z"))) == [
+        "input 'x' is gone",
+        "input 'z' is new",
+        "output 'y' was float32 ?x4 and is float32 ?x5",
+    ]
