@@ -33,7 +33,7 @@ def kept(candidates: Boxes, decoding: Decoding, suppress: bool) -> Boxes:
     """Best first: each row's best class, over its threshold, and not covered by a better box of that class."""
     boxes = candidates.take(np.argsort(-candidates.scores, kind="stable")[:MAX_CANDIDATES])
     boxes = boxes.take(np.sort(np.unique(boxes.rows, return_index=True)[1]))
-    thresholds = [decoding.class_thresholds.get(index, decoding.threshold) for index in boxes.classes.tolist()]
+    thresholds = list(map(decoding.threshold_for, boxes.classes.tolist()))
     alive = boxes.scores >= np.array(thresholds, np.float32)
     chosen: list[int] = []
     counts: Counter[int] = Counter()

@@ -58,7 +58,7 @@ def _sound(reference: Tensors, answer: Tensors, held_to_shape: set[str | None]) 
 
 def _measure(comparator: Comparator, task: Task, reference: Tensors, answer: Tensors) -> float | Share:
     if comparator.kind == TOP_K:
-        return measures.misranked(comparator, reference, answer)
+        return measures.misranked(comparator, task, reference, answer)
     if comparator.kind == DETECTIONS:
         return measures.unmatched(comparator, task, reference, answer)
     if comparator.output is None or comparator.kind not in (EXACT, *DISTANCES):

@@ -58,8 +58,8 @@ def softmax(logits: Array) -> Array:
 
 def _yolov5(outputs: Tensors, size: Size) -> Reading:
     rows = _table(outputs)
-    if not (len(rows) > rows.shape[1] > 5 and _are_scores(rows[:, 4:])) or len(rows) in _cell_counts(size):
-        raise Misfit("N x rows x (5 + classes), with three rows for each cell and scores from 0 to 1")
+    if not (len(rows) > rows.shape[1] > 5 and _are_scores(rows[:, 4:])):
+        raise Misfit("N x rows x (5 + classes), with scores from 0 to 1")
     if rows.shape[1] == 6 and _are_class_numbers(rows[:, 5]) and rows[:, 5].min() == 0:
         raise Misfit("a score in the last column, not a class number")
     return Reading(_corners(rows[:, :4]), rows[:, 4:5] * rows[:, 5:])
@@ -67,7 +67,7 @@ def _yolov5(outputs: Tensors, size: Size) -> Reading:
 
 def _yolov8(outputs: Tensors, size: Size) -> Reading:
     rows = _table(outputs)
-    # Some exports put the channels last, and then only the number of rows tells them from YOLOv5.
+    # Some exports put the channels last. YOLOv6's table has that shape too, with objectness: it is read as yolov5.
     channels_last = len(rows) in _cell_counts(size) and not (rows.shape[1] == 6 and _are_class_numbers(rows[:, 5]))
     if not channels_last:
         rows = rows.T
@@ -147,6 +147,8 @@ def _cell_counts(size: Size) -> set[int]:
 
 def _corners(centred: Array) -> Array:
     centres, halves = centred[:, :2], centred[:, 2:] / 2
+    if halves.size and np.mean(halves < 0) > 0.1:
+        raise Misfit("decoded boxes, whose widths are not negative")
     return np.concatenate([centres - halves, centres + halves], axis=1)
 
 

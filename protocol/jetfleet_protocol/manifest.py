@@ -11,6 +11,7 @@ from jetfleet_protocol.names import Name, Sha256
 Precision = Literal["fp32", "fp16", "int8"]
 Layout = Literal["nchw", "nhwc"]
 Color = Literal["rgb", "bgr", "grey"]
+Activation = Literal["none", "softmax", "sigmoid"]
 Resize = Literal["stretch", "letterbox", "letterbox-corner", "crop"]
 Shape = tuple[int, ...]
 Release = tuple[int, int]
@@ -119,11 +120,15 @@ class Preprocessing(Value):
 
 
 class Decoding(Value):
+    activation: Activation = "none"  # what turns a classifier's output into scores
     threshold: float = 0
     class_thresholds: dict[int, float] = Field(default_factory=dict)
     overlap: float = 0.45  # for NMS
     max_results: int = 5
     max_per_class: int | None = None
+
+    def threshold_for(self, index: int) -> float:
+        return self.class_thresholds.get(index, self.threshold)
 
     @property
     def lowest_threshold(self) -> float:

@@ -45,12 +45,12 @@ def unequal(reference: Array, answer: Array) -> Share:
     return Share(int(np.count_nonzero(reference != answer)), reference.size)
 
 
-def misranked(comparator: Comparator, reference: Tensors, answer: Tensors) -> Share:
+def misranked(comparator: Comparator, task: Task, reference: Tensors, answer: Tensors) -> Share:
     """Items whose best k classes are not the reference's. Classes that are nearly tied may change places."""
-    wanted, got = probabilities(reference), probabilities(answer)
+    wanted, got = (probabilities(side, task.decoding.activation) for side in (reference, answer))
     picked = np.take_along_axis(wanted, np.argsort(-got, axis=1, kind="stable")[:, : comparator.k], axis=1)
     deserved = -np.sort(-wanted, axis=1)[:, : comparator.k]
-    return Share(int((picked < deserved * (1 - comparator.margin) - 0.005).any(axis=1).sum()), len(wanted))
+    return Share(int((picked < deserved - np.abs(deserved) * comparator.margin - 0.005).any(axis=1).sum()), len(wanted))
 
 
 def unmatched(comparator: Comparator, task: Task, reference: Tensors, answer: Tensors) -> Share:
@@ -68,6 +68,6 @@ def _lacking(comparator: Comparator, task: Task, one: Reading, other: Reading) -
         alike = (candidates.classes == index) & (np.abs(candidates.scores - score) <= comparator.margin)
         matched = (overlaps(corners, candidates.corners[alike]) >= comparator.overlap).any()
         # A model that applies a threshold itself may drop a box that only just reaches it.
-        if matched or score >= task.decoding.class_thresholds.get(index, task.decoding.threshold) + comparator.margin:
+        if matched or score >= task.decoding.threshold_for(index) + comparator.margin:
             wrong, counted = wrong + (not matched), counted + 1
     return Share(wrong, counted)

@@ -8,7 +8,7 @@ from jetfleet_protocol.boxes import Boxes, kept
 from jetfleet_protocol.detectors import DETECTORS, Misfit, Reading, items, softmax
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.manifest import Task
+from jetfleet_protocol.manifest import Activation, Task
 from jetfleet_protocol.preprocessing import Placement
 from jetfleet_protocol.tensors import Array, Tensors
 
@@ -44,7 +44,7 @@ def predictions(
         return None
     try:
         if task.kind == CLASSIFICATION:
-            scores = probabilities(outputs)[0]
+            scores = probabilities(outputs, task.decoding.activation)[0]
             best = np.argsort(-scores, kind="stable")[: task.decoding.max_results].tolist()
             return [named(index, float(scores[index])) for index in best if scores[index] >= task.decoding.threshold]
         found = detections(task, readings(task, outputs, size)[0])
@@ -58,17 +58,17 @@ def predictions(
     return [named(index, score, box) for index, score, box in rows if box[2] > box[0] and box[3] > box[1]]
 
 
-def probabilities(outputs: Tensors) -> Array:
-    """Batch by classes, from the first output. Scores outside 0 to 1 are taken for logits."""
+def probabilities(outputs: Tensors, activation: Activation) -> Array:
+    """Batch by classes, from the first output."""
     output = np.atleast_2d(next(iter(outputs.values())))
     if output.dtype.kind != "f" or sum(size > 1 for size in output.shape[1:]) > 1 or not output.size:
         raise Misfit("N x classes, as scores or logits")
     scores = output.reshape(len(output), -1).astype(np.float64)
     if not np.isfinite(scores).all():
         raise Misfit("finite scores")
-    if scores.min() >= 0 and scores.max() <= 1:
-        return scores
-    return softmax(scores) if scores.shape[1] > 1 else np.asarray((1 + np.tanh(scores / 2)) / 2)
+    if activation == "sigmoid":
+        return np.asarray((1 + np.tanh(scores / 2)) / 2)
+    return softmax(scores) if activation == "softmax" else scores
 
 
 def readings(task: Task, outputs: Tensors, size: tuple[int, int] | None = None) -> list[Reading]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from jetfleet_protocol.manifest import Color, Layout, Precision, Resize
+from jetfleet_protocol.manifest import Activation, Color, Layout, Precision, Resize
 from jetfleet_protocol.tasks import RAW, TASKS
 from jetfleet_protocol.textfiles import Settings
 
@@ -13,7 +13,7 @@ ANY_YOLO = "yolo"  # whichever family the outputs fit, if only one does
 MAX_SIDE = 16384
 TASK_ALIASES = {
     "classifier|classify": "classification",
-    "yolov?[57]": "yolov5",
+    "yolov?[567]": "yolov5",
     "yolov?(8|9|11|12)|yolov5u": "yolov8",
     "yolov?(10|26)|yoloendtoend": "yolo-e2e",
     "detectnet": "detectnet-v2",
@@ -81,7 +81,8 @@ class VersionSettings(Settings):
     std: Annotated[tuple[Positive, ...], BeforeValidator(_per_channel)] | None = None
 
     classes: int | None = Field(default=None, ge=1)
-    threshold: Share | None = None
+    activation: Annotated[Activation, Lower] | None = None
+    threshold: float | None = Field(default=None, ge=0)  # over 1 turns off the classes that have none of their own
     class_thresholds: dict[str, Annotated[float, Field(ge=0)]] = Field(default_factory=dict, max_length=10_000)
     overlap: Share | None = None
     max_results: int | None = Field(default=None, ge=1, le=1000)

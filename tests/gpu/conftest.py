@@ -9,6 +9,12 @@ import pytest
 from tests.support.interpreters import Interpreter
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent == Path(__file__).parent:
+            item.add_marker(pytest.mark.timeout(900))  # builds that share a GPU slow each other several times over
+
+
 @pytest.fixture(scope="session", autouse=True)
 def tensorrt_python():
     python = os.environ.get("JETFLEET_TEST_TENSORRT_PYTHON")

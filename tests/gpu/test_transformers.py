@@ -8,8 +8,6 @@ from jetfleet_server.demo import exhibits
 from tests.support import models, pretrained
 from tests.support.needs import downloaded
 
-pytestmark = pytest.mark.timeout(600)
-
 
 def verified_in_fp16(title, site, device):
     model = device.model(site.name)

@@ -56,11 +56,12 @@ def test_thresholds_overlap_and_counts():
     assert scores(max_results=1) == [0.9]
 
 
-def test_logits_become_probabilities_and_probabilities_stay():
-    def best(scores):
-        return found("classification", {"y": np.float32([scores])}, threshold=0)[0][:2]
+def test_a_classifiers_activation_is_the_versions_and_not_the_answers():
+    def best(scores, activation="none"):
+        return found("classification", {"y": np.float32([scores])}, threshold=0, activation=activation)[0][:2]
 
-    assert best([0.1, 0.7, 0.2]) == best(np.log([0.1, 0.7, 0.2]) + 5) == ("bicycle", 0.7)
+    assert best([0.1, 0.7, 0.2]) == best(np.log([0.1, 0.7, 0.2]) + 5, "softmax") == ("bicycle", 0.7)
+    assert best([0], "sigmoid") == ("person", 0.5)
     with pytest.raises(JetfleetError, match="finite"):
         best([np.nan, 1, 2])
 

@@ -202,3 +202,52 @@ def test_what_an_application_would_notice(tmp_path):
         "input 'z' is new",
         "output 'y' was float32 ?x4 and is float32 ?x5",
     ]
+
+
+def test_forgetting_the_task_or_changing_the_colour_order_is_noticed_too(tmp_path):
+    model = models.answering(tmp_path, detectors.OUTPUTS["yolov8"])
+    raw, rgb, bgr = (
+        Pushed(model, **flags).manifest for flags in ({}, {"task": "yolo"}, {"task": "yolo", "color": "bgr"})
+    )
+    assert differences(raw, rgb, (), ()) == []
+    assert differences(rgb, raw, (), ()) == ["its task was yolov8 and is raw", "it no longer takes pictures"]
+    assert differences(rgb, bgr, (), ()) == ["its input's color was rgb and is bgr"]
+
+
+def test_dimensions_of_one_name_share_a_range(tmp_path):
+    shapes = {"ids": ["batch", "length"], "mask": ["batch", "length"]}
+    model = models.save(tmp_path, [models.node("Mul", list(shapes), ["y"])], shapes, {"y": shapes["ids"]})
+    pushed = Pushed(model, shape=["ids:1x1:1x8:2x16"], max_batch=4)
+    assert ranges(pushed) == [[((1, 1), (1, 8), (2, 16))] * 2]
+    assert "The largest batch is 2, not 4" in pushed.warnings
+
+
+@pytest.mark.parametrize(
+    ("last", "width", "activation"), [("Abs", 1, "sigmoid"), ("Abs", 3, "softmax"), ("Sigmoid", 3, "none")]
+)
+def test_logits_are_told_by_the_graph_even_when_they_lie_between_0_and_1(last, width, activation, tmp_path):
+    model = models.save(tmp_path, [models.node(last, ["x"], ["y"])], {"x": [1, width]}, {"y": [1, width]})
+    assert Pushed(model, task="classification").manifest.task.decoding.activation == activation
+
+
+def test_look_alikes_that_would_be_decoded_wrongly_are_refused(tmp_path):
+    normalised = detectors.OUTPUTS["yolov8"]["output0"] / np.float32([64] * 4 + [1] * 3)[:, None]
+    assert "not from 0 to 1" in refusal(models.answering(tmp_path, {"o": normalised}), task="yolov8")
+    sigmoid_detr = detectors.OUTPUTS["detr"] | {"logits": np.full((1, 10, 80), -4, np.float32)}
+    assert "RT-DETR" in refusal(models.answering(tmp_path, sigmoid_detr), task="detr")
+
+
+def test_a_reference_of_nan_and_a_malformed_node_are_refused(tmp_path):
+    assert "'y' is not a number" in refusal(models.answering(tmp_path, {"y": np.float32([[1, np.nan]])}))
+    assert "not valid ONNX" in refusal(
+        models.save(tmp_path, [models.node("Pow", ["x"], ["y"])], {"x": [4]}, {"y": [4]})
+    )
+
+
+def test_a_dataset_folder_gives_its_pictures(tmp_path):
+    for name in ("cat/1.png", "dog/1.png", "__MACOSX/dog/._1.png"):
+        (path := tmp_path / "set" / name).parent.mkdir(parents=True)
+        Image.new("RGB", (9, 9)).save(path)
+        path.with_suffix(".txt").write_text("0 0.5 0.5 0.1 0.1")
+    model = models.answering(tmp_path, detectors.OUTPUTS["yolov8"])
+    assert Pushed(model, task="yolov8", samples=tmp_path / "set").manifest.proof.count == 2

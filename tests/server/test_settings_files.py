@@ -64,6 +64,9 @@ def from_nvinfer(path, **flags):
         'person;\nvélo,\n"traffic light",,\n',
         "person;vélo;traffic light;\n",
         "person, vélo, traffic light",
+        "path: ../coco\nnames:\n  0: person\n  1: vélo\n  2: traffic light\nnc: 3\n",
+        "names:\n- person\n- 'vélo'\n- traffic light\n",
+        "nc: 3\nnames: [person, 'vélo',\n  traffic light]\n",
         "0 person\n1 vélo\n2 traffic light\n",
         "2: 'traffic light'\n0: person\n1: vélo\n",
     ],
@@ -88,7 +91,8 @@ def test_labels_keep_what_is_theirs(tmp_path, text, labels):
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"), [("# none\n", "no list"), ("1 a\n2 b", "from 1"), ('{"a": 1}', "no list")]
+    ("text", "complaint"),
+    [("# none\n", "no list"), ("1 a\n2 b", "none for 0"), ("0: a\n2: b", "none for 1"), ('{"a": 1}', "no list")],
 )
 def test_labels_that_cannot_be_used(tmp_path, text, complaint):
     (tmp_path / "labels").write_text(text)

@@ -124,3 +124,21 @@ def test_asymmetric_quantisation_parses_nowhere_and_symmetric_everywhere(tmp_pat
     assert {forecast.parses for forecast in forecasts_by_jetpack(default.manifest, default.survey)} == {"no"}
     assert "ActivationSymmetric" in on(default, "11.4.1").obstacles[0].remedy
     assert {forecast.parses for forecast in forecasts_by_jetpack(symmetric.manifest, symmetric.survey)} == {"yes"}
+
+
+def test_branches_that_reuse_a_name_are_not_rewritten_with_each_others_constants(tmp_path):
+    def branch(axis):
+        nodes = [node("Constant", [], ["axes"], value_ints=[axis]), node("ReduceMax", ["x", "axes"], ["m"], keepdims=0)]
+        return onnx.helper.make_graph(nodes, "b", [], [onnx.helper.make_tensor_value_info("m", 1, [3])])
+
+    nodes = [node("If", ["which"], ["y"], then_branch=branch(0), else_branch=branch(1))]
+    pushed = Pushed(models.save(tmp_path, nodes, {"x": [3, 3], "which": ("bool", [])}, {"y": [3]}, opset=18))
+    assert (on(pushed, "8.5.2").parses, on(pushed, "8.5.2").graph) == ("maybe", "original")
+    assert "from past opset 17" in on(pushed, "8.5.2").obstacles[0].cause
+
+
+@pytest.mark.parametrize(("factor", "kept"), [(2.0, True), (1e6, False)])
+def test_the_fp16_graph_is_kept_only_if_it_answers_rightly(factor, kept, tmp_path):
+    nodes = [node("Constant", [], ["c"], value_float=factor), node("Div", ["x", "c"], ["y"])]
+    pushed = Pushed(models.save(tmp_path, nodes, {"x": [1, 4]}, {"y": [1, 4]}), precision="fp16")
+    assert (bool(pushed.manifest.variants), "TensorRT 11 will build FP32" not in pushed.warnings) == (kept, kept)

@@ -17,6 +17,7 @@ parser = trt.OnnxParser(network, logger)
 print(json.dumps([name for name in sys.argv[1:] if parser.supports_operator(name)]))
 """
 LAST_KNOWN_OPSET = 24
+DENIED = {"NonMaxSuppression", "NonZero", "RoiAlign"}  # 8.5 has importers for these, and says that it has not
 
 
 def disagreements(python, release):
@@ -26,4 +27,4 @@ def disagreements(python, release):
             introduced.setdefault(schema.name, schema.since_version)
     real = set(json.loads(subprocess.check_output([python, "-c", ASK, *introduced]).splitlines()[-1]))
     since = {name: Use(operator=name, node="", introduced=opset).since for name, opset in introduced.items()}
-    return sorted(real ^ {name for name, first in since.items() if first and first <= release})
+    return sorted((real ^ {name for name, first in since.items() if first and first <= release}) - DENIED)

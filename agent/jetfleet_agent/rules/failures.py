@@ -25,7 +25,8 @@ KINDS = {
     "no_dla": Kind(1, "Roll out a version without --dla-core to these devices."),
     "build_failed": Kind(1, f"If no kernel fits, raise workspace_mb or push with --library-tactics. {_SEE_LOG}"),
     "check_failed": Kind(
-        1, "Push it with a higher --precision or --fp32-retry; or with --tolerance, if that error is acceptable."
+        1,
+        "In FP16 or INT8, push it with a higher --precision or --fp32-retry. If that error will do, raise --tolerance.",
     ),
     "run_failed": Kind(1, f"Check that the samples suit the model. {_SEE_LOG}"),
     "bad_input": Kind(1, "Push samples that this device's TensorRT can take."),

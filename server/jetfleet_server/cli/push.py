@@ -7,7 +7,7 @@ import typer
 from rich.filesize import decimal
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.manifest import Color, Layout, Precision, Resize
+from jetfleet_protocol.manifest import Activation, Color, Layout, Precision, Resize
 from jetfleet_protocol.tasks import TASKS
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
@@ -66,6 +66,7 @@ def push(
     scale: Annotated[str | None, picture(metavar="1/255", help="input = (pixel * scale - mean) / std")] = None,
     mean: Annotated[str | None, picture(metavar="A,B,C", help="One value, or one for each channel.")] = None,
     std: Annotated[str | None, picture(metavar="A,B,C", help="Likewise.")] = None,
+    activation: Annotated[Activation | None, picture(help="For a classifier's output. Default: by the graph.")] = None,
     threshold: Annotated[float | None, picture(help="The least score that is reported.")] = None,
     overlap: Annotated[float | None, picture(help="The overlap at which NMS drops a box.")] = None,
     max_results: Annotated[int | None, picture(help="The most labels or boxes for one picture.")] = None,
@@ -74,7 +75,7 @@ def push(
     opt_shapes: Annotated[str | None, trtexec("--optShapes", "--shapes", metavar="...", help="The usual.")] = None,
     max_shapes: Annotated[str | None, trtexec("--maxShapes", metavar="...", help="The largest.")] = None,
     fp16: Annotated[bool, trtexec("--fp16", help="--precision fp16")] = False,
-    int8: Annotated[bool, trtexec("--int8", help="--precision int8")] = False,
+    int8: Annotated[bool, trtexec("--int8", "--best", help="--precision int8")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Add a version of a model. Nothing reaches a device until a rollout."""

@@ -15,7 +15,8 @@ from jetfleet_server.modelfiles.formats import require_onnx
 from jetfleet_server.modelfiles.weights import weight_files
 from jetfleet_server.schemas import MAX_FILE_BYTES, MAX_SAMPLES, PushRequest, PushView
 
-CLUTTER = ("thumbs.db", "desktop.ini")
+# Annotations, and what file managers leave.
+CLUTTER = (".txt", ".xml", ".json", ".csv", ".yaml", ".yml", ".md", ".cache", ".db", ".ini")
 
 
 class Uploads:
@@ -49,15 +50,22 @@ class Uploads:
         )
 
     def add_all(self, path: Path | None) -> tuple[File, ...]:
-        """A file, or a folder's files in the order that a person would count them."""
+        """A file, or the files under a folder in the order that a person would count them."""
         if path is None or not path.is_dir():
             return (self.add(path),) if path else ()
+        inside = (file.relative_to(path) for file in path.rglob("*") if file.is_file())
         found = [
-            p for p in path.iterdir() if p.is_file() and not p.name.startswith(".") and p.name.lower() not in CLUTTER
+            f.as_posix()
+            for f in inside
+            if f.suffix.lower() not in CLUTTER and not re.search(r"(^|/)(\.|__)", f.as_posix())
         ]
         if not 0 < len(found) <= MAX_SAMPLES:
-            raise JetfleetError(f"{path} holds {len(found)} files.", f"Put from 1 to {MAX_SAMPLES} directly in it.")
-        return tuple(map(self.add, sorted(found, key=lambda p: re.sub(r"\d+", lambda n: n[0].zfill(20), p.name))))
+            raise JetfleetError(
+                f"{path} holds {len(found)} pictures or arrays.",
+                f"Give a folder of 1 to {MAX_SAMPLES}; eight are enough.",
+            )
+        found.sort(key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(20), name))
+        return tuple(self.add(path / name, name.encode(errors="replace").decode()[-255:].lstrip("/")) for name in found)
 
     def push(self, api: Api, request: PushRequest) -> PushView:
         missing = api.call("POST", list[str], "files", "missing", json=list(self.paths))

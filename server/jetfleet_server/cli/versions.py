@@ -34,7 +34,9 @@ def task_text(task: Task) -> str:
     decoding = task.decoding
     exceptions = "".join(f" (class {index}: {value:g})" for index, value in sorted(decoding.class_thresholds.items()))
     nms = f", NMS at {decoding.overlap:g}" if task.kind in DETECTORS and DETECTORS[task.kind].needs_nms else ""
-    return f"{task.kind}: at most {decoding.max_results}, scoring {decoding.threshold:g} or more{exceptions}{nms}"
+    activation = "" if decoding.activation == "none" else f" by {decoding.activation}"
+    limits = f"at most {decoding.max_results}, scoring {decoding.threshold:g} or more"
+    return f"{task.kind}{activation}: {limits}{exceptions}{nms}"
 
 
 def comparator_text(comparator: Comparator) -> str:

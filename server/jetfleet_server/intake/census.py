@@ -6,6 +6,7 @@ import onnx
 
 from jetfleet_server.intake.constants import Constants
 from jetfleet_server.intake.graph import attribute, is_standard, node_name, nodes, opset_of
+from jetfleet_server.intake.opset import has_newer_form
 from jetfleet_server.rules.operators import Census, Use
 
 UINT8, INT32 = onnx.TensorProto.UINT8, onnx.TensorProto.INT32
@@ -33,15 +34,20 @@ def take_census(model: onnx.ModelProto, constants: Constants) -> Census:
             continue
         # TensorRT goes by an operator's name, whatever its domain.
         count(use.model_copy(update={"introduced": introduced.get(node.op_type)}))
-        for form in _forms(node, constants) if is_standard(node) else ():
+        for form in _forms(node, opset_of(model), constants) if is_standard(node) else ():
             count(use.model_copy(update={"form": form}))
     return Census(opset=opset_of(model), uses=tuple(uses.values()))
 
 
-def _forms(node: onnx.NodeProto, constants: Constants) -> Iterator[str]:
+def _forms(node: onnx.NodeProto, opset: int, constants: Constants) -> Iterator[str]:
+    if has_newer_form(node, opset, constants):
+        yield "past_17"
     if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
         zero = constants.value(node.input[2]) if len(node.input) > 2 else None
-        if zero is not None and (zero.dtype.name == "uint8" or zero.any()):
+        uint8_by_default = node.op_type == "QuantizeLinear" and not (
+            any(node.input[2:]) or attribute(node, "output_dtype", 0)
+        )
+        if uint8_by_default or (zero is not None and (zero.dtype.name == "uint8" or zero.any())):
             yield "zero_point"
         if node.op_type == "DequantizeLinear" and constants.type_of(node.input[0]) == INT32:
             yield "int32_bias"

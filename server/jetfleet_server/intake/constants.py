@@ -8,7 +8,7 @@ import onnx
 from onnx import numpy_helper
 
 from jetfleet_protocol.tensors import Array
-from jetfleet_server.intake.graph import graphs, is_standard, nodes, read_external
+from jetfleet_server.intake.graph import graphs, is_standard, nodes, read_external, reused_names
 
 MAX_ELEMENTS = 1 << 16
 LITERALS = {"value_int": np.int64, "value_ints": np.int64, "value_float": np.float32, "value_floats": np.float32}
@@ -24,6 +24,7 @@ class Constants:
                     self._tensors[node.output[0]] = given.t
                 elif given.name in LITERALS:
                     self.add(node.output[0], np.array(onnx.helper.get_attribute_value(given), LITERALS[given.name]))
+        self._reused = reused_names(model)
 
     def add(self, name: str, array: Array) -> onnx.TensorProto:
         self._tensors[name] = numpy_helper.from_array(array, name)
@@ -35,7 +36,7 @@ class Constants:
 
     def value(self, name: str) -> Array | None:
         tensor = self._tensors.get(name)
-        if tensor is None or math.prod(tensor.dims) > MAX_ELEMENTS:
+        if tensor is None or name in self._reused or math.prod(tensor.dims) > MAX_ELEMENTS:
             return None
         copy = onnx.TensorProto()
         copy.CopyFrom(tensor)

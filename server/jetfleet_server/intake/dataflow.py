@@ -9,6 +9,7 @@ from jetfleet_server.intake.graph import nodes, reads
 
 RANKING = {"TopK", "NonMaxSuppression"}
 DECIDING = {"ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round"}
+VALUES_UNCHANGED = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "QuantizeLinear", "DequantizeLinear"}
 BETWEEN_SUM_AND_ROOT = {"Add", "Mul", "Div", "Max", "Clip"}
 LONGEST_WAY_TO_ROOT = 3
 
@@ -19,6 +20,15 @@ def outputs_after(model: onnx.ModelProto, operators: set[str]) -> list[str]:
         if node.op_type in operators or (node.op_type != "Shape" and reached & reads(node)):
             reached.update(node.output)
     return [output.name for output in model.graph.output if output.name in reached]
+
+
+def ends_in_scores(model: onnx.ModelProto) -> bool:
+    """Whether the first output has been through a softmax or a sigmoid."""
+    makers = {output: node for node in model.graph.node for output in node.output}
+    node = makers.get(model.graph.output[0].name)
+    while node and node.op_type in VALUES_UNCHANGED:
+        node = makers.pop(node.input[0], None)
+    return bool(node and node.op_type in ("Softmax", "Sigmoid", "HardSigmoid"))
 
 
 def overflow_prone(model: onnx.ModelProto, constants: Constants) -> tuple[str, ...]:

@@ -42,6 +42,15 @@ def load_graph(path: Path) -> onnx.ModelProto:
     return model
 
 
+def invalidity(path: Path) -> str | None:
+    """What onnx's checker says. It refuses much that TensorRT takes, so it only explains a failure."""
+    try:
+        onnx.checker.check_model(load_graph(path))
+    except (onnx.checker.ValidationError, ValueError) as error:
+        return " ".join(str(error).split())[:400].rstrip(".")
+    return None
+
+
 def load_whole(path: Path) -> onnx.ModelProto:
     """With its weights. They are read here because onnx refuses files that are hard links, as these are."""
     model = load_graph(path)
@@ -99,12 +108,28 @@ def opset_of(model: onnx.ModelProto) -> int:
     return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=1)
 
 
+def reused_names(model: onnx.ModelProto) -> set[str]:
+    """The two branches of an If may each have a tensor of one name, and then the name alone says nothing."""
+    names = Counter(
+        name
+        for graph in graphs(model.graph)
+        for name in {
+            *(value.name for value in graph.input),
+            *(tensor.name for tensor in graph.initializer),
+            *(output for node in graph.node for output in node.output),
+        }
+    )
+    return {name for name, count in names.items() if count > 1}
+
+
 def inferred_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto.Tensor]:
     """Of every tensor that has one. They are copies, so that the inferred model's weights can be freed."""
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     values = (value for graph in graphs(model.graph) for value in (*graph.input, *graph.value_info, *graph.output))
-    return {value.name: copy.deepcopy(value.type.tensor_type) for value in values if value.type.tensor_type.elem_type}
+    reused = reused_names(model)
+    typed = (value for value in values if value.type.tensor_type.elem_type and value.name not in reused)
+    return {value.name: copy.deepcopy(value.type.tensor_type) for value in typed}
 
 
 def inputs_of(model: onnx.ModelProto) -> list[Input]:

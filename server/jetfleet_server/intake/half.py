@@ -4,7 +4,9 @@ import warnings
 from collections.abc import Collection
 from graphlib import TopologicalSorter
 
+import numpy as np
 import onnx
+from onnx.inliner import inline_local_functions
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from jetfleet_server.intake.folding import drop_unused
@@ -15,6 +17,12 @@ MAX_PROTOBUF_BYTES = (2 << 30) - (64 << 20)
 
 def to_fp16(model: onnx.ModelProto, weight_bytes: int, keep_fp32: Collection[str] = ()) -> onnx.ModelProto:
     """Inputs and outputs keep their types."""
+    if model.functions:
+        model = inline_local_functions(model, convert_version=True)
+    for given in (given for node in nodes(model) if node.op_type == "Constant" for given in node.attribute):
+        if given.name in ("value_float", "value_floats"):  # the converter sees only tensors
+            value = np.array(onnx.helper.get_attribute_value(given), np.float32)
+            given.CopyFrom(onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(value)))
     for number, node in enumerate(nodes(model)):  # the converter goes by names, and makes its own from them
         node.name = f"{node.name or node.op_type}#{number}"
     kept = [node.name for node in nodes(model) if node.output and node.output[0] in keep_fp32]

@@ -41,6 +41,7 @@ class Intake:
         self._census = take_census(model, constants)
         self._ranked = dataflow.outputs_after(model, dataflow.RANKING)
         self._decided = dataflow.outputs_after(model, dataflow.DECIDING)
+        self._ends_in_scores = dataflow.ends_in_scores(model)
         embedded = next((entry.value for entry in model.metadata_props if entry.key == "names"), "")
         labels = self._request.labels or (labels_in_literal(embedded) if self._settings.task != RAW else ())
         self._labels = [" ".join(label.split()) for label in labels]
@@ -51,15 +52,13 @@ class Intake:
             return Outcome(duplicate_of=manifest.digest)
         variants = Variants(self._bench, self._path, self._original, self._census)
 
-        def verify(path: Path) -> None:
-            if found.computed:
-                proof.require_same_answers(path, used, manifest, found.computed)
-            else:
-                self._warnings.append("Only devices can check the graph that was rewritten for older TensorRT.")
+        def verify(path: Path, exact: bool) -> None:
+            if found.computed:  # if not, only the devices' own check covers it
+                proof.require_same_answers(path, used, manifest, found.computed, exact)
 
         variants.add_rewritten(verify)
         if self._original.precision == "fp32" and manifest.recipe.precision != "fp32":
-            variants.add_fp16()
+            variants.add_fp16(verify)
         return Outcome(
             manifest=manifest.model_copy(update={"variants": tuple(variants.graphs)}),
             survey=Survey(graphs=variants.censuses, runs_on_cpu=found.computed is not None),
@@ -89,16 +88,12 @@ class Intake:
         pictures = [samples.blank_picture(inputs, ranges, preprocessing)] if preprocessing else []
         profiles = shapes.resolve_profiles(inputs, ranges, [s.shapes for s in real + pictures], settings.max_batch)
         samples.require_admitted(real + pictures, profiles)
-        if (
-            (settings.max_batch or 1) > 1
-            and not inputs[0].has_dynamic_batch
-            and inputs[0].shape[:1] != (settings.max_batch,)
-        ):
-            self._warnings.append(f"The batch of {inputs[0].name!r} is fixed, so {settings.max_batch} has no effect.")
+        self._warnings += shapes.unmet_batch(inputs, profiles, settings.max_batch)
         used = real or samples.made_up_samples(inputs, profiles)
         given = samples.load_expected(self._named(request.expected), self._outputs, real) if request.expected else None
         found = proof.references(self._path, self._census, used, given)
-        task = fitted_task(settings, preprocessing, found.expected, self._labels)
+        proof.require_numbers(used, found.expected)
+        task = fitted_task(settings, preprocessing, found.expected, self._labels, self._ends_in_scores)
         recipe = Recipe(
             precision=precision,
             profiles=profiles,
@@ -135,7 +130,11 @@ class Intake:
         )
 
     def _calibration_cache(self) -> File | None:
-        if cache := self._request.calibration_cache:
+        cache = self._request.calibration_cache
+        if cache and self._original.precision == "int8":
+            self._warnings.append(f"{cache.name} is not used: the model's Q/DQ nodes hold its ranges.")
+            return None
+        if cache:
             require_calibration_cache(cache.name, self._bench.path(cache))
         return cache and cache.model_copy(update={"name": "calibration.cache"})
 
@@ -170,6 +169,11 @@ def examine(bench: Bench) -> Outcome:
         return Outcome(cause=error.cause, remedy=error.remedy)
     except MemoryError:
         return Outcome(cause="The server ran out of memory reading the model.", remedy="Use smaller shapes or samples.")
+    except (IndexError, KeyError, TypeError, ValueError):  # what a malformed node or tensor leads to
+        request = Job.model_validate_json(bench.job.read_bytes()).request
+        if complaint := graph.invalidity(bench.path(request.files[0])):
+            return Outcome(cause=f"{request.files[0].name} is not valid ONNX: {complaint}.", remedy="Export it again.")
+        raise
 
 
 if __name__ == "__main__":

@@ -16,22 +16,30 @@ class _NoOlderForm(Exception):
     pass
 
 
-def lower_opset(model: onnx.ModelProto, constants: Constants) -> bool:
-    """All of it or none. True if some node had to change."""
+def lower_opset(model: onnx.ModelProto, constants: Constants) -> None:
+    """All of it or none."""
     opset = opset_of(model)
     if opset <= LAST_OPSET_OF_8:
-        return False
+        return
     types = inferred_types(model)
     try:
         pairs = [(n, older) for n in nodes(model) if is_standard(n) and (older := _older(n, opset, constants, types))]
     except (_NoOlderForm, defs.SchemaError):
-        return False
+        return
     for node, older in pairs:
         node.CopyFrom(older)
     for entry in model.opset_import:
         if entry.domain in ("", "ai.onnx"):
             entry.version = LAST_OPSET_OF_8
-    return bool(pairs)
+
+
+def has_newer_form(node: onnx.NodeProto, opset: int, constants: Constants) -> bool:
+    try:
+        return opset > LAST_OPSET_OF_8 and _older(node, opset, constants, {}) is not None
+    except defs.SchemaError:  # the whole operator is newer
+        return False
+    except _NoOlderForm:
+        return True
 
 
 def _older(
@@ -56,6 +64,8 @@ def _older(
     if node.op_type == "GridSample" and attributes.get("mode") in GRID_SAMPLE_MODES:
         attributes["mode"] = GRID_SAMPLE_MODES[attributes["mode"]]
     for name in [name for name in attributes if name not in old.attributes]:
+        if name not in new.attributes:
+            raise _NoOlderForm
         value, default = attributes.pop(name), new.attributes[name].default_value
         if not (
             set(value) == {1} if name == "dilations" else default.name and value == helper.get_attribute_value(default)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from jetfleet_protocol.compare import DISTANCES, WrongOutput, compare
-from jetfleet_protocol.detectors import DETECTORS
+import numpy as np
+
+from jetfleet_protocol.compare import DETECTIONS, DISTANCES, WrongOutput, compare
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Comparator, Manifest, Task
 from jetfleet_protocol.tasks import detections, readings
@@ -43,6 +44,17 @@ def references(path: Path, census: Census, samples: Sequence[Sample], given: lis
     return References(given or computed, computed)
 
 
+def require_numbers(samples: Sequence[Sample], expected: Sequence[Tensors]) -> None:
+    """Nothing can be held to NaN."""
+    for sample, answer in zip(samples, expected, strict=True):
+        for name, array in answer.items():
+            if np.isnan(array).any() or (array.size and np.isinf(array).all()):
+                raise JetfleetError(
+                    f"Output {name!r} is not a number for {sample.source}, even in the reference.",
+                    "Give --samples that suit the model, and check their preprocessing.",
+                )
+
+
 def doubts(
     comparators: Sequence[Comparator], task: Task, found: References, ranked: Sequence[str], real: bool
 ) -> tuple[list[str], bool]:
@@ -58,22 +70,30 @@ def doubts(
             f"Output {in_order[0]!r} is ordered by score, and rounding can reorder it, which the check would take for "
             f"an error. Declare a --task, or add --tolerance {in_order[0]}=skip."
         )
-    sees_nothing = task.kind in DETECTORS and not any(
-        len(detections(task, reading).scores) for answer in found.expected for reading in readings(task, answer)
-    )
-    if real and sees_nothing:
+    matching = next((comparator for comparator in comparators if comparator.kind == DETECTIONS), None)
+    if real and matching and not _has_sure_box(task, found.expected, matching.margin):
         real = any(comparator.output for comparator in comparators)
         effect = "no boxes are compared" if real else "devices report smoke_only"
         warnings.append(
-            f"The model finds nothing in any sample, so {effect}. "
+            f"The model finds nothing in any sample with any confidence, so {effect}. "
             "Use pictures of its objects, and check the preprocessing."
         )
     return warnings, real
 
 
-def require_same_answers(path: Path, samples: Sequence[Sample], manifest: Manifest, original: list[Tensors]) -> None:
-    """For a rewritten graph, which may differ from the original only by rounding."""
+def _has_sure_box(task: Task, expected: Sequence[Tensors], margin: float) -> bool:
+    """Only such a box counts against an engine that loses it."""
+    for boxes in (detections(task, reading) for answer in expected for reading in readings(task, answer)):
+        if any(s >= task.decoding.threshold_for(c) + margin for s, c in zip(boxes.scores, boxes.classes, strict=True)):
+            return True
+    return False
+
+
+def require_same_answers(
+    path: Path, samples: Sequence[Sample], manifest: Manifest, original: list[Tensors], exact: bool
+) -> None:
+    """For a graph that was made from the original. An exact one may differ from it only by rounding."""
     # Q/DQ and FP16 magnify rounding, and then the device's own limits are the tightest that hold.
-    tighter = {"limit": REWRITE_LIMIT} if manifest.original.precision == "fp32" else {}
+    tighter = {"limit": REWRITE_LIMIT} if exact and manifest.original.precision == "fp32" else {}
     comparators = [c.model_copy(update=tighter) if c.kind in DISTANCES else c for c in manifest.proof.comparators]
     compare(comparators, manifest.task, original, run_reference(path, samples))

@@ -15,8 +15,8 @@ def precision_for(request: PushRequest, declared: Precision) -> Precision:
             "INT8 needs the ranges of real data, and the model has no Q/DQ nodes.",
             "Add --samples or --calibration-cache.",
         )
-    if cache and (precision != "int8" or declared == "int8"):
-        raise JetfleetError("A calibration cache is only for INT8 without Q/DQ nodes.", "Leave it out.")
+    if cache and precision != "int8":
+        raise JetfleetError("A calibration cache is only for INT8.", "Leave it out.")
     if settings.dla_core is not None and precision == "fp32":
         raise JetfleetError("The DLA cannot compute in FP32.", "Add --precision fp16 or int8.")
     if settings.fp32_retry and declared != "fp32":

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from jetfleet_protocol.detectors import DETECTORS, Misfit
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.manifest import Decoding, Layout, Preprocessing, Shape, Task, format_shape
+from jetfleet_protocol.manifest import Activation, Decoding, Layout, Preprocessing, Shape, Task, format_shape
 from jetfleet_protocol.tasks import CLASSIFICATION, RAW, TASKS, probabilities, readings
 from jetfleet_protocol.tensors import Tensors
 from jetfleet_server.rules.shapes import Input
@@ -13,6 +15,8 @@ from jetfleet_server.version_settings import ANY_YOLO, VersionSettings
 IMAGENET = {"rgb": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), "grey": ((0.449,), (0.226,))}
 IMAGENET["bgr"] = (IMAGENET["rgb"][0][::-1], IMAGENET["rgb"][1][::-1])
 YOLO_GREY = 114
+MAX_NORMALISED_CORNER = 2
+LEAST_EMPTY_QUERIES = 0.2
 YOLOS = ("yolov5", "yolov8", "yolo-e2e", "yolo-deepstream", "efficient-nms")
 THRESHOLDS = {"detectnet-v2": 0.2, "detr": 0.7, CLASSIFICATION: 0.0, RAW: 0.0}
 PICTURE_SETTINGS = ("size", "resize", "pad", "color", "layout", "scale", "mean", "std")
@@ -112,7 +116,11 @@ def _normalisation(
 
 
 def fitted_task(
-    settings: VersionSettings, preprocessing: Preprocessing | None, outputs: Sequence[Tensors], labels: Sequence[str]
+    settings: VersionSettings,
+    preprocessing: Preprocessing | None,
+    outputs: Sequence[Tensors],
+    labels: Sequence[str],
+    ends_in_scores: bool,
 ) -> Task:
     misfits = {kind: _misfit(Task(kind=kind, preprocessing=preprocessing), outputs) for kind in TASKS if kind != RAW}
     fitting = [kind for kind, misfit in misfits.items() if not misfit]
@@ -128,7 +136,8 @@ def fitted_task(
             if fitting
             else "They fit no other task either: push it with --task raw, and decode them in the application.",
         )
-    task = Task(kind=kind, preprocessing=preprocessing, decoding=_decoding(settings, kind, labels))
+    activation = settings.activation or _activation(outputs, ends_in_scores) if kind == CLASSIFICATION else "none"
+    task = Task(kind=kind, preprocessing=preprocessing, decoding=_decoding(settings, kind, labels, activation))
     if kind != RAW:
         _require_class_count(task, outputs, labels, settings.classes)
     return task
@@ -136,20 +145,40 @@ def fitted_task(
 
 def _misfit(task: Task, outputs: Sequence[Tensors]) -> str | None:
     try:
-        for answer in outputs:
-            probabilities(answer) if task.kind == CLASSIFICATION else readings(task, answer)
+        if task.kind == CLASSIFICATION:
+            _activation(outputs, ends_in_scores=False)
+            return None
+        found = [reading for answer in outputs for reading in readings(task, answer)]
     except Misfit as misfit:
         return str(misfit)
+    # These hold over all samples, though not for every picture, so a device does not ask for them.
+    if 0 < max(reading.corners.max(initial=0) for reading in found) <= MAX_NORMALISED_CORNER:
+        return "boxes in the input's pixels, not from 0 to 1"
+    if task.kind == "detr" and np.mean([reading.scores.sum(axis=1) < 0.5 for reading in found]) < LEAST_EMPTY_QUERIES:
+        return 'a last class for "nothing", which RT-DETR and Deformable DETR lack'
     return None
 
 
-def _decoding(settings: VersionSettings, kind: str, labels: Sequence[str]) -> Decoding:
+def _activation(outputs: Sequence[Tensors], ends_in_scores: bool) -> Activation:
+    """Decided once, since a single answer's logits can happen to lie between 0 and 1."""
+    values = [probabilities(answer, "none") for answer in outputs]
+    classes = values[0].shape[1]
+    in_range = all(rows.min() >= 0 and rows.max() <= 1 for rows in values)
+    if ends_in_scores or (
+        classes > 1 and in_range and all(np.allclose(rows.sum(axis=1), 1, atol=0.01) for rows in values)
+    ):
+        return "none"
+    return "softmax" if classes > 1 else "sigmoid"
+
+
+def _decoding(settings: VersionSettings, kind: str, labels: Sequence[str], activation: Activation) -> Decoding:
     thresholds = {}
     for name, threshold in settings.class_thresholds.items():
         if name not in labels and not name.isdecimal():
             raise JetfleetError(f"class_thresholds names {name!r}, which is no label.", "Use a label, or its number.")
         thresholds[labels.index(name) if name in labels else int(name)] = threshold
     return Decoding(
+        activation=activation,
         threshold=THRESHOLDS.get(kind, 0.25) if settings.threshold is None else settings.threshold,
         class_thresholds=thresholds,
         overlap=(0.3 if kind == "detectnet-v2" else 0.45) if settings.overlap is None else settings.overlap,
@@ -160,7 +189,7 @@ def _decoding(settings: VersionSettings, kind: str, labels: Sequence[str]) -> De
 
 def _require_class_count(task: Task, outputs: Sequence[Tensors], labels: Sequence[str], declared: int | None) -> None:
     if task.kind == CLASSIFICATION:
-        count, least = probabilities(outputs[0]).shape[1], 0
+        count, least = probabilities(outputs[0], "none").shape[1], 0
     else:
         found = [reading for answer in outputs for reading in readings(task, answer)]
         count, least = found[0].class_count, 1 + max(int(r.over(0.01).classes.max(initial=0)) for r in found)

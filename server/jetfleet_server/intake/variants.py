@@ -16,7 +16,9 @@ from jetfleet_server.intake.half import MAX_PROTOBUF_BYTES, to_fp16
 from jetfleet_server.intake.job import Bench
 from jetfleet_server.intake.opset import lower_opset
 from jetfleet_server.intake.rewrites import rewrite_operators
-from jetfleet_server.rules.operators import LAST_OPSET_OF_8, OLDEST, Census
+from jetfleet_server.rules.operators import OLDEST, Census
+
+Verify = Callable[[Path, bool], None]  # raises unless that graph answers as the original does: exactly, or nearly
 
 REWRITTEN, FP16 = "rewritten", "fp16"
 TEN: Release = (10, 0)
@@ -30,26 +32,26 @@ class Variants:
         self.warnings: list[str] = []
         self._bench, self._original, self._paths = bench, original, {original.purpose: path}
 
-    def add_rewritten(self, verify: Callable[[Path], None]) -> None:
-        """It shares the original's weight files. `verify` raises if its answers are not the original's."""
+    def add_rewritten(self, verify: Verify) -> None:
+        """It shares the original's weight files."""
         census, source = self.censuses[self._original.purpose], self._paths[self._original.purpose]
-        if census.opset <= LAST_OPSET_OF_8 and all(use.since == OLDEST for use in census.uses):
+        if all(use.since == OLDEST for use in census.uses):
             return
         path = source.with_name(f"{self._original.files[0].sha256[:12]}.rewritten.onnx")
         try:
-            model, lowered = rewrite(load_graph(source), source.parent)
+            model = rewrite(load_graph(source), source.parent)
             constants = Constants(model, source.parent)
             after = take_census(model, constants)
             remaining = {(use.operator, use.form) for use in after.uses}
             gone = [use for use in census.uses if (use.operator, use.form) not in remaining and use.since != OLDEST]
             # 8.6 lists LayerNormalization, and is reported not to parse it on a Jetson.
-            limits = [TEN if use.operator == "LayerNormalization" else use.since for use in gone] + [TEN] * lowered
+            limits = [TEN if use.operator == "LayerNormalization" else use.since for use in gone]
             if not limits:
                 return
             path.write_bytes(model.SerializeToString())
             keep_fp32 = overflow_prone(model, constants)
             del model, constants
-            verify(path)
+            verify(path, True)
         except Exception as error:  # onnx fails in many ways, and newer releases do without this graph
             self.warnings.append(f"No graph for older TensorRT could be made: {_brief(error)}.")
             return
@@ -62,7 +64,7 @@ class Variants:
         self.graphs.append(self._original.model_copy(update=changes))
         self.censuses[REWRITTEN], self._paths[REWRITTEN] = after, path
 
-    def add_fp16(self) -> None:
+    def add_fp16(self, verify: Verify) -> None:
         source = next((graph for graph in self.graphs if graph.is_meant_for(ELEVEN)), self._original)
         size, folder = sum(file.size for file in source.files), self._bench.root / FP16
         folder.mkdir()
@@ -70,6 +72,8 @@ class Variants:
             half = to_fp16(load_whole(self._paths[source.purpose]), size, set(source.keep_fp32))
             external = size > MAX_PROTOBUF_BYTES
             onnx.save(half, folder / "fp16.onnx", save_as_external_data=external, location="fp16.weights")
+            del half
+            verify(folder / "fp16.onnx", False)
         except Exception as error:  # the converter fails in many ways, and only TensorRT 11 needs its result
             self.warnings.append(f"No FP16 graph could be made ({_brief(error)}), so TensorRT 11 will build FP32.")
             return
@@ -78,15 +82,14 @@ class Variants:
         self.censuses[FP16] = self.censuses[source.purpose]
 
 
-def rewrite(model: onnx.ModelProto, folder: Path) -> tuple[onnx.ModelProto, bool]:
-    """And whether a node was in a form from past opset 17."""
+def rewrite(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
     if model.functions:
         model = inline_local_functions(model, convert_version=True)
     fold_constants(model, Constants(model, folder))
     rewrite_operators(model, Constants(model, folder))
-    lowered = lower_opset(model, Constants(model, folder))
+    lower_opset(model, Constants(model, folder))
     drop_unused(model)
-    return model, lowered
+    return model
 
 
 def _brief(error: Exception) -> str:

@@ -2,14 +2,20 @@
 
 from collections.abc import Sequence
 
-from jetfleet_protocol.manifest import Manifest, TensorSpec, format_shape
+from jetfleet_protocol.manifest import Manifest, Task, TensorSpec, format_shape
+from jetfleet_protocol.tasks import RAW
 from jetfleet_server.rules.shapes import admitted
 
 
 def differences(old: Manifest, new: Manifest, old_labels: Sequence[str], new_labels: Sequence[str]) -> list[str]:
     inputs = _tensors("input", old.inputs, new.inputs)
     outputs = _tensors("output", old.outputs, new.outputs)
-    return [*(inputs or _narrowing(old, new)), *outputs, *_labels(old_labels, new_labels)]
+    return [
+        *(inputs or _narrowing(old, new)),
+        *outputs,
+        *_meaning(old.task, new.task),
+        *_labels(old_labels, new_labels),
+    ]
 
 
 def _tensors(what: str, old: Sequence[TensorSpec], new: Sequence[TensorSpec]) -> list[str]:
@@ -33,6 +39,17 @@ def _narrowing(old: Manifest, new: Manifest) -> list[str]:
             if not admitted(new.recipe.profiles, shapes):
                 return [f"it no longer takes {', '.join(f'{n!r} as {format_shape(s)}' for n, s in shapes.items())}"]
     return []
+
+
+def _meaning(old: Task, new: Task) -> list[str]:
+    """Tensors of the same shape can mean something else. Saying what they mean for the first time changes nothing."""
+    found = [f"its task was {old.kind} and is {new.kind}"] if old.kind not in (RAW, new.kind) else []
+    if old.preprocessing and not new.preprocessing:
+        return [*found, "it no longer takes pictures"]
+    for name in ("color", "scale", "mean", "std") if old.preprocessing else ():
+        if (before := getattr(old.preprocessing, name)) != (after := getattr(new.preprocessing, name)):
+            found.append(f"its input's {name} was {before} and is {after}")
+    return found
 
 
 def _labels(old: Sequence[str], new: Sequence[str]) -> list[str]:

@@ -49,6 +49,7 @@ class Form(NamedTuple):
     since: Release | None
     text: str
     remedy: str
+    certain: bool = True
 
 
 FORMS = {
@@ -58,6 +59,7 @@ FORMS = {
     "computed_k": Form((8, 6), "a K that is not a constant", "Export the model with a fixed K and fixed shapes."),
     "shape_slice": Form((8, 5), "start or end", "Export the model for opset 13."),
     "allowzero": Form((8, 5), "allowzero", "Export the model for opset 13."),
+    "past_17": Form((10, 0), "inputs or attributes from past opset 17", "Export the model for opset 17.", False),
     "function": Form((10, 0), "a local function as its body", "Export the model without functions."),
 }
 

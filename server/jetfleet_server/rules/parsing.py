@@ -68,7 +68,7 @@ def _obstacle(use: Use, release: Release, has_plugins: bool) -> Obstacle | None:
     lack = f"needs TensorRT {since[0]}.{since[1]}" if since else "is in no TensorRT release"
     if use.form:
         form = operators.FORMS[use.form]
-        return _at(use, f"with {form.text} {lack}", form.remedy)
+        return _at(use, f"with {form.text} {lack}", form.remedy, form.certain)
     if use.introduced is None:
         if use.domain.startswith(("com.microsoft", "ai.onnx.")):
             return _at(use, "is ONNX Runtime's own", "Push the export itself, unoptimised.", certain=not has_plugins)

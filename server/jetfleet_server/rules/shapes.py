@@ -130,32 +130,52 @@ def resolve_profiles(
     samples: Sequence[Mapping[str, Shape]],
     max_batch: int | None = None,
 ) -> tuple[Profile, ...]:
-    """A dynamic batch is 1, or up to `max_batch`. Any other dynamic dimension spans the samples, or must be given."""
-    dynamic = [given for given in inputs if given.dynamic]
-    unknown = [
-        given
-        for given in dynamic
-        if given.name not in ranges and not samples and -1 in given.shape[int(given.has_dynamic_batch) :]
-    ]
-    if unknown:
-        described = ", ".join(f"{given.name!r} is {format_shape(given.shape)}" for given in unknown)
-        raise JetfleetError(
-            f"TensorRT needs to know the sizes to build for, and input {described}.",
-            f"Add --samples, or {' '.join(map(example_flag, unknown))} with your smallest, usual and largest sizes.",
-        )
-    chosen = {given.name: ranges.get(given.name) or [_spanning(given, samples, max_batch)] for given in dynamic}
-    count = max(map(len, chosen.values()), default=0)
-    return tuple({name: limits[index % len(limits)] for name, limits in chosen.items()} for index in range(count))
+    """A dynamic batch is 1, or up to `max_batch`. Any other dynamic dimension spans the samples or is asked for."""
+    count = max(map(len, ranges.values()), default=int(any(given.dynamic for given in inputs)))
+    profiles = []
+    for index in range(count):
+        profile = {name: limits[index % len(limits)] for name, limits in ranges.items()}
+        named = {  # TensorRT requires dimensions of one name to be equal
+            symbol: span
+            for given in inputs
+            if (limits := profile.get(given.name))
+            for symbol, span in zip(given.symbols, zip(limits.min, limits.opt, limits.max, strict=True), strict=False)
+            if symbol
+        }
+        rest = [given for given in inputs if given.dynamic and given.name not in profile]
+        spanned = {given.name: _spanning(given, named, samples, max_batch) for given in rest}
+        if unknown := [given for given in rest if spanned[given.name] is None]:
+            described = ", ".join(f"{given.name!r} is {format_shape(given.shape)}" for given in unknown)
+            raise JetfleetError(
+                f"TensorRT needs to know the sizes to build for, and input {described}.",
+                f"Add --samples, or {' '.join(map(example_flag, unknown))} with your least, usual and largest sizes.",
+            )
+        profiles.append(profile | {name: limits for name, limits in spanned.items() if limits})
+    return tuple(profiles)
 
 
-def _spanning(given: Input, samples: Sequence[Mapping[str, Shape]], max_batch: int | None) -> ShapeRange:
-    seen = [sample[given.name] for sample in samples] or [(1, *given.shape[1:])]
-    axes = list(zip(*seen, strict=True))
-    if max_batch and given.has_dynamic_batch:
-        axes[0] = (1, max_batch)
-    return ShapeRange(
-        min=tuple(map(min, axes)), opt=tuple(map(statistics.median_high, axes)), max=tuple(map(max, axes))
-    )
+def _spanning(
+    given: Input, named: Mapping[str, Shape], samples: Sequence[Mapping[str, Shape]], max_batch: int | None
+) -> ShapeRange | None:
+    spans = []
+    for axis, size in enumerate(given.shape):
+        seen, is_batch = [sample[given.name][axis] for sample in samples], axis == 0 and given.has_dynamic_batch
+        if size > 0 or (is_batch and (max_batch or not seen)):
+            seen = [size] if size > 0 else [1, max_batch or 1]
+        span = named.get("".join(given.symbols[axis : axis + 1]))
+        if not (span or seen):
+            return None
+        spans.append(span or (min(seen), statistics.median_high(seen), max(seen)))
+    smallest, usual, largest = zip(*spans, strict=True)
+    return ShapeRange(min=smallest, opt=usual, max=largest)
+
+
+def unmet_batch(inputs: Sequence[Input], profiles: Sequence[Profile], max_batch: int | None) -> list[str]:
+    first = inputs[0]
+    largest = max((p[first.name].max[0] for p in profiles if first.name in p), default=(*first.shape, 1)[0])
+    if (max_batch or 1) <= largest:
+        return []
+    return [f"The largest batch is {largest}, not {max_batch}: the model or a --shape fixes it."]
 
 
 def admitted(profiles: Sequence[Profile], shapes: Mapping[str, Shape]) -> bool:
