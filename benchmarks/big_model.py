@@ -14,7 +14,7 @@ import onnx
 from tests.support import models
 from tests.support.fleet import Fleet
 
-SIZES_MB = (100, 2300)
+SIZES_MB = (101, 2300)
 WIDTH = 2048
 LAYER_BYTES = WIDTH * WIDTH * 4
 

@@ -22,6 +22,7 @@ class Config(Settings):
     request_deadline_s: float = Field(default=240, gt=0)
     retry_delay_s: float = Field(default=30, gt=0)
     probe_interval_s: float = Field(default=900, gt=0)
+    probation_s: float = Field(default=86400, ge=0)
     cache_limit_mb: float = Field(default=4096, ge=0)
     outbox_limit_mb: float = Field(default=32, gt=0)
 

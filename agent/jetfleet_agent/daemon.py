@@ -25,6 +25,7 @@ from jetfleet_agent.state.documents import Documents
 from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.outbox import Outbox
 from jetfleet_agent.state.slots import Slots
+from jetfleet_agent.state.switch_lock import SwitchLock
 from jetfleet_agent.work.download import Downloader
 from jetfleet_agent.work.executor import Executor
 from jetfleet_agent.work.switch import Switch
@@ -52,10 +53,11 @@ def run_agent(
 
         uplink = Uplink(credentials, outbox)
         downloader = Downloader(cache, uplink)
-        workshop, switch = Workshop(layout, config, launcher, cache), Switch(config, serving, slots, cache)
+        lock = SwitchLock(layout.switch_lock)
+        workshop, switch = Workshop(layout, config, launcher, cache), Switch(config, serving, slots, cache, lock)
         executor = Executor(cache, slots, attempts, outbox, watch, downloader, workshop, switch)
         reporter = Reporter(layout, config, identity.device, watch, serving, outbox, uplink)
-        reconciler = Reconciler(config, documents, cache, slots, attempts, watch, serving, executor, reporter)
+        reconciler = Reconciler(config, documents, cache, slots, attempts, watch, serving, executor, reporter, lock)
         requests = Requests(layout, identity, uplink, slots, cache, outbox)
         logging.getLogger().addHandler(requests.recent_log)
 

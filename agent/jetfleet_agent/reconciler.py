@@ -5,6 +5,7 @@ import threading
 import time
 
 from jetfleet_agent.config import Config
+from jetfleet_agent.host.system import local_time
 from jetfleet_agent.reporter import Reporter
 from jetfleet_agent.rules.eviction import protected
 from jetfleet_agent.rules.planner import plan
@@ -26,6 +27,7 @@ from jetfleet_agent.state.attempts import Attempts
 from jetfleet_agent.state.cache import Cache
 from jetfleet_agent.state.documents import Documents
 from jetfleet_agent.state.slots import Slots
+from jetfleet_agent.state.switch_lock import SwitchLock
 from jetfleet_agent.work.executor import Executor
 from jetfleet_agent.work.lane import Job, Lane
 from jetfleet_protocol.program import notify_systemd
@@ -49,10 +51,11 @@ class Reconciler:
         serving: ServingProcess,
         executor: Executor,
         reporter: Reporter,
+        lock: SwitchLock,
     ) -> None:
         self._config, self._documents, self._cache, self._slots = config, documents, cache, slots
         self._attempts, self._watch, self._serving = attempts, watch, serving
-        self._executor, self._reporter = executor, reporter
+        self._executor, self._reporter, self._lock = executor, reporter, lock
         self._woken = threading.Event()
         self._downloads, self._builds = Lane(executor.execute, self.wake), Lane(executor.execute, self.wake)
         self._untidy = True
@@ -83,7 +86,10 @@ class Reconciler:
             self._serving.end_if_hung()
             self._serving.start(self._watch.adopted.runtime)
         self._downloads.follow([step for step in steps if isinstance(step, Download)])
+        was_building = self._builds.job is not None
         self._builds.follow([step for step in steps if isinstance(step, Build | Check)])
+        if self._builds.job and not was_building and observed.serving:
+            self._serving.observe(building=True)
         underway = [job.underway() for job in (self._downloads.job, self._builds.job) if job]
         self._reporter.note_crashes(observed.serving)
         self._reporter.report(desired, summarise(desired, observed, steps, underway))
@@ -98,7 +104,7 @@ class Reconciler:
         return AWAITING_SERVING_S if observed.serving is None and self._serving.starting else IDLE_S
 
     def _observe(self) -> Observed:
-        serving = self._serving.observe()
+        serving = self._serving.observe(building=self._builds.job is not None)
         if not self._serving.silent:
             self._watch.review(serving)
         # A restart that brought the same wrong platform back would do so again.
@@ -113,7 +119,10 @@ class Reconciler:
             setbacks=self._attempts.setbacks(),
             hindrance=self._watch.hindrance(building=self._builds.job is not None),
             now=time.monotonic(),
+            local_time=local_time(),
             may_restart_serving=self._watch.settled and not futile,
+            switch_held=self._lock.held(),
+            probation_s=self._config.probation_s,
         )
 
     def _act(self, step: Step) -> bool:

@@ -1,5 +1,6 @@
 """What the device says about itself: its status, to the server and to `jetfleet-agent status`, and its telemetry."""
 
+import time
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from jetfleet_agent.host.telemetry import Sampler
 from jetfleet_agent.remote.requests import Requests
 from jetfleet_agent.remote.uplink import Uplink
 from jetfleet_agent.rules.diagnosis import diagnose
+from jetfleet_agent.rules.pacing import Told, paced
 from jetfleet_agent.rules.steps import Serving
 from jetfleet_agent.runtime.serving import ServingProcess
 from jetfleet_agent.runtime.watch import PlatformWatch
@@ -19,7 +21,7 @@ from jetfleet_protocol.messages import Desired, Report
 from jetfleet_protocol.program import installed_version
 from jetfleet_protocol.status import ModelStatus
 
-CAPABILITIES = (*Requests.ACTIONS, "rebuild")
+CAPABILITIES = (*Requests.ACTIONS, "rebuild", "phases")
 
 
 class Reporter:
@@ -38,17 +40,19 @@ class Reporter:
         self._sampler = Sampler(config.host_root, layout.root)
         self._version = installed_version()
         self._crashes: dict[str, int] = {}
+        self._told: dict[str, Told] = {}
         self._written: Snapshot | None = None
 
     def report(self, desired: Desired | None, models: dict[str, ModelStatus]) -> None:
         watch, uplink = self._watch, self._uplink
         facts = gather_facts(self._config.host_root, self._layout.root, watch.probed)
+        self._told = paced(models, desired, self._told, time.monotonic())
         report = Report(
             agent_version=self._version,
             capabilities=CAPABILITIES,
             position=desired.position if desired else None,
             platform=watch.adopted.platform,
-            models=models,
+            models={name: s.model_copy(update={"health": self._told[name].health}) for name, s in models.items()},
             findings=diagnose(replace(facts, clock_error_s=uplink.clock_error_s, needs_reboot=watch.needs_reboot)),
             needs_reboot=watch.needs_reboot,
         )

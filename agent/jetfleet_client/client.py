@@ -1,13 +1,15 @@
 """The application's way to the serving process."""
 
+import fcntl
 import os
 import time
+from contextlib import contextmanager
 from typing import Any, Dict, Iterator, List, Mapping, Optional
 
 from jetfleet_client import wire
 from jetfleet_client.connection import DISCONNECTED, Connection
 from jetfleet_client.errors import BadInput, Unavailable
-from jetfleet_client.locations import default_state_dir, inference_socket
+from jetfleet_client.locations import default_state_dir, inference_socket, switch_lock
 
 RECONNECT_PAUSE_S = 0.05
 
@@ -46,7 +48,8 @@ class Client:
     ) -> None:
         self._idle: List[Connection] = []
         self._owner = os.getpid()
-        self._path = inference_socket(os.path.abspath(state_dir or default_state_dir()))
+        self._state_dir = os.path.abspath(state_dir or default_state_dir())
+        self._path = inference_socket(self._state_dir)
         self._timeout = timeout
         self._reconnect_for = reconnect_for
 
@@ -68,6 +71,20 @@ class Client:
     def models(self) -> Dict[str, Dict[str, Any]]:
         """The active models by name, each with its version, state, inputs and outputs."""
         return dict(self._call({"op": "models"}, {})[0]["models"])
+
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        """While this lasts, no model that is serving is switched or removed. It ends with the process too."""
+        try:
+            lock = open(switch_lock(self._state_dir), "rb")  # noqa: SIM115
+        except OSError as error:
+            advice = "Check that the agent has run, and that this user is in the group jetfleet."
+            raise Unavailable(
+                "Cannot open {}: {}. {}".format(error.filename, error.strerror, advice), "denied"
+            ) from None
+        with lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            yield
 
     def close(self) -> None:
         idle, self._idle = self._idle, []

@@ -30,5 +30,11 @@ class Rebuilding(Unavailable):
 
 
 def error_for(kind: str, message: str) -> InferenceError:
-    classes = {"bad_input": BadInput, "unknown_model": UnknownModel, "swapping": Unavailable, "rebuilding": Rebuilding}
+    classes = {
+        "bad_input": BadInput,
+        "unknown_model": UnknownModel,
+        "swapping": Unavailable,
+        "crashing": Unavailable,
+        "rebuilding": Rebuilding,
+    }
     return classes.get(kind, InferenceError)(message, kind)

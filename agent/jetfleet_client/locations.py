@@ -24,6 +24,10 @@ def control_socket(state_dir: str) -> str:
     return os.path.join(state_dir, "run", "control.sock")
 
 
+def switch_lock(state_dir: str) -> str:
+    return os.path.join(state_dir, "run", "switch.lock")
+
+
 @contextmanager
 def short_address(path: str) -> Iterator[str]:
     """A socket's address holds 107 bytes, so reach it through a descriptor of its folder."""

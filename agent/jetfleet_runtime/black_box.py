@@ -22,18 +22,33 @@ class BlackBox:
         with suppress(OSError, ValueError), open(self._path) as stored:
             self.crashes = dict(json.load(stored))
         words = self._record[:].rstrip(b"\0").decode(errors="replace").split()
-        if len(words) == 2 and words[0] == self._boot:
-            self.blame(words[1])
+        self.culprit = words[1] if len(words) == 2 and words[0] == self._boot else None
+        self._sealed = False
+        if self.culprit:
+            self._blame(self.culprit)
         self.leave()
 
     def enter(self, build: str) -> None:
-        self._record[:] = "{} {}".format(self._boot, build).encode().ljust(RECORD_BYTES, b"\0")
+        if not self._sealed:
+            self._record[:] = "{} {}".format(self._boot, build).encode().ljust(RECORD_BYTES, b"\0")
 
     def leave(self) -> None:
-        self._record[:] = bytes(RECORD_BYTES)
+        if not self._sealed:
+            self._record[:] = bytes(RECORD_BYTES)
 
-    def blame(self, build: str) -> None:
+    def seal(self) -> None:
+        """This process is about to end because of the engine that is running."""
+        self._sealed = True
+
+    def _blame(self, build: str) -> None:
         count = self.crashes.pop(build, 0) + 1
         self.crashes = dict([*self.crashes.items(), (build, count)][-KEPT_ENGINES:])
+        self._save()
+
+    def forgive(self, build: str) -> None:
+        if self.crashes.pop(build, 0):
+            self._save()
+
+    def _save(self) -> None:
         with suppress(OSError), open(self._path, "w") as stored:
             json.dump(self.crashes, stored)

@@ -78,13 +78,14 @@ def _run(probed: Probed, job: Job, progress: Progress) -> Job:
         for number, (_, inputs) in enumerate(wire.read_frames(job["samples"])):
             progress("running samples", number / job["count"])
             wire.write_frame(answers, {}, runner.infer(inputs))
-        return {"latency_ms": _median_ms(runner, inputs)}
+        times = _times_ms(runner, inputs)
+        return {"latency_ms": statistics.median(times), "best_ms": min(times)}
 
 
-def _median_ms(runner: Runner, inputs: Tensors) -> float:
+def _times_ms(runner: Runner, inputs: Tensors) -> List[float]:
     times: List[float] = []
     while len(times) < TIMED_RUNS and sum(times) < TIMING_BUDGET_S:
         start = time.perf_counter()
         runner.infer(inputs)
         times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times)
+    return [1e3 * seconds for seconds in times]

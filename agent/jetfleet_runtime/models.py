@@ -16,9 +16,12 @@ from jetfleet_runtime.black_box import BlackBox
 from jetfleet_runtime.faults import Fault
 from jetfleet_runtime.interface import Interface, check_inputs
 from jetfleet_runtime.probe import Probed
-from jetfleet_runtime.usage import Usage
+from jetfleet_runtime.usage import Record, Usage
 
-SERVING, REBUILDING, SWAPPING = "serving", "rebuilding", "swapping"
+SERVING, REBUILDING, SWAPPING, CRASHING = "serving", "rebuilding", "swapping", "crashing"
+# An engine that kills each new process at once would keep the agent from ever replacing it.
+CRASHES_BEFORE_REST = 3
+REST_S = 10
 
 Entry = Dict[str, Any]  # version, build, engine, folder, fingerprint and interface
 
@@ -27,7 +30,7 @@ class Model:
     def __init__(self, entry: Entry, runner: Optional[Runner], state: str = SERVING, reason: str = "") -> None:
         self.entry, self.runner, self.state, self.reason = entry, runner, state, reason
         self.interface = Interface(**entry["interface"])
-        self.answers = self.errors = 0  # since it was loaded
+        self.record = Record()
 
     def unload(self) -> None:
         if self.runner:
@@ -40,10 +43,12 @@ class Models:
 
     def __init__(self, state_dir: str, probed: Probed) -> None:
         self._state_dir, self._probed = state_dir, probed
+        self.building = False  # latencies are then no measure of a model
         self._active: Dict[str, Model] = {}
         self._prepared: Dict[str, Model] = {}
         self._usage: DefaultDict[Tuple[str, int, str], Usage] = defaultdict(Usage)
         self._black_box = BlackBox(os.path.join(state_dir, "run"))
+        self._rest_until = time.monotonic() + REST_S
         # If loading an engine kills this process, the next one must not try it and die too.
         self._marker = os.path.join(state_dir, "run", "loading")
         self._fatal_builds = set()
@@ -52,30 +57,34 @@ class Models:
 
     def infer(self, name: str, inputs: Tensors) -> Frame:
         model = self._active.get(name)
+        if model and model.state == CRASHING and time.monotonic() > self._rest_until:
+            model = self._active[name] = self._load_or_explain(model.entry)
         if model is None:
             known = ", ".join(sorted(self._active)) or "none"
             raise Fault("unknown_model", "No model {!r} is active on this device. Active: {}.".format(name, known))
         if model.runner is None:
             raise Fault(model.state, "{} is {}: {} Try again later.".format(name, model.state, model.reason))
-        check_inputs(model.interface, inputs)
-        usage = self._usage[name, model.entry["version"], model.entry["engine"]]
+        usage, record = self._usage[name, model.entry["version"], model.entry["engine"]], model.record
         self._black_box.enter(model.entry["build"])
         start = time.perf_counter()
         try:
+            check_inputs(model.interface, inputs)
             outputs = model.runner.infer(inputs)
         except Exception as error:
             fault = faults.as_fault(error, faults.RUN_FAILED)
-            if fault.kind != faults.BAD_INPUT:
-                usage.add_error()
-                model.errors += 1
-            if fault.kind == faults.GPU_FAULT:  # this process is about to end
-                self._black_box.blame(model.entry["build"])
+            usage.add_error()
+            record.errors += 1
+            record.errors_in_a_row += fault.kind != faults.BAD_INPUT  # an application's slip reverts no model
+            if fault.kind == faults.GPU_FAULT:
+                self._black_box.seal()
             raise fault from None
         finally:
             self._black_box.leave()
-        model.answers += 1
+        record.answers, record.errors_in_a_row = record.answers + 1, 0
         latency_ms = 1e3 * (time.perf_counter() - start)
         usage.add_answer(latency_ms)
+        if not self.building:
+            record.recent_ms.append(latency_ms)
         return {"version": model.entry["version"], "engine": model.entry["engine"], "latency_ms": latency_ms}, outputs
 
     def describe(self) -> Dict[str, Any]:
@@ -84,9 +93,8 @@ class Models:
                 model.interface._asdict(),
                 state=model.state,
                 reason=model.reason,
-                answers=model.answers,
-                errors=model.errors,
                 crashes=self._black_box.crashes.get(model.entry["build"], 0),
+                **model.record.describe(),
                 **{key: model.entry[key] for key in ("version", "engine", "build")},
             )
             for name, model in self._active.items()
@@ -110,7 +118,9 @@ class Models:
             if prepared and prepared.entry["build"] == entry["build"]:
                 self._active[name] = Model(entry, self._prepared.pop(name).runner)
             elif old and old.entry["build"] == entry["build"]:
-                old.entry = entry  # two versions can share an engine
+                if old.entry["version"] != entry["version"]:  # two versions can share an engine
+                    old.record = Record()
+                old.entry = entry
                 continue
             else:
                 self._active[name] = self._load_or_explain(entry)
@@ -125,6 +135,8 @@ class Models:
         self._drop_prepared(name)
         self._prepared[name] = Model(entry, self._load(entry, sample))
         self._fatal_builds.discard(entry["build"])
+        if not (current and current.entry["build"] == entry["build"]):
+            self._black_box.forgive(entry["build"])
         self._write_marker()
 
     def suspend(self, name: str) -> None:
@@ -145,6 +157,13 @@ class Models:
             self._prepared.pop(name).unload()
 
     def _load_or_explain(self, entry: Entry) -> Model:
+        box, build = self._black_box, entry["build"]
+        if (
+            box.culprit == build
+            and box.crashes.get(build, 0) >= CRASHES_BEFORE_REST
+            and time.monotonic() < self._rest_until
+        ):
+            return Model(entry, None, CRASHING, "It keeps killing the serving process.")
         try:
             if entry["build"] in self._fatal_builds:
                 raise Fault(faults.UNLOADABLE, "The serving process died while loading its engine.")

@@ -112,6 +112,7 @@ class Server:
         operation = header.get("op")
         if operation == "sync":
             self._models.sync()
+            self._models.building = header.get("building", self._models.building)
             process = {"pid": os.getpid(), "fingerprint": self._probed.facts["fingerprint"]}
             return dict(process, models=self._models.describe()), {}
         if operation == "usage":

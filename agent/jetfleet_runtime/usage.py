@@ -1,9 +1,30 @@
 """Counts and latencies of one model version's requests, in constant memory."""
 
 import random
-from typing import Any, Dict, List
+import statistics
+from collections import deque
+from typing import Any, Deque, Dict, List
 
 KEPT_LATENCIES = 1024
+RECENT_LATENCIES = 256
+LEAST_LATENCIES = 20
+
+
+class Record:
+    """How a version has done since it was switched to."""
+
+    def __init__(self) -> None:
+        self.answers = self.errors = self.errors_in_a_row = 0
+        self.recent_ms: Deque[float] = deque(maxlen=RECENT_LATENCIES)
+
+    def describe(self) -> Dict[str, Any]:
+        latency_ms = round(statistics.median(self.recent_ms), 3) if len(self.recent_ms) >= LEAST_LATENCIES else None
+        return {
+            "answers": self.answers,
+            "errors": self.errors,
+            "errors_in_a_row": self.errors_in_a_row,
+            "latency_ms": latency_ms,
+        }
 
 
 class Usage:

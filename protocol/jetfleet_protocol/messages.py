@@ -14,6 +14,9 @@ MAX_CHUNK_BYTES = 256 << 10
 MAX_RECORDS = 500
 DEFAULT_TELEMETRY_INTERVAL_S = 300
 
+# How far a device may go with an assignment. On trial it serves, and reports its health as that changes.
+DOWNLOAD, BUILD, TRIAL, SERVE = "download", "build", "trial", "serve"
+
 Counter = Annotated[int, Field(ge=0, lt=1 << 62)]
 Seconds = Annotated[float, Field(ge=0, lt=1e10)]
 
@@ -31,6 +34,10 @@ class Position(NamedTuple):
 class Assignment(Value):
     manifest: Manifest
     rebuild: int = 0  # an engine built under a lower number is built again
+    phase: str = SERVE
+    window: str | None = None  # it may switch only then, by its own clock
+    rollout: int = 0  # a version that the device gave up is tried again under another number
+    rollback: bool = False  # what this replaces is no last good version
 
 
 class Desired(Message):

@@ -42,12 +42,13 @@ def start_logging() -> None:
 
 def on_first_signal(action: Callable[[], None], *more_signals: signal.Signals) -> None:
     """Later signals are ignored, so that an impatient second one cannot cut the clean-up short."""
-    numbers = (signal.SIGINT, signal.SIGTERM, *more_signals)
+    numbers, first = (signal.SIGINT, signal.SIGTERM, *more_signals), threading.Lock()
 
     def handle(*_: object) -> None:
-        for number in numbers:
-            signal.signal(number, signal.SIG_IGN)
-        action()
+        if first.acquire(blocking=False):  # a second signal can interrupt this very handler
+            for number in numbers:
+                signal.signal(number, signal.SIG_IGN)
+            action()
 
     for number in numbers:
         signal.signal(number, handle)

@@ -9,6 +9,7 @@ from jetfleet_protocol.manifest import Release
 
 SERVING = "serving"
 FAILED = "failed"
+REVERTED = "reverted"
 VERIFIED = "verified"
 SMOKE_ONLY = "smoke_only"
 
@@ -72,7 +73,7 @@ class Update(Value):
     """Work towards a version, or a rebuild, that does not serve yet."""
 
     version: int
-    state: str  # queued, downloading, building, checking, activating, blocked, retrying or failed
+    state: str  # queued, downloading, downloaded, building, checking, staged, activating, blocked, retrying, failed
     detail: str | None = None
     progress: float | None = None
     elapsed_s: int | None = None
@@ -86,12 +87,38 @@ class Update(Value):
         return f"{self.state} ({details})" if details else self.state
 
 
+class Past(Value):
+    """The version before, when it was replaced."""
+
+    latency_ms: float | None = None
+    best_ms: float
+    error_rate: float
+
+
+class Health(Value):
+    """Since the version was switched to, or the serving process last started."""
+
+    requests: int
+    errors: int
+    crashes: int
+    latency_ms: float | None = None  # the median of recent requests, leaving out those during a build
+    best_ms: float  # the fastest run of its check, which other load disturbs least
+    before: Past | None = None
+
+    @property
+    def latencies(self) -> tuple[float, float, str] | None:
+        """Before and now, measured alike: on the application's requests if both versions have had enough."""
+        if self.before and self.before.latency_ms is not None and self.latency_ms is not None:
+            return self.before.latency_ms, self.latency_ms, "for the application's requests"
+        return (self.before.best_ms, self.best_ms, "on its samples") if self.before else None
+
+
 class ModelStatus(Value):
     """The version that serves; while none does, the one that is on its way."""
 
     version: int
     digest: str
-    state: str  # serving, rebuilding, swapping, or the state of the update
+    state: str  # serving, rebuilding, swapping, crashing, or the state of the update
     precision: str | None = None
     verdict: str | None = None
     engine: str | None = None
@@ -103,6 +130,7 @@ class ModelStatus(Value):
     errors: dict[str, float] = Field(default_factory=dict)  # by comparator
     retried_in_fp32: bool = False
     notes: tuple[str, ...] = ()
+    health: Health | None = None
     update: Update | None = None
 
     def __str__(self) -> str:

@@ -6,7 +6,8 @@ import time
 
 from jetfleet_protocol.program import notify_systemd
 from jetfleet_server.fleet.rebuilds import advance_rebuilds
-from jetfleet_server.fleet.rollouts import advance_rollouts
+from jetfleet_server.fleet.rollouts import advance_rollouts, resume_after_restart
+from jetfleet_server.fleet.standing import settle_devices
 from jetfleet_server.mqtt.documents import Dispatcher
 from jetfleet_server.store.database import Database
 
@@ -19,6 +20,8 @@ class Controller:
     def __init__(self, database: Database, dispatcher: Dispatcher) -> None:
         self._database, self._dispatcher = database, dispatcher
         self._woken = threading.Event()
+        with database.write() as session:
+            resume_after_restart(session)
 
     def wake(self) -> None:
         self._woken.set()
@@ -29,7 +32,9 @@ class Controller:
             started = time.monotonic()
             try:
                 with self._database.write() as session:
-                    advance_rollouts(session)
+                    settle_devices(session)
+                    if advance_rollouts(session):
+                        self.wake()
                     advance_rebuilds(session)
                 with self._database.read() as session:
                     self._dispatcher.send_due(session)

@@ -10,6 +10,7 @@ from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.names import Name
 from jetfleet_protocol.status import Failure, Finding, ModelStatus, Platform
 from jetfleet_protocol.textfiles import Settings
+from jetfleet_server.rules.rollout.policy import Policy
 from jetfleet_server.version_settings import VersionSettings
 
 MAX_FILE_BYTES = 64 << 30
@@ -66,6 +67,7 @@ class DeviceView(Value):
 class DeviceDetail(DeviceView):
     enrolled_at: datetime
     assigned: dict[str, int]
+    pins: list[str]  # model names, or * for all
     records_dropped: int
     events: list[RecordView]
 
@@ -145,11 +147,66 @@ class PushView(VersionView):
     check: CheckView
 
 
+class PruneRequest(Settings):
+    model: Name | None = None
+    keep: int = Field(default=3, ge=1)
+    dry_run: bool = False
+
+
+class PruneView(Value):
+    versions: list[str]
+    bytes: int
+
+
+class UndeployRequest(Settings):
+    select: tuple[str, ...] = Field(default=(), max_length=64)
+    dry_run: bool = False
+
+
+class UndeployView(Value):
+    model: str
+    devices: list[str]
+    pinned: list[str]  # these keep it
+
+
+class PinRequest(Settings):
+    model: str = ""  # all, NAME as it is now, or NAME:VERSION
+    allow_interface_change: bool = False
+
+
+class PinView(Value):
+    rollout: int | None
+
+
 class RolloutRequest(Settings):
     model: str
     select: tuple[str, ...] = Field(default=(), max_length=64)
+    policy: Policy = Policy()
+    require_verified: bool = False
+    supersede: bool = False
     allow_interface_change: bool = False
     force: bool = False
+
+
+class PlannedDevice(Value):
+    device: str
+    wave: int | None  # None for one that is pinned
+    online: bool
+    platform: str | None
+    bytes: int
+
+
+class Refusal(Value):
+    cause: str
+    remedy: str
+
+
+class PlanView(Value):
+    model: str
+    verdict: str
+    policy: Policy
+    devices: list[PlannedDevice]
+    refusals: list[Refusal]
 
 
 class RebuildRequest(Settings):
@@ -166,6 +223,8 @@ class TargetView(Value):
     platform: str | None
     status: ModelStatus | None
     failure: Failure | None
+    wave: int = 1
+    waiting_for: str = ""  # empty once nothing more is expected of it
 
 
 class Campaign(Value):
@@ -176,10 +235,40 @@ class Campaign(Value):
     created_at: datetime
     counts: dict[str, int]
     devices: list[TargetView]  # empty in a listing
+    reason: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"Rebuild {self.id}"
+
+    @property
+    def stage(self) -> str:
+        return self.state.replace("_", " ")
+
+
+class NoteView(Value):
+    time: datetime
+    who: str
+    text: str
 
 
 class RolloutView(Campaign):
     model: str
     version: int
+    verdict: str
     select: str
+    policy: Policy
+    wave: int
+    waves: int
+    standing: bool
+    commands: list[str]  # those that apply now
     finished_at: datetime | None
+    timeline: list[NoteView]
+
+    @property
+    def title(self) -> str:
+        return f"Rollout {self.id} of {self.model}:{self.version}"
+
+    @property
+    def stage(self) -> str:
+        return f"{super().stage}, wave {self.wave} of {self.waves}" if self.waves > 1 else super().stage

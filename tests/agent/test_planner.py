@@ -1,4 +1,5 @@
 from dataclasses import replace
+from datetime import datetime, timezone
 
 import pytest
 from hypothesis import given
@@ -15,6 +16,7 @@ from jetfleet_protocol.messages import Assignment, Desired
 from tests.support.values import engine, file, manifest, platform
 
 OLD, NEW = platform("10.3.0"), platform("11.4.1")
+FRIDAY_NOON = datetime(2026, 12, 25, 12, tzinfo=timezone.utc)
 V1, V2, V3 = manifest(1), manifest(2), manifest(3)
 
 
@@ -41,6 +43,7 @@ def observe(on=OLD, held=(), engines=(), active=None, last_good=None, built_on=O
             "setbacks": {},
             "hindrance": None,
             "now": 100,
+            "local_time": FRIDAY_NOON,
         }
         | changes
     )
@@ -194,3 +197,33 @@ def test_fp32_is_tried_from_the_original_graph_once_fp16_has_failed_for_good(kin
         assert protected(desire(model), observed) >= {observed.engines[0].build}
     else:
         assert second.state == "failed"
+
+
+def test_a_device_goes_only_as_far_as_its_phase_its_window_and_its_application_allow():
+    def next_step(observed, **terms):
+        [step] = plan(Desired(device="d", position=(1, 1), models=(Assignment(manifest=V2, **terms),)), observed)
+        return f"{step.state}: {step.detail}" if isinstance(step, Wait) else type(step).__name__
+
+    fetched, built = observe(held=[V2], active=V1), observe(held=[V2], active=V1, engines=[engine(V2, OLD)])
+    assert (next_step(fetched, phase="download"), next_step(fetched, phase="build")) == ("downloaded: None", "Build")
+    assert next_step(built, phase="build") == "staged: Waiting for the rollout."
+    assert next_step(built, phase="trial", window="fri 11:00-13:00") == "Activate"
+    assert "maintenance window" in next_step(built, window="sat 11:00-13:00")
+    assert "clock" in next_step(replace(built, local_time=FRIDAY_NOON.replace(year=1970)), window="00:00-24:00")
+    assert "switch lock" in next_step(replace(built, switch_held=True))
+
+
+@pytest.mark.parametrize(
+    ("record", "age_s", "reverts"),
+    [
+        ({"crashes": 3}, 50, True),
+        ({"errors_in_a_row": 10}, 50, True),
+        ({"crashes": 2}, 50, False),
+        ({"crashes": 3}, 500, False),
+    ],
+)
+def test_a_new_version_that_keeps_failing_gives_way_to_the_last_good(record, age_s, reverts):
+    observed = observe(active=V2, last_good=V1, engines=[engine(V1, OLD)], probation_s=100, switch_held=True)
+    observed.slots["m"] = observed.slots["m"].model_copy(update={"since": FRIDAY_NOON.timestamp() - age_s})
+    observed.serving.models["m"] = observed.serving.models["m"].model_copy(update=record)
+    assert outline(desire(V2), observed) == [("Activate", 1)] * reverts

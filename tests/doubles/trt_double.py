@@ -30,7 +30,7 @@ trt = {}
 
 
 def misbehaves(how):
-    """kill, segfault, hang, noisy, overflow, unloadable or load_segfault."""
+    """kill, segfault, hang, noisy, overflow, unloadable, load_segfault; or build in crash_on_13 or fail_on_13."""
     try:
         with open(os.path.join(trt["root"], "misbehave")) as file:
             return file.read() == how
@@ -241,6 +241,7 @@ class Builder(Strict):
             "dla_core": config.DLA_core,
             "calibrator": calibrator and type(calibrator).__name__,
             "batches": batches,
+            "fault": next(filter(misbehaves, ("crash_on_13", "fail_on_13")), None),
             "pinned": [layer.name for layer in network._layers if layer._pinned],
             "timings": config._cache._content.decode(),
         }
@@ -273,6 +274,7 @@ class Runtime(Strict):
             return None
         assert header["dla_core"] == self.DLA_core
         engine = ICudaEngine(header["profiles"], session(model))
+        engine._fault = header["fault"]
         engine._overflows = misbehaves("overflow") and "FP16" in header["flags"]
         return engine
 
@@ -374,6 +376,10 @@ class IExecutionContext(Strict):
             shape = self._shapes.get(tensor.name, tensor.shape)
             raw = ctypes.string_at(self._addresses[tensor.name], int(np.prod(shape)) * np.dtype(tensor.numpy).itemsize)
             feed[tensor.name] = np.frombuffer(raw, tensor.numpy).reshape(shape).astype(tensor.onnx_dtype)
+        if any((array == 13).any() for array in feed.values()) and self._engine._fault:
+            if self._engine._fault == "crash_on_13":
+                os.kill(os.getpid(), signal.SIGSEGV)
+            return False
         for value, array in zip(self._engine._session.get_outputs(), self._engine._session.run(None, feed)):
             array = array * np.inf if self._engine._overflows else array
             raw, allocator = (

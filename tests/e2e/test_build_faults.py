@@ -22,7 +22,7 @@ def test_a_build_that_keeps_dying_is_given_up_until_a_rebuild_is_asked_for(site,
     device, name = site.device(**jetson.settings), site.name
     site.deploy(models.scaler(tmp_path, 1))
     jetson.misbehave("kill")
-    assert "Free memory" in site.deploy(models.scaler(tmp_path, 2), status=1).stderr
+    assert "Free memory" in site.roll_out(site.push(models.scaler(tmp_path, 2)), "--max-failures", "1", status=1).stderr
     assert [failure(device, name)[key] for key in ("kind", "attempts")] == ["out_of_memory", 5]
     assert device.infer(name, X).version == 1
 
@@ -46,11 +46,11 @@ def test_a_build_shows_progress_can_be_cancelled_and_has_a_deadline(site, jetson
     (build,) = device.runtime_processes("build")
     with open(f"/proc/{build.pid}/oom_score_adj") as score:
         assert score.read().strip() == "1000"
-    site.assign(f"{name}:1")
+    site.assign(f"{name}:1", supersede=True)
     wait_for(lambda: not device.runtime_processes("build"), "the build to be cancelled")
     assert device.events("failed") == []
 
-    site.assign(f"{name}:2")
+    site.assign(f"{name}:2", supersede=True, max_failures="1")
     wait_for(lambda: device.runtime_processes("build"))
     device.kill()
     wait_for(lambda: not device.runtime_processes("build"), "the build to die with the agent")

@@ -7,6 +7,7 @@ import ssl
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import httpx
@@ -175,9 +176,28 @@ class Site:
     def deploy(self, model, *flags, name=None, status=0):
         return self.roll_out(self.push(model, *flags, name=name), status=status)
 
-    def assign(self, reference, **request):
+    def assign(self, reference, supersede=False, **policy):
         """Start a rollout without waiting for it."""
-        return self.fleet.post("rollouts", model=reference, select=[self.select[1]], **request)["id"]
+        request = {"model": reference, "select": [self.select[1]], "supersede": supersede, "policy": policy}
+        return self.fleet.post("rollouts", **request)["id"]
+
+    def reach(self, rollout, *states):
+        return wait_for(lambda: (view := self.fleet.get(f"rollouts/{rollout}"))["state"] in states and view, states)
+
+    def serving(self):
+        """The version that each device says it serves."""
+        return [m["version"] if (m := device.model(self.name)).get("engine") else None for device in self.devices]
+
+    def crowd(self, *settings):
+        """Several devices, started side by side."""
+        devices = [self.new_device(**each) for each in settings]
+        with ThreadPoolExecutor() as pool:
+            list(
+                pool.map(
+                    lambda device: (device.cli("enroll", self.token(), "--id", device.id), device.start()), devices
+                )
+            )
+        return devices
 
 
 class Fleet(Daemon):

@@ -251,3 +251,12 @@ def answering(folder, outputs, shape=(1, 3, 64, 64), dtype="float32"):
     declared = {name: (array.dtype.name, list(array.shape)) for name, array in outputs.items()}
     weights = {f"{name}.value": array for name, array in outputs.items()}
     return save(folder, nodes, {"images": (dtype, list(shape))}, declared, weights)
+
+
+def laborious(folder, steps, factor=1.0):
+    """Like `scaler` from outside, and takes time in proportion to `steps`, on one thread."""
+    nodes = [node("MatMul", ["x", "up"], ["h0"])]
+    nodes += [node("Sin" if step % 2 else "Asinh", [f"h{step}"], [f"h{step + 1}"]) for step in range(steps)]
+    nodes.append(node("MatMul", [f"h{steps}", "down"], ["y"]))
+    weights = {"up": normal(4, 2048), "down": normal(2048, 4, scale=factor)}
+    return save(folder, nodes, {"x": ["batch", 4]}, {"y": ["batch", 4]}, weights)

@@ -41,5 +41,7 @@ def engine(of, on, rebuild=0, checked=True, graph=None, retried=False):
         size=10,
         precision="fp32",
         built_at=datetime(2026, 1, 1, tzinfo=timezone.utc),
-        passed={proof_key(of): PassedCheck(verdict="verified", errors={"y": 0}, latency_ms=1)} if checked else {},
+        passed={proof_key(of): PassedCheck(verdict="verified", errors={"y": 0}, latency_ms=1, best_ms=1)}
+        if checked
+        else {},
     )

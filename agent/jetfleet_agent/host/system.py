@@ -3,7 +3,9 @@
 import grp
 import os
 import re
+import time
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 
 GPU_NODES = ("nvmap", "nvhost-ctrl", "nvhost-gpu", "nvgpu/igpu0/ctrl", "nvidiactl", "nvidia0", "dri/renderD128")
@@ -88,3 +90,8 @@ def temperatures(root: Path) -> dict[str, float]:
             if name and not name.startswith("pmic") and degrees > OFFLINE_ZONE_C:
                 zones[name] = degrees
     return zones
+
+
+def local_time() -> datetime:
+    time.tzset()  # the zone can be changed while the agent runs
+    return datetime.now().astimezone()

@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from jetfleet_protocol.encoding import Value, digest_of
 from jetfleet_protocol.manifest import Graph, Manifest, Recipe
-from jetfleet_protocol.status import Platform
+from jetfleet_protocol.status import Failure, Past, Platform
 
 
 class PassedCheck(Value):
     verdict: str
     errors: dict[str, float]
     latency_ms: float
+    best_ms: float
 
 
 class Engine(Value):
@@ -30,12 +31,28 @@ class Engine(Value):
         return self.passed.get(proof_key(manifest))
 
 
+class Baseline(Value):
+    fingerprint: str
+    past: Past
+
+
+class Reversion(Value):
+    """An assignment that the device gave up by itself."""
+
+    digest: str
+    rollout: int
+    failure: Failure
+
+
 class Slot(Value):
     """One model name on this device. It holds whole manifests, so that a rebuild needs no server."""
 
     manifest: Manifest
     engine: Engine
     last_good: Manifest | None = None
+    since: float = 0  # by the device's clock
+    baseline: Baseline | None = None
+    reversion: Reversion | None = None
 
 
 class Route(NamedTuple):

@@ -1,9 +1,11 @@
 """From what is desired and what is observed, the steps to take next, most urgent first."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from jetfleet_agent.rules.engines import Engine, Route, proof_key, retry_routes, routes
-from jetfleet_agent.rules.failures import GONE_AFTER_REBOOT, MENDED_BY_FP32
+from jetfleet_agent.rules import switching
+from jetfleet_agent.rules.engines import Engine, Reversion, Route, Slot, proof_key, retry_routes, routes
+from jetfleet_agent.rules.failures import GONE_AFTER_REBOOT, MENDED_BY_FP32, failure
 from jetfleet_agent.rules.steps import (
     Activate,
     Build,
@@ -17,13 +19,13 @@ from jetfleet_agent.rules.steps import (
     Wait,
 )
 from jetfleet_protocol.manifest import File, Manifest
-from jetfleet_protocol.messages import Assignment, Desired
-from jetfleet_protocol.status import FAILED
+from jetfleet_protocol.messages import DOWNLOAD, Assignment, Desired
+from jetfleet_protocol.status import FAILED, REVERTED
 
 
 def plan(desired: Desired | None, observed: Observed) -> list[Step]:
     wanted = assignments(desired, observed)
-    steps: list[Step] = [Deactivate(name) for name in observed.slots if name not in wanted]
+    steps: list[Step] = [Deactivate(name) for name in observed.slots if name not in wanted and not observed.switch_held]
     if not observed.platform.usable:
         reason = f"{observed.platform.software} does not work on this device; `jetfleet device show` says why."
         return steps + [Wait(assignment.manifest, "blocked", reason) for assignment in wanted.values()]
@@ -33,7 +35,11 @@ def plan(desired: Desired | None, observed: Observed) -> list[Step]:
         slot = observed.slots.get(name)
         down = slot is not None and not ready_engine(slot.manifest, observed)
         need = Need.RESTORE if slot and down and slot.manifest == assignment.manifest else Need.UPDATE
-        update = _towards_serving(assignment, need, observed)
+        reverting = _revert(slot, assignment, observed) if slot else []
+        if reverting:
+            by_need[Need.RESTORE] += reverting
+            continue
+        update = _given_up(slot, assignment) or _towards_serving(assignment, need, observed)
         by_need[need] += update
         if slot and slot.manifest != assignment.manifest and not any(isinstance(step, Activate) for step in update):
             # What was serving comes back first: it is known to be good, and needs no network.
@@ -62,6 +68,26 @@ def ready_engine(manifest: Manifest, observed: Observed) -> Engine | None:
     return max(passed, key=lambda engine: engine.rebuild, default=None)
 
 
+def _revert(slot: Slot, assignment: Assignment, observed: Observed) -> list[Step]:
+    cause = switching.reason_to_revert(slot, observed)
+    if not (cause and slot.last_good) or assignment.manifest == slot.last_good:
+        return []
+    rollout = assignment.rollout if assignment.manifest == slot.manifest else -1
+    reversion = Reversion(digest=slot.manifest.digest, rollout=rollout, failure=failure(REVERTED, cause, 1))
+    # The lock protects a model that works.
+    steps = _towards_serving(
+        Assignment(manifest=slot.last_good, rollback=True), Need.RESTORE, replace(observed, switch_held=False)
+    )
+    return [replace(s, reversion=reversion) if isinstance(s, Activate) else s for s in steps if not isinstance(s, Wait)]
+
+
+def _given_up(slot: Slot | None, assignment: Assignment) -> list[Step]:
+    reversion = slot.reversion if slot else None
+    if reversion and (reversion.digest, reversion.rollout) == (assignment.manifest.digest, assignment.rollout):
+        return [Wait(assignment.manifest, FAILED, failure=reversion.failure)]
+    return []
+
+
 def _towards_serving(assignment: Assignment, need: Need, observed: Observed) -> list[Step]:
     manifest = assignment.manifest
     engine = ready_engine(manifest, observed)
@@ -73,8 +99,12 @@ def _towards_serving(assignment: Assignment, need: Need, observed: Observed) -> 
     if observed.serving.fingerprint != observed.platform.fingerprint:
         reason = "The serving process runs on the old platform until each of its models is rebuilt, or until a reboot."
         return [Wait(manifest, "blocked", reason), *steps]
+    if waiting := switching.reason_to_wait(assignment, observed):
+        return [Wait(manifest, "staged", waiting), *steps]
+    before = switching.baseline(observed.slots.get(manifest.name), observed)
+    work = _work(manifest, engine.key, engine.rebuild)
     return [
-        _unless_set_back(Activate(manifest, _work(manifest, engine.key, engine.rebuild), engine, need=need), observed),
+        _unless_set_back(Activate(manifest, work, engine, before, assignment.rollback, need=need), observed),
         *steps,
     ]
 
@@ -103,6 +133,8 @@ def _along(ways: list[Route], assignment: Assignment, need: Need, observed: Obse
     current = [engine for engine in observed.engines if engine.key == key and engine.rebuild >= assignment.rebuild]
     if any(engine.check_for(manifest) for engine in current):
         return steps
+    if assignment.phase == DOWNLOAD and need is Need.UPDATE:
+        return steps or [Wait(manifest, "downloaded")]
     work = _work(manifest, key, assignment.rebuild)
     step = _unless_set_back(
         Check(manifest, work, current[0], need=need)

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from datetime import datetime
 from enum import Enum
 
-from jetfleet_agent.rules.engines import Engine, Route, Slot
+from jetfleet_agent.rules.engines import Baseline, Engine, Reversion, Route, Slot
 from jetfleet_agent.rules.failures import Setback
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.manifest import File, Manifest
@@ -16,8 +17,10 @@ class Loaded(Value):
     build: str
     state: str
     reason: str = ""
-    answers: int = 0  # these two since it was loaded
+    answers: int = 0  # since it was switched to
     errors: int = 0
+    errors_in_a_row: int = 0
+    latency_ms: float | None = None
     crashes: int = 0  # of the serving process, while this engine was running
 
 
@@ -44,7 +47,10 @@ class Observed:
     setbacks: Mapping[str, Setback]
     hindrance: str | None  # why no build may start now
     now: float
+    local_time: datetime
     may_restart_serving: bool = True
+    switch_held: bool = False
+    probation_s: float = 0
 
 
 class Need(Enum):
@@ -82,6 +88,9 @@ class Check(Work):
 @dataclass(frozen=True)
 class Activate(Work):
     engine: Engine
+    baseline: Baseline | None = None
+    going_back: bool = False  # what it replaces is then no last good version
+    reversion: Reversion | None = None
 
 
 @dataclass(frozen=True)
@@ -100,7 +109,7 @@ class Wait:
     """Nothing can be done for this version now, and why."""
 
     manifest: Manifest
-    state: str  # blocked, retrying or failed
+    state: str  # downloaded, staged, blocked, retrying or failed
     detail: str | None = None
     failure: Failure | None = None
 

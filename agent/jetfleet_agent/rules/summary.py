@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from jetfleet_agent.rules.engines import retry_routes
 from jetfleet_agent.rules.planner import assignments
 from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Observed, Step, Wait, Work
+from jetfleet_agent.rules.switching import health
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import Desired
 from jetfleet_protocol.status import FAILED, ModelStatus, Update
@@ -33,8 +34,8 @@ def summarise(
             models[name] = ModelStatus(version=wanted.version, digest=wanted.digest, state=state, update=update)
             continue
         restore = _update(slot.manifest, steps, underway)
-        loaded = observed.serving.holds(name) if observed.serving else None
-        if loaded and loaded.build == slot.engine.build:
+        loaded = observed.serving.models.get(name) if observed.serving else None
+        if loaded and loaded.build == slot.engine.build and loaded.state != "rebuilding":
             state = loaded.state
         elif restore and restore.state in (FAILED, "blocked"):
             state = restore.state
@@ -57,6 +58,7 @@ def summarise(
             error=max(check.errors.values()) if check else None,
             errors=check.errors if check else {},
             retried_in_fp32=retried,
+            health=health(slot, observed),
             notes=slot.engine.notes + (retry_note,) * retried,
             update=restore
             if restore and restore.state in STATES.values() and update and update.state == "queued"

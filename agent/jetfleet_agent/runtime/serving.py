@@ -38,9 +38,9 @@ class ServingProcess:
     def connect(self, timeout_s: float = LOAD_TIMEOUT_S) -> Connection:
         return Connection(control_socket(str(self._layout.root)), timeout_s)
 
-    def observe(self) -> Serving | None:
+    def observe(self, building: bool = False) -> Serving | None:
         """Asking also makes it read active.json again, which completes a switch that a crash cut short."""
-        return Serving.model_validate(reply) if (reply := self._ask("sync")) else None
+        return Serving.model_validate(reply) if (reply := self._ask("sync", building=building)) else None
 
     def drain_usage(self) -> list[dict[str, Any]]:
         return list(self._ask("usage").get("usage", []))
@@ -109,11 +109,11 @@ class ServingProcess:
         if serving := self.observe():  # one that an earlier agent started
             self.end(serving.pid)
 
-    def _ask(self, operation: str) -> dict[str, Any]:
+    def _ask(self, operation: str, **details: Any) -> dict[str, Any]:
         asked, reply, timed_out = time.monotonic(), {}, False
         try:
             with self.connect(min(ANSWER_TIMEOUT_S, self._hung_after_s)) as connection:
-                reply = connection.call({"op": operation})[0]
+                reply = connection.call({"op": operation, **details})[0]
         except InferenceError as error:
             timed_out = error.kind == TIMED_OUT
         self._silent_since = (self._silent_since or asked) if timed_out else None

@@ -25,6 +25,7 @@ class Layout:
         self.status = self.run / "status.json"
         self.agent_lock = self.run / "agent.lock"
         self.serving_lock = self.run / "serve.lock"
+        self.switch_lock = self.run / "switch.lock"
         self.serving_log = self.run / "serving.log"
 
     def create(self) -> None:

@@ -2,10 +2,12 @@
 
 import json
 import logging
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from jetfleet_agent.rules.engines import Engine, Slot
+from jetfleet_agent.rules.steps import Activate
 from jetfleet_agent.state.layout import Layout
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.storage import write_atomically
@@ -25,10 +27,20 @@ class Slots:
         except (ValueError, KeyError):
             log.error("%s is damaged. The models of the last signed document are activated again.", layout.active)
 
-    def activate(self, manifest: Manifest, engine: Engine) -> None:
-        old = self.current.get(manifest.name)
-        last_good = (old.last_good if old.manifest.digest == manifest.digest else old.manifest) if old else None
-        self._write({**self.current, manifest.name: Slot(manifest=manifest, engine=engine, last_good=last_good)})
+    def activate(self, step: Activate) -> None:
+        manifest, old = step.manifest, self.current.get(step.manifest.name)
+        if old and old.manifest.digest == manifest.digest:
+            slot = old.model_copy(update={"manifest": manifest, "engine": step.engine})
+        else:
+            slot = Slot(
+                manifest=manifest,
+                engine=step.engine,
+                last_good=old.manifest if old and not step.going_back else None,
+                since=time.time(),
+                baseline=None if step.going_back else step.baseline,
+                reversion=step.reversion,
+            )
+        self._write({**self.current, manifest.name: slot})
 
     def deactivate(self, name: str) -> None:
         self._write({other: slot for other, slot in self.current.items() if other != name})

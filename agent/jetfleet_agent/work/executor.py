@@ -2,13 +2,12 @@
 
 import logging
 import time
-from contextlib import nullcontext
 
 from sqlalchemy.exc import OperationalError
 
 from jetfleet_agent.rules.engines import Slot
 from jetfleet_agent.rules.failures import BAD_PLAN, Cancelled, Failed
-from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Need, Work
+from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Work
 from jetfleet_agent.runtime.watch import PlatformWatch
 from jetfleet_agent.state.attempts import Attempts
 from jetfleet_agent.state.cache import Cache
@@ -66,8 +65,7 @@ class Executor:
             seconds = round(time.monotonic() - started, 1)
             self._event("built", step, f"was built in {engine.precision} in {seconds} s.", seconds=seconds)
         elif isinstance(step, Check):
-            # A spare is not worth an outage.
-            with nullcontext() if step.need is Need.SPARE else self._switch.room_for_second_engine(step.manifest.name):
+            with self._switch.room_for_second_engine(job):
                 self._workshop.check(step, job, self._watch.adopted)
         elif isinstance(step, Activate):
             before = self._slots.current.get(step.manifest.name)
@@ -76,7 +74,15 @@ class Executor:
 
     def _announce(self, step: Activate, before: Slot | None) -> None:
         new, old = step.engine.check_for(step.manifest), before and before.engine.check_for(before.manifest)
-        if before and old and new and before.manifest == step.manifest and before.engine.build != step.engine.build:
+        if before and step.reversion:
+            text = f"was given up for version {step.manifest.version}. {step.reversion.failure.cause}"
+            self._outbox.event(
+                "reverted",
+                f"{before.manifest.reference} {text}",
+                model=before.manifest.name,
+                version=before.manifest.version,
+            )
+        elif before and old and new and before.manifest == step.manifest and before.engine.build != step.engine.build:
             text = f"serves from a rebuilt engine; latency {old.latency_ms} ms before, {new.latency_ms} ms after."
             self._event("rebuilt", step, text, latency_before_ms=old.latency_ms, latency_after_ms=new.latency_ms)
         elif new:

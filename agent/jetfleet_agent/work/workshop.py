@@ -95,7 +95,7 @@ class Workshop:
                 "count": proof.count,
                 "answers": scratch / "answers",
             }
-            latency_ms = self._run("run", request, CHECK_DEADLINE_S, job, found)["latency_ms"]
+            times = self._run("run", request, CHECK_DEADLINE_S, job, found)
             answers = (
                 {name: wire.to_array(tensor) for name, tensor in tensors.items()}
                 for _, tensors in wire.read_frames(str(scratch / "answers"))
@@ -108,7 +108,8 @@ class Workshop:
         passed = PassedCheck(
             verdict=VERIFIED if proof.real else SMOKE_ONLY,
             errors={title: float(f"{error:.3g}") for title, error in errors.items()},
-            latency_ms=round(latency_ms, 3),
+            latency_ms=round(times["latency_ms"], 3),
+            best_ms=round(times["best_ms"], 3),
         )
         self._cache.save_engine(engine.model_copy(update={"passed": engine.passed | {proof_key(manifest): passed}}))
 

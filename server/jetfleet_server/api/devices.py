@@ -6,11 +6,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Query, Request
 
 from jetfleet_protocol.names import Name
-from jetfleet_server.api.context import Server
-from jetfleet_server.fleet import devices, registry
+from jetfleet_server.api.context import Operator, Server
+from jetfleet_server.fleet import devices, registry, standing
 from jetfleet_server.fleet.records import list_records
 from jetfleet_server.rules.platforms import by_platform
-from jetfleet_server.schemas import DeviceDetail, DeviceView, LabelChange, PlatformView, RecordView
+from jetfleet_server.schemas import DeviceDetail, DeviceView, LabelChange, PinRequest, PinView, PlatformView, RecordView
 from jetfleet_server.store.tables import Device
 
 router = APIRouter()
@@ -47,6 +47,21 @@ def label_device(device_id: str, change: LabelChange, server: Server) -> DeviceV
     return devices.device_view(device)
 
 
+@router.post("/devices/{device_id}/pins")
+def pin_device(device_id: str, request: PinRequest, server: Server, who: Operator) -> PinView:
+    with server.database.write() as session:
+        rollout = standing.pin(session, server.files, devices.get_device(session, device_id), request, who)
+    server.controller.wake()
+    return PinView(rollout=rollout)
+
+
+@router.delete("/devices/{device_id}/pins", status_code=204)
+def unpin_device(device_id: str, server: Server, model: str = "") -> None:
+    with server.database.write() as session:
+        standing.unpin(session, devices.get_device(session, device_id), model)
+    server.controller.wake()
+
+
 @router.get("/devices/{device_id}/logs")
 async def device_logs(
     device: NamedDevice, server: Server, model: Name | None = None, timeout: Timeout = 60
@@ -67,7 +82,7 @@ async def infer(
 @router.get("/platforms")
 def list_platforms(server: Server) -> list[PlatformView]:
     with server.database.read() as session:
-        return by_platform(devices.all_reports(session))
+        return by_platform(devices.all_reports(session), devices.undone_failures(session))
 
 
 @router.get("/results")

@@ -5,10 +5,19 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Request
 
 from jetfleet_protocol.names import Sha256
-from jetfleet_server.api.context import Server
-from jetfleet_server.fleet import registry
+from jetfleet_server.api.context import Operator, Server
+from jetfleet_server.fleet import pruning, registry, standing
 from jetfleet_server.fleet.devices import all_reports
-from jetfleet_server.schemas import CheckView, PushRequest, PushView, VersionView
+from jetfleet_server.schemas import (
+    CheckView,
+    PruneRequest,
+    PruneView,
+    PushRequest,
+    PushView,
+    UndeployRequest,
+    UndeployView,
+    VersionView,
+)
 
 router = APIRouter()
 
@@ -52,3 +61,20 @@ def show_model(reference: str, server: Server) -> VersionView:
 def check_model(reference: str, server: Server) -> CheckView:
     with server.database.read() as session:
         return registry.check_view(registry.find_version(session, reference), all_reports(session))
+
+
+@router.post("/models/{name}/undeploy")
+def undeploy_model(name: str, request: UndeployRequest, server: Server, who: Operator) -> UndeployView:
+    with server.database.write() as session:
+        view = standing.undeploy(session, name, request.select, who, request.dry_run)
+    server.controller.wake()
+    return view
+
+
+@router.post("/prunings")
+def prune_versions(request: PruneRequest, server: Server) -> PruneView:
+    with server.pushes.one_at_a_time:
+        with server.database.write() as session:
+            view, orphans = pruning.prune(session, request)
+        server.files.drop(orphans)
+    return view

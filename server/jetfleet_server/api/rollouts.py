@@ -1,35 +1,55 @@
 """Routes about rollouts and rebuilds."""
 
+from typing import Literal
+
 from fastapi import APIRouter
 from sqlmodel import col, select
 
-from jetfleet_server.api.context import RowId, Server
+from jetfleet_server.api.context import Operator, RowId, Server
 from jetfleet_server.fleet import rebuilds, rollouts
-from jetfleet_server.schemas import Campaign, RebuildRequest, RolloutRequest, RolloutView
+from jetfleet_server.fleet.rollout_views import plan_view, rollout_view
+from jetfleet_server.schemas import Campaign, PlanView, RebuildRequest, RolloutRequest, RolloutView
 from jetfleet_server.store.tables import Rollout
 
 router = APIRouter()
 
+Command = Literal["pause", "resume", "approve", "activate", "cancel", "rollback"]
+
 
 @router.post("/rollouts")
-def start_rollout(request: RolloutRequest, server: Server) -> RolloutView:
+def start_rollout(request: RolloutRequest, server: Server, who: Operator) -> RolloutView:
     with server.database.write() as session:
-        view = rollouts.rollout_view(session, rollouts.start_rollout(session, server.files, request))
+        view = rollout_view(session, rollouts.start_rollout(session, server.files, request, who))
     server.controller.wake()
     return view
+
+
+@router.post("/rollout-plans")
+def plan_rollout(request: RolloutRequest, server: Server) -> PlanView:
+    """What starting it would do. Nothing changes."""
+    with server.database.read() as session:
+        return plan_view(session, server.files, request)
 
 
 @router.get("/rollouts")
 def list_rollouts(server: Server) -> list[RolloutView]:
     with server.database.read() as session:
         every = session.exec(select(Rollout).order_by(col(Rollout.id))).all()
-        return [rollouts.rollout_view(session, rollout, with_devices=False) for rollout in every]
+        return [rollout_view(session, rollout, in_full=False) for rollout in every]
 
 
 @router.get("/rollouts/{rollout_id}")
 def show_rollout(rollout_id: RowId, server: Server) -> RolloutView:
     with server.database.read() as session:
-        return rollouts.rollout_view(session, rollouts.get_rollout(session, rollout_id))
+        return rollout_view(session, rollouts.get_rollout(session, rollout_id))
+
+
+@router.post("/rollouts/{rollout_id}/{command}")
+def command_rollout(rollout_id: RowId, command: Command, server: Server, who: Operator) -> RolloutView:
+    with server.database.write() as session:
+        view = rollout_view(session, rollouts.command_rollout(session, rollout_id, command, who))
+    server.controller.wake()
+    return view
 
 
 @router.post("/rebuilds")

@@ -8,12 +8,22 @@ from jetfleet_protocol.status import ModelStatus
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.access import parse_labels
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.options import AnswerLimit, AsJson, Device, Select, group
+from jetfleet_server.cli.options import AnswerLimit, AsJson, Device, Select, Wait, WaitLimit, group
 from jetfleet_server.cli.output import ago, clock, pairs, print_fields, print_json, print_table, say
+from jetfleet_server.cli.rollouts import finish
+from jetfleet_server.rules.outcomes import SUCCEEDED
 from jetfleet_server.rules.wording import counted, some
-from jetfleet_server.schemas import DeviceDetail, DeviceView, LabelChange, PlatformView
+from jetfleet_server.schemas import (
+    DeviceDetail,
+    DeviceView,
+    LabelChange,
+    PinRequest,
+    PinView,
+    PlatformView,
+    RolloutView,
+)
 
-app = group("Look at and label devices.")
+app = group("Look at, label and pin devices.")
 
 NO_DEVICES = "No devices yet. `jetfleet token create` lets one join."
 
@@ -59,6 +69,7 @@ def show(device_id: Device, as_json: AsJson = False) -> None:
         "Agent": device.agent_version,
         "Health": _health(device.telemetry),
         "Assigned": ", ".join(f"{name}:{version}" for name, version in device.assigned.items()),
+        "Pinned": ", ".join(device.pins).replace("*", "every model"),
         "Dropped": (device.records_dropped and f"{counted(device.records_dropped, 'record')} did not fit the outbox")
         or None,
         "Problems": "\n".join(f"{f.severity}: {f.cause} {f.remedy}" for f in device.findings),
@@ -84,6 +95,39 @@ def label(
         print_json(device)
     else:
         say(f"{device.id}: {pairs(device.labels) or 'no labels'}")
+
+
+@app.command()
+def pin(
+    device_id: Device,
+    model: Annotated[
+        str, typer.Argument(metavar="[NAME[:VERSION]]", help="Only this model; with a version, put that there.")
+    ] = "",
+    allow_interface_change: Annotated[
+        bool, typer.Option("--allow-interface-change", help="Even if inputs, outputs or labels differ.")
+    ] = False,
+    wait: Wait = False,
+    timeout: WaitLimit = 86400,
+) -> None:
+    """Keep rollouts, rollbacks and undeploying off a device."""
+    with Api() as api:
+        request = PinRequest(model=model, allow_interface_change=allow_interface_change)
+        rollout = api.post(PinView, "devices", device_id, "pins", body=request).rollout
+        say(
+            f"{device_id} is pinned to {model}, by rollout {rollout}."
+            if rollout
+            else f"{device_id} keeps {model or 'its models'} as now."
+        )
+        if rollout and wait:
+            finish(api, api.get(RolloutView, "rollouts", rollout), SUCCEEDED, timeout, as_json=False)
+
+
+@app.command()
+def unpin(device_id: Device, name: Annotated[str, typer.Argument(help="Only this model.")] = "") -> None:
+    """Let a device have the fleet's current models again."""
+    with Api() as api:
+        api.send("DELETE", "devices", device_id, "pins", query={"model": name.partition(":")[0]})
+    say(f"{device_id} follows rollouts{f' of {name}' if name else ''} again.")
 
 
 @app.command()

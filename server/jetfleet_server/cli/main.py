@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from jetfleet_protocol.program import installed_version, run_command_line
-from jetfleet_server.cli import access, devices, inference, models, rollouts, server
+from jetfleet_server.cli import access, devices, inference, models, rebuilds, rollouts, server
 from jetfleet_server.cli.options import group
 
 app = group("Roll ONNX models out to a fleet of NVIDIA Jetsons.")
@@ -13,7 +13,7 @@ app.command()(server.demo)
 app.command()(access.login)
 app.command()(inference.infer)
 app.command()(inference.results)
-app.command()(rollouts.rebuild)
+app.command()(rebuilds.rebuild)
 app.command()(devices.platforms)
 app.add_typer(server.app, name="server")
 app.add_typer(access.tokens, name="token")

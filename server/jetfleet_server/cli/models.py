@@ -1,5 +1,6 @@
 """`jetfleet model`."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -7,18 +8,20 @@ from rich.filesize import decimal
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import TensorSpec, format_shape
+from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli import versions
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.options import AsJson, group
+from jetfleet_server.cli.options import AsJson, Select, group
 from jetfleet_server.cli.output import ago, clock, note, print_fields, print_json, print_table, say
 from jetfleet_server.cli.push import push
 from jetfleet_server.rules.parsing import NO
-from jetfleet_server.rules.wording import counted
-from jetfleet_server.schemas import CheckView, VersionView
+from jetfleet_server.rules.wording import counted, some
+from jetfleet_server.schemas import CheckView, PruneRequest, PruneView, UndeployRequest, UndeployView, VersionView
 
-app = group("Push and look at model versions.")
+app = group("Push, look at and remove model versions.")
 app.command()(push)
 
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
 Reference = Annotated[str, typer.Argument(metavar="NAME[:VERSION]", help="Without a version, the latest.")]
 
 
@@ -126,6 +129,51 @@ def check(
         raise JetfleetError(
             f"{found.model} will not parse on {counted(len(refusing), 'platform')}.", " ".join(remedies)
         )
+
+
+@app.command()
+def undeploy(
+    name: Annotated[str, typer.Argument(help="The model.")],
+    select: Select = None,
+    dry_run: DryRun = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Stop serving a model, also on devices that enrol later. Its versions stay, and a rollout brings it back."""
+    with Api() as api:
+
+        def ask(dry_run: bool) -> UndeployView:
+            request = UndeployRequest(select=tuple(select or ()), dry_run=dry_run)
+            return api.post(UndeployView, "models", name, "undeploy", body=request)
+
+        if sys.stdin.isatty() and not (yes or dry_run):
+            typer.confirm(f"Stop serving {name} on {counted(len(ask(True).devices), 'device')}?", abort=True, err=True)
+        done = ask(dry_run)
+    if as_json:
+        print_json(done)
+        return
+    say(f"{'Would undeploy' if dry_run else 'Undeployed'} {done.model} from {some(done.devices) or 'no device'}.")
+    if done.pinned:
+        say(f"It stays on {some(done.pinned)}, pinned.")
+
+
+@app.command()
+def prune(
+    name: Annotated[str | None, typer.Argument(help="Only this model.")] = None,
+    keep: Annotated[int, typer.Option(min=1, help="How many of a model's latest versions stay anyway.")] = 3,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Delete versions that no device has, waits for, or would roll back to."""
+    request = validated(PruneRequest, {"model": name, "keep": keep, "dry_run": dry_run}, "Options")
+    with Api() as api:
+        done = api.call("POST", PruneView, "prunings", json=request.model_dump(), wait_s=None)
+    if as_json:
+        print_json(done)
+    elif done.versions:
+        say(f"{'Would prune' if dry_run else 'Pruned'} {', '.join(done.versions)}: {decimal(done.bytes)}.")
+    else:
+        say(f"Every version is in use, or among its model's latest {keep}.")
 
 
 def _tensors(specs: tuple[TensorSpec, ...]) -> str:

@@ -20,8 +20,15 @@ def seconds(text: str | float) -> float:
     return sum(float(number) * UNITS[unit[0]] for number, unit in re.findall(_PART, text))
 
 
-def duration(help: str, default: str) -> Any:
-    return typer.Option(parser=seconds, metavar="TIME", help=help, show_default=default)
+def share(text: str) -> float:
+    found = re.fullmatch(r"(\d*\.?\d+)\s*(%?)", text.strip())
+    if not found or (not found[2] and float(found[1]) >= 1):
+        raise typer.BadParameter(f"{text!r} is not a share. Write it as 2% or 0.02.")
+    return float(found[1]) / (100 if found[2] else 1)
+
+
+def duration(help: str, default: str, panel: str | None = None) -> Any:
+    return typer.Option(parser=seconds, metavar="TIME", help=help, show_default=default, rich_help_panel=panel)
 
 
 def group(help: str) -> typer.Typer:
@@ -30,9 +37,10 @@ def group(help: str) -> typer.Typer:
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Select = Annotated[
-    list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only devices with this label, or id=ID. May be repeated.")
+    list[str] | None,
+    typer.Option(metavar="SELECTOR", help="As in site=berlin, 'site in (a,b)', id!=x or 'jetpack>=6'. All must hold."),
 ]
-Wait = Annotated[bool, typer.Option("--wait", help="Show progress, and exit 0 only if every device succeeds.")]
-WaitLimit = Annotated[float, duration("Stop waiting after this long. The work itself goes on.", "2h")]
+Wait = Annotated[bool, typer.Option("--wait", help="Show progress, and exit 0 only on success.")]
+WaitLimit = Annotated[float, duration("Stop waiting after this long. The work itself goes on.", "24h")]
 AnswerLimit = Annotated[float, duration("How long the device has to answer.", "60s")]
 Device = Annotated[str, typer.Argument(metavar="DEVICE", help="A device's id.")]

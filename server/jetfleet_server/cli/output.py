@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timezone
 
 from pydantic_core import to_json
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -53,14 +53,22 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[object]], if_emp
     if not rows:
         note(if_empty)
         return
+    print_picture(table(headers, rows))
+
+
+def print_picture(picture: RenderableType) -> None:
     terminal = console()
     with terminal.capture() as captured:
-        terminal.print(table(headers, rows))
+        terminal.print(picture)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
 
 
-def print_fields(fields: dict[str, object]) -> None:
-    print_table(["", ""], [(name, value) for name, value in fields.items() if value not in (None, "")])
+def fields(values: dict[str, object]) -> Table:
+    return table(["", ""], [(name, value) for name, value in values.items() if value not in (None, "")])
+
+
+def print_fields(values: dict[str, object]) -> None:
+    print_picture(fields(values))
 
 
 def _cell(value: object) -> Text:

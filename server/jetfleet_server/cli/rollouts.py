@@ -1,53 +1,127 @@
-"""`jetfleet rollout` and `jetfleet rebuild`."""
+"""`jetfleet rollout`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.textfiles import validated
+from jetfleet_server.cli import rollout_pictures as pictures
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.models import Reference
-from jetfleet_server.cli.options import AsJson, Select, Wait, WaitLimit, group
-from jetfleet_server.cli.output import ago, clock, note, print_fields, print_json, print_table, say
-from jetfleet_server.cli.versions import errors_text
-from jetfleet_server.cli.waiting import activity, explain, follow, require_success, tally
+from jetfleet_server.cli.options import AsJson, Select, Wait, WaitLimit, duration, group, share
+from jetfleet_server.cli.output import ago, note, print_json, print_picture, print_table, say
+from jetfleet_server.cli.waiting import conclude, follow, tally
+from jetfleet_server.rules.outcomes import SUCCEEDED
+from jetfleet_server.rules.rollout.policy import Policy
+from jetfleet_server.rules.rollout.state import PAUSED, ROLLED_BACK, ROLLING_BACK, STAGED, UNDER_WAY
 from jetfleet_server.rules.wording import counted
-from jetfleet_server.schemas import Campaign, RebuildRequest, RolloutRequest, RolloutView
+from jetfleet_server.schemas import PlanView, RolloutRequest, RolloutView
 
 app = group("Put model versions on devices.")
 
 RolloutId = Annotated[int, typer.Argument(metavar="ID", min=0, max=1 << 60, help="From `jetfleet rollout list`.")]
+MOVING = {*UNDER_WAY, ROLLING_BACK}
+PACE, GATES, OVERRIDES = "Pace", "Gates", "Overrides"
+COMMANDS = {
+    "pause": "Let no more devices start or switch. Gates still watch those that have.",
+    "resume": "Go on after a pause, accepting what was inconclusive.",
+    "approve": "Open the next wave.",
+    "activate": "Let a staged rollout's devices switch, wave by wave.",
+    "cancel": "Stop. Devices where it has succeeded keep it; the others go back.",
+    "rollback": "Put every device that it still owns back on its last good version.",
+}
+
+
+def _option(panel: str, *names: str, help: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False, **more)
 
 
 @app.command()
 def start(
     reference: Reference,
     select: Select = None,
+    waves: Annotated[str, _option(PACE, metavar="1,10%,100%", help="Running totals. Default: all at once.")] = "",
+    approve: Annotated[bool, _option(PACE, "--approve", help="Ask for `rollout approve` between waves.")] = False,
+    stage: Annotated[bool, _option(PACE, "--stage", help="Download and build; switch on `rollout activate`.")] = False,
+    window: Annotated[
+        str | None, _option(PACE, metavar="'sat,sun 02:00-04:00'", help="Switch only then, by each device's clock.")
+    ] = None,
+    max_downloads: Annotated[int | None, _option(PACE, help="At the same time. Default: 50.")] = None,
+    max_builds: Annotated[int | None, _option(PACE, help="At the same time. Default: any number.")] = None,
+    deadline: Annotated[float | None, duration("For a device to download, build and switch.", "6h", PACE)] = None,
+    offline_grace: Annotated[float | None, duration("For one that drops out to return.", "2m", PACE)] = None,
+    soak: Annotated[float | None, duration("How long a device serves it on trial.", "10m with --waves", GATES)] = None,
+    max_failures: Annotated[str | None, _option(GATES, metavar="N|N%", help="More roll it back. Default: 0.")] = None,
+    max_error_rate: Annotated[
+        float | None, _option(GATES, parser=share, metavar="N%", help="Over the version before. Default: 1%.")
+    ] = None,
+    max_slowdown: Annotated[
+        float | None, _option(GATES, metavar="FACTOR", help="Default: 2, with --waves or --soak.")
+    ] = None,
+    min_requests: Annotated[int | None, _option(GATES, help="A soak lasts until a device has had so many.")] = None,
+    require_verified: Annotated[bool, _option(GATES, "--require-verified", help="Refuse smoke_only.")] = False,
+    supersede: Annotated[
+        bool, _option(OVERRIDES, "--supersede", help="Take devices from a rollout under way.")
+    ] = False,
     allow_interface_change: Annotated[
-        bool,
-        typer.Option("--allow-interface-change", help="Even if inputs, outputs or labels differ from what serves."),
+        bool, _option(OVERRIDES, "--allow-interface-change", help="Even if inputs, outputs or labels differ.")
     ] = False,
-    force: Annotated[
-        bool, typer.Option("--force", help="Even where `model check` says that it will not parse.")
-    ] = False,
+    force: Annotated[bool, _option(OVERRIDES, "--force", help="Even where `model check` says no.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")] = False,
     wait: Wait = False,
-    timeout: WaitLimit = 7200,
+    timeout: WaitLimit = 86400,
     as_json: AsJson = False,
 ) -> None:
-    """Assign a version to devices. Each keeps serving what it has until the new one passes its check."""
+    """Put a version on devices. Each keeps serving what it has until the new one has passed its check."""
+    given = {
+        "waves": waves.replace(";", ",").split(","),
+        "approve": approve,
+        "stage": stage,
+        "window": window,
+        "max_downloads": max_downloads,
+        "max_builds": max_builds,
+        "deadline_s": deadline,
+        "offline_grace_s": offline_grace,
+        "soak_s": soak,
+        "max_failures": max_failures,
+        "max_error_rate": max_error_rate,
+        "max_slowdown": max_slowdown,
+        "min_requests": min_requests,
+    }
+    policy = validated(Policy, {key: value for key, value in given.items() if value is not None}, "Options")
+    if approve and not policy.waves:
+        raise JetfleetError("--approve asks between waves, and there is only one.", "Add --waves, or use --stage.")
+    overrides = {"supersede": supersede, "allow_interface_change": allow_interface_change, "force": force}
+    values = {"model": reference, "select": select or (), "policy": policy, "require_verified": require_verified}
+    request = validated(RolloutRequest, values | overrides, "Options")
     with Api() as api:
-        rollout = api.post(
-            RolloutView,
-            "rollouts",
-            body=RolloutRequest(
-                model=reference, select=tuple(select or ()), allow_interface_change=allow_interface_change, force=force
-            ),
+        if dry_run:
+            _show_plan(api.post(PlanView, "rollout-plans", body=request), as_json)
+            return
+        rollout = api.post(RolloutView, "rollouts", body=request)
+        in_waves = f" in {rollout.waves} waves" if rollout.waves > 1 else ""
+        (note if as_json else say)(f"{rollout.title} started, to {counted(len(rollout.devices), 'device')}{in_waves}.")
+        if caveat := pictures.caveat(rollout.verdict):
+            note(f"warning: {caveat}")
+        finish(api, rollout, SUCCEEDED if wait else None, timeout, as_json)
+
+
+def finish(api: Api, rollout: RolloutView, goal: str | None, timeout_s: float, as_json: bool) -> None:
+    """Wait for the goal, if there is one. A pause ends the wait, since it needs a person."""
+    if goal:
+        states = MOVING - {PAUSED, goal}
+        rollout = follow(
+            rollout, lambda: api.get(RolloutView, "rollouts", rollout.id), states, timeout_s, pictures.summary
         )
-        title = f"Rollout {rollout.id} of {rollout.model}:{rollout.version}"
-        (note if as_json else say)(f"{title} started, to {counted(len(rollout.devices), 'device')}.")
-        if wait:
-            rollout = follow(rollout, lambda: api.get(RolloutView, "rollouts", rollout.id), timeout)
-    _conclude(rollout, title, wait, as_json)
+    conclude(rollout, goal, as_json, pictures.next_steps(rollout))
+
+
+def _show_plan(plan: PlanView, as_json: bool) -> None:
+    print_json(plan) if as_json else print_picture(pictures.plan(plan))
+    if plan.refusals:
+        lines = [str(JetfleetError(refusal.cause, refusal.remedy)) for refusal in plan.refusals]
+        raise JetfleetError("\n".join(["The rollout would be refused.", *lines]))
 
 
 @app.command("list")
@@ -58,66 +132,50 @@ def list_rollouts(as_json: AsJson = False) -> None:
     if as_json:
         print_json(rollouts)
         return
-    rows = [(r.id, f"{r.model}:{r.version}", r.select or "all", r.state, tally(r), ago(r.created_at)) for r in rollouts]
-    print_table(["id", "model", "selection", "state", "devices", "started"], rows, "No rollouts yet.")
+    rows = [
+        (r.id, f"{r.model}:{r.version}", r.select or "all", r.state, f"{r.wave}/{r.waves}", tally(r), ago(r.created_at))
+        for r in rollouts
+    ]
+    print_table(["id", "model", "selection", "state", "wave", "devices", "started"], rows, "No rollouts yet.")
 
 
 @app.command()
-def show(rollout_id: RolloutId, as_json: AsJson = False) -> None:
-    """Show a rollout's devices, and why any failed."""
-    with Api() as api:
-        rollout = api.get(RolloutView, "rollouts", rollout_id)
-    if as_json:
-        print_json(rollout)
-        return
-    print_fields(
-        {
-            "Rollout": f"{rollout.id}, of {rollout.model}:{rollout.version}",
-            "Selection": rollout.select or "all devices",
-            "State": f"{rollout.state}: {tally(rollout)}",
-            "Started": clock(rollout.created_at),
-            "Finished": rollout.finished_at and clock(rollout.finished_at),
-        }
-    )
-    say("")
-    rows = [
-        (
-            t.device,
-            t.state,
-            errors_text(t.status if t.status and t.status.version == rollout.version else None),
-            activity(t),
-        )
-        for t in rollout.devices
-    ]
-    print_table(["device", "outcome", "error", "now"], rows)
-    if explanation := explain(rollout):
-        say(f"\n{explanation}")
-
-
-def rebuild(
-    name: Annotated[str | None, typer.Argument(help="Only this model.")] = None,
-    select: Select = None,
-    at_once: Annotated[int, typer.Option(min=1, help="How many devices build at the same time.")] = 5,
-    wait: Wait = False,
-    timeout: WaitLimit = 7200,
+def show(
+    rollout_id: RolloutId,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until it ends.")] = False,
+    every_device: Annotated[bool, typer.Option("--all", help="List every device, however many.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Build engines afresh while the old ones serve. Offline devices do it when they return."""
-    request = validated(RebuildRequest, {"model": name, "select": select or (), "at_once": at_once}, "Options")
+    """Show a rollout's waves, devices, failures and timeline."""
     with Api() as api:
-        campaign = api.post(Campaign, "rebuilds", body=request)
-        title = f"Rebuild {campaign.id}"
-        (note if as_json else say)(f"{title} started, of {counted(len(campaign.devices), 'engine')}.")
-        if wait:
-            campaign = follow(campaign, lambda: api.get(Campaign, "rebuilds", campaign.id), timeout)
-    _conclude(campaign, title, wait, as_json)
+        rollout = api.get(RolloutView, "rollouts", rollout_id)
+        if watch:
+            rollout = follow(rollout, lambda: api.get(RolloutView, "rollouts", rollout_id), MOVING, 1e9, pictures.whole)
+    print_json(rollout) if as_json else print_picture(pictures.whole(rollout, every_device))
 
 
-def _conclude(campaign: Campaign, title: str, waited: bool, as_json: bool) -> None:
-    if as_json:
-        print_json(campaign)
-    if waited:
-        require_success(campaign, title)
-        (note if as_json else say)(
-            f"{title} succeeded on {counted(len({t.device for t in campaign.devices}), 'device')}."
-        )
+@app.command("wait")
+def wait_for(
+    rollout_id: RolloutId,
+    staged: Annotated[bool, typer.Option("--staged", help="Only until it is ready to be activated.")] = False,
+    timeout: WaitLimit = 86400,
+    as_json: AsJson = False,
+) -> None:
+    """Wait, and exit 0 only if it succeeds."""
+    with Api() as api:
+        finish(api, api.get(RolloutView, "rollouts", rollout_id), STAGED if staged else SUCCEEDED, timeout, as_json)
+
+
+def _add_command(name: str, help: str) -> None:
+    def run(rollout_id: RolloutId, wait: Wait = False, timeout: WaitLimit = 86400, as_json: AsJson = False) -> None:
+        with Api() as api:
+            rollout = api.post(RolloutView, "rollouts", rollout_id, name)
+            (note if as_json else say)(f"{rollout.title} is {rollout.state.replace('_', ' ')}: {tally(rollout)}.")
+            goal = {"rollback": ROLLED_BACK, "pause": None, "cancel": None}.get(name, SUCCEEDED)
+            finish(api, rollout, goal if wait else None, timeout, as_json)
+
+    app.command(name, help=help)(run)
+
+
+for _name, _help in COMMANDS.items():
+    _add_command(_name, _help)

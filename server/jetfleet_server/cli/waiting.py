@@ -1,8 +1,9 @@
 """Following a rollout or a rebuild to its end."""
 
+import re
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import TypeVar
 
 from rich.console import Group, RenderableType
@@ -12,8 +13,8 @@ from rich.progress_bar import ProgressBar
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.https import ServerUnreachable
 from jetfleet_protocol.status import Failure
-from jetfleet_server.cli.output import console, note, table
-from jetfleet_server.rules.outcomes import PENDING, QUEUED, RUNNING, SUCCEEDED
+from jetfleet_server.cli.output import console, note, print_json, say, table
+from jetfleet_server.rules.outcomes import RUNNING, SUCCEEDED
 from jetfleet_server.rules.wording import counted, some
 from jetfleet_server.schemas import Campaign, TargetView
 
@@ -21,62 +22,77 @@ C = TypeVar("C", bound=Campaign)
 
 LONGEST_PAUSE_S = 2.0
 SHOWN_DEVICES = 15
+UNREACHABLE = "The server does not answer; still trying."
 
 
-def follow(campaign: C, refresh: Callable[[], C], timeout_s: float) -> C:
-    """Until it ends or the time is up. A server that restarts meanwhile is waited for."""
+def follow(
+    campaign: C, refresh: Callable[[], C], states: Set[str], timeout_s: float, picture: Callable[[C], RenderableType]
+) -> C:
+    """While it is in one of these states and there is time. A server that restarts meanwhile is waited for."""
     started, terminal, told = time.monotonic(), console(stderr=True), ""
     with Live(console=terminal, transient=True, auto_refresh=False) as live:
-        while campaign.state == RUNNING and (waited := time.monotonic() - started) < timeout_s:
+        while campaign.state in states and (waited := time.monotonic() - started) < timeout_s:
             time.sleep(min(LONGEST_PAUSE_S, 0.1 + waited / 20))
             try:
                 campaign = refresh()
-                headline = tally(campaign)
+                headline = f"{campaign.stage}: {tally(campaign)}"
             except ServerUnreachable:
-                headline = "The server does not answer; still trying."
+                headline = UNREACHABLE
             if terminal.is_terminal:
-                live.update(_picture(campaign, headline), refresh=True)
-            elif headline != told and campaign.state == RUNNING:
+                live.update(Group(picture(campaign), *[headline] * (headline == UNREACHABLE)), refresh=True)
+            elif headline != told and campaign.state in states:
                 note(told := headline)
     return campaign
 
 
+def conclude(campaign: Campaign, goal: str | None, as_json: bool, advice: str = "") -> None:
+    if as_json:
+        print_json(campaign)
+    if goal is None:
+        return
+    state = campaign.state.replace("_", " ")
+    if campaign.state != goal:
+        state = "still running, and goes on without this command" if campaign.state == RUNNING else state
+        headline = f"{campaign.title} {'' if state == 'failed' else 'is '}{state}: {tally(campaign)}."
+        raise JetfleetError("\n".join(filter(None, [headline, campaign.reason, explain(campaign), advice])))
+    done = counted(len({target.device for target in campaign.devices if target.state == SUCCEEDED}), "device")
+    outcome = f"succeeded on {done}" if goal == SUCCEEDED else f"is {state}"
+    (note if as_json else say)("\n".join(filter(None, [f"{campaign.title} {outcome}.", explain(campaign)])))
+
+
 def tally(campaign: Campaign) -> str:
-    return ", ".join(f"{count} {state}" for state, count in sorted(campaign.counts.items()))
+    return ", ".join(f"{count} {state.replace('_', ' ')}" for state, count in sorted(campaign.counts.items()))
 
 
 def activity(target: TargetView) -> str:
-    if target.state in (QUEUED, PENDING) and not target.online:
-        return "offline"
-    return f"{target.model}:{target.status}" if target.status else ""
+    return "offline" if not target.online else f"{target.model}:{target.status}" if target.status else ""
 
 
 def explain(campaign: Campaign) -> str:
     """Failures by cause and platform, each once with its remedy, then what is still awaited."""
-    failed: dict[tuple[Failure, str | None], list[str]] = defaultdict(list)
+    failed: dict[tuple[str, str | None], list[tuple[str, Failure]]] = defaultdict(list)
     waiting: dict[str, list[str]] = defaultdict(list)
     for target in campaign.devices:
-        update = target.status.update if target.status and target.state in (QUEUED, PENDING) else None
+        update = target.status.update if target.status and target.waiting_for else None
         if failure := target.failure or (update and update.failure):
-            failed[failure.model_copy(update={"attempts": 1}), target.platform].append(target.device)
-        if target.state in (QUEUED, PENDING):
-            doing = (update.detail if update.state == "blocked" else update.state) if update else None
-            waiting[(doing or target.state) if target.online else "offline"].append(target.device)
-    lines = [
-        f"{counted(len(devices), 'device')} on {platform} ({some(devices)}):\n  {failure.cause}\n  {failure.remedy}"
-        for (failure, platform), devices in failed.items()
-    ]
+            # Each device measures slightly different figures for the same fault.
+            failed[re.sub(r"\d[\d.e+-]*", "", failure.cause), target.platform].append((target.device, failure))
+        if target.waiting_for:
+            waiting[target.waiting_for].append(target.device)
+    lines = []
+    for (_, platform), cases in failed.items():
+        devices, failure = [device for device, _ in cases], cases[0][1]
+        lines += [
+            f"{counted(len(devices), 'device')} on {platform} ({some(devices)}):",
+            f"  {failure.cause}",
+            f"  {failure.remedy}",
+        ]
     return "\n".join([*lines, *(f"Still pending ({why}): {some(devices)}" for why, devices in waiting.items())])
 
 
-def require_success(campaign: Campaign, title: str) -> None:
-    if campaign.state != SUCCEEDED:
-        state = "is still running, and goes on without this command" if campaign.state == RUNNING else campaign.state
-        raise JetfleetError(f"{title} {state}: {tally(campaign)}.\n{explain(campaign)}")
-
-
-def _picture(campaign: Campaign, headline: str) -> RenderableType:
-    open_targets = [target for target in campaign.devices if target.state in (QUEUED, PENDING)]
-    shown = sorted(open_targets, key=lambda target: (not target.online, target.state))[:SHOWN_DEVICES]
-    bar = ProgressBar(total=len(campaign.devices), completed=len(campaign.devices) - len(open_targets), width=40)
-    return Group(bar, "", headline, table(["", ""], [(target.device, activity(target)) for target in shown]))
+def progress(campaign: Campaign) -> RenderableType:
+    awaited = [target for target in campaign.devices if target.waiting_for]
+    shown = sorted(awaited, key=lambda target: (not target.online, target.wave, target.state))[:SHOWN_DEVICES]
+    bar = ProgressBar(total=len(campaign.devices), completed=len(campaign.devices) - len(awaited), width=40)
+    rows = [(target.device, target.waiting_for, activity(target)) for target in shown]
+    return Group(bar, "", f"{campaign.stage}: {tally(campaign)}", table(["", "", ""], rows))

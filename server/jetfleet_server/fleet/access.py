@@ -62,7 +62,7 @@ def enrol(session: Session, authority: Authority, request: EnrolmentRequest) -> 
         _require_right_to_replace(device, grant, request)
         session.add(RevokedCertificate(certificate=device.certificate))
         device.session, device.report_json, device.held_epoch, device.held_generation = None, None, 0, 0
-    device.labels = grant.labels | device.labels
+    device.labels, device.unsettled = grant.labels | device.labels, True
     device.serial, device.certificate = request.serial, authority.issue(device.id, key)
     session.add(device)
     return device, replaced

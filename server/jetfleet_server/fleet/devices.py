@@ -1,18 +1,18 @@
 """Finding, labelling and describing devices."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 
 from sqlmodel import Session, col, func, select
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.messages import Position, Report
-from jetfleet_protocol.status import Failure, ModelStatus
+from jetfleet_protocol.status import FAILED, Failure, ModelStatus, Update
 from jetfleet_server.errors import NotFound
 from jetfleet_server.fleet.records import list_records
 from jetfleet_server.rules import selection
 from jetfleet_server.schemas import MAX_LABELS, DeviceDetail, DeviceView, TargetView
-from jetfleet_server.store.tables import Assignment, Device, Fleet, ModelVersion, RebuildTarget, Stream, Target
+from jetfleet_server.store.tables import Assignment, Device, Fleet, ModelVersion, Pin, Rollout, Stream, Target
 
 RECENT_EVENTS = 20
 REPORTED_FIELDS = ("platform", "local_url", "models", "findings", "needs_reboot", "agent_version")
@@ -34,18 +34,21 @@ def all_reports(session: Session) -> dict[str, Report]:
     return {device.id: report for device in all_devices(session) if (report := device.report())}
 
 
-def select_devices(session: Session, selectors: Iterable[str]) -> list[Device]:
+def facts(device: Device) -> selection.Facts:
+    return selection.facts_of(device.id, device.labels, report.platform if (report := device.report()) else None)
+
+
+def select_devices(session: Session, selectors: Sequence[str]) -> list[Device]:
     devices = {device.id: device for device in all_devices(session)}
-    facts = {device.id: device.labels | {"id": device.id} for device in devices.values()}
-    return [devices[chosen] for chosen in selection.select(selectors, facts)]
+    return [devices[chosen] for chosen in selection.select(selectors, {name: facts(d) for name, d in devices.items()})]
 
 
 def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
     if len(labels) > MAX_LABELS:
         raise JetfleetError(f"A device may have at most {MAX_LABELS} labels.", "Remove some with KEY-.")
     for key, value in labels.items():
-        if key == "id":
-            raise JetfleetError("A label cannot be called id: selectors use that name.", "Choose another key.")
+        if key.lower() in selection.RESERVED:
+            raise JetfleetError(f"A label cannot be called {key}: selectors use that name.", "Choose another key.")
         if "," in value or not value.isprintable():
             raise JetfleetError(
                 f"The value of {key} holds a comma or a control character.", "Give each label on its own, without them."
@@ -55,6 +58,7 @@ def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
 
 def change_labels(device: Device, changes: Mapping[str, str | None]) -> None:
     device.labels = checked_labels({key: value for key, value in {**device.labels, **changes}.items() if value})
+    device.unsettled = True
 
 
 def status_since(session: Session, device: Device, model: str, generation: int) -> ModelStatus | None:
@@ -86,19 +90,37 @@ def device_detail(session: Session, device: Device) -> DeviceDetail:
         **dict(device_view(device)),
         enrolled_at=device.enrolled_at,
         assigned=dict(session.exec(assigned).all()),
+        pins=[pin or "*" for pin in session.exec(select(Pin.model).where(Pin.device_id == device.id))],
         records_dropped=session.exec(select(func.sum(Stream.dropped)).where(Stream.device_id == device.id)).one() or 0,
         events=list_records(session, "event", device=device.id, limit=RECENT_EVENTS),
     )
 
 
-def target_view(target: Target | RebuildTarget, device: Device, model: str) -> TargetView:
+def target_view(device: Device, model: str, state: str, failure: Failure | None) -> TargetView:
     report = device.report()
     return TargetView(
         device=device.id,
         model=model,
-        state=target.state,
+        state=state,
         online=device.online,
         platform=str(report.platform) if report and report.platform else None,
         status=report.models.get(model) if report else None,
-        failure=Failure.model_validate(target.failure) if target.failure else None,
+        failure=failure,
     )
+
+
+def undone_failures(session: Session) -> dict[str, dict[str, Update]]:
+    """By device and model, the latest failure on its present platform. A rollback takes it out of the reports."""
+    query = (
+        select(Target, ModelVersion.name, ModelVersion.version, Device.fingerprint)
+        .join(Rollout, col(Rollout.id) == Target.rollout_id)
+        .join(ModelVersion)
+        .join(Device, col(Device.id) == Target.device_id)
+        .where(Target.state == FAILED)
+        .order_by(col(Rollout.id))
+    )
+    found: dict[str, dict[str, Update]] = {}
+    for target, name, version, fingerprint in session.exec(query):
+        if (member := target.member()).platform == fingerprint:
+            found.setdefault(member.device, {})[name] = Update(version=version, state=FAILED, failure=member.failure)
+    return found

@@ -1,20 +1,67 @@
 """Reasons not to start a rollout, found before any device is touched."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Set
 
-from sqlmodel import Session, select
+from sqlmodel import Session, col, select
 
 from jetfleet_server.errors import Conflict
 from jetfleet_server.fleet.registry import check_view, list_versions
 from jetfleet_server.rules.interfaces import differences
 from jetfleet_server.rules.parsing import NO
+from jetfleet_server.rules.rollout.state import UNDER_WAY, Turn
 from jetfleet_server.rules.wording import some
+from jetfleet_server.schemas import RolloutRequest
 from jetfleet_server.store.files import Files
-from jetfleet_server.store.tables import Assignment, Device, ModelVersion
+from jetfleet_server.store.tables import Assignment, Device, ModelVersion, Rollout, Target
 
 
-def require_parsing(version: ModelVersion, devices: Sequence[Device]) -> None:
+def refusals(
+    session: Session,
+    files: Files,
+    request: RolloutRequest,
+    version: ModelVersion,
+    devices: Sequence[Device],
+    turn: Turn,
+) -> list[Conflict]:
+    taken = {member.device for member in turn.members if member.open}
+    devices, found = [device for device in devices if device.id in taken], []
+    if not devices:
+        found.append(Conflict("Every selected device is pinned.", "`jetfleet device unpin` releases one."))
+    if request.require_verified and not version.manifest().proof.real:
+        found.append(
+            Conflict(f"{version.name}:{version.version} can only be smoke_only.", "Push it with real --samples.")
+        )
+    if not request.supersede:
+        found += [
+            Conflict(
+                f"Rollout {other.id} of {version.name} is {other.state.replace('_', ' ')} on some of these devices.",
+                "Let it finish, cancel it or roll it back; or add --supersede to take them from it.",
+            )
+            for other in overlapping(session, version.name, taken)
+        ]
+    if not request.force:
+        found += unparsable(version, devices)
+    if not request.allow_interface_change:
+        found += interface_changes(session, files, version, devices)
+    return found
+
+
+def overlapping(session: Session, model: str, devices: Set[str]) -> list[Rollout]:
+    query = (
+        select(Rollout, Target.device_id)
+        .join(ModelVersion, col(ModelVersion.id) == Rollout.version_id)
+        .join(Target, col(Target.rollout_id) == Rollout.id)
+        .where(
+            ModelVersion.name == model,
+            col(Rollout.state).in_(UNDER_WAY),
+            col(Target.state).not_in(["superseded", "skipped"]),
+        )
+    )
+    return list({rollout.id: rollout for rollout, device in session.exec(query) if device in devices}.values())
+
+
+def unparsable(version: ModelVersion, devices: Sequence[Device]) -> Iterator[Conflict]:
     check = check_view(version, {device.id: report for device in devices if (report := device.report())})
     lines = [
         f"{forecast.platform} ({some(forecast.devices)}): {obstacle.cause} {obstacle.remedy}"
@@ -23,13 +70,15 @@ def require_parsing(version: ModelVersion, devices: Sequence[Device]) -> None:
         for obstacle in [obstacle for obstacle in forecast.obstacles if obstacle.certain][:3]
     ]
     if lines:
-        raise Conflict(
+        yield Conflict(
             "\n  ".join([f"{check.model} will not parse on", *lines]) + "\n",
             "Leave those devices out with --select, or add --force to try them anyway.",
         )
 
 
-def require_same_interface(session: Session, files: Files, version: ModelVersion, devices: Sequence[Device]) -> None:
+def interface_changes(
+    session: Session, files: Files, version: ModelVersion, devices: Sequence[Device]
+) -> Iterator[Conflict]:
     """Against what each device was last seen with; or, if it has reported nothing, what it is assigned."""
     versions = list_versions(session, version.name)
     by_digest, by_id = {other.digest: other for other in versions}, {other.id: other for other in versions}
@@ -46,7 +95,7 @@ def require_same_interface(session: Session, files: Files, version: ModelVersion
     for version_id, names in holders.items():
         old = by_id[version_id].manifest()
         if found := differences(old, new, files.labels(old), files.labels(new)):
-            raise Conflict(
+            yield Conflict(
                 f"{new.reference} differs from {old.reference}, which serves on {some(names)}: {'; '.join(found[:6])}.",
                 "Applications there may break. If they are ready for it, add --allow-interface-change.",
             )

@@ -26,11 +26,11 @@ POLL_S = 0.05
 class Pushes:
     def __init__(self, config: Config, database: Database, files: Files) -> None:
         self._config, self._database, self._files = config, database, files
-        self._one_at_a_time = threading.Lock()
+        self.one_at_a_time = threading.Lock()  # pruning takes it too, so that no file goes while a push counts on it
 
     def accept(self, request: PushRequest) -> tuple[ModelVersion, bool]:
         """The version, and whether it is new."""
-        with self._one_at_a_time:
+        with self.one_at_a_time:
             try:
                 with self._files.scratch() as scratch:
                     return self._admit(request, Bench(Path(scratch)))

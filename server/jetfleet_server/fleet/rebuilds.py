@@ -5,17 +5,18 @@ from collections import Counter
 from sqlmodel import Session, col, select
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.status import FAILED
+from jetfleet_protocol.messages import SERVE, TRIAL
+from jetfleet_protocol.status import FAILED, Failure
 from jetfleet_server.errors import NotFound
 from jetfleet_server.fleet.devices import select_devices, status_since, target_view
 from jetfleet_server.fleet.registry import find_version
 from jetfleet_server.rules.outcomes import PENDING, QUEUED, SUPERSEDED, outcome, overall
-from jetfleet_server.schemas import Campaign, RebuildRequest
+from jetfleet_server.schemas import Campaign, RebuildRequest, TargetView
 from jetfleet_server.store.tables import Assignment, Device, ModelVersion, Rebuild, RebuildTarget
 
 
 def start_rebuild(session: Session, request: RebuildRequest) -> Rebuild:
-    query = select(Assignment)
+    query = select(Assignment).where(col(Assignment.phase).in_([TRIAL, SERVE]))
     if request.model:
         query = query.where(Assignment.model == find_version(session, request.model).name)
     devices = {device.id for device in select_devices(session, request.select)}
@@ -63,7 +64,9 @@ def _follow(session: Session, target: RebuildTarget, device: Device) -> bool:
     update = status.update if status else None
     if target.state == FAILED and update and update.failure:
         target.failure = update.failure.model_dump()
-    return target.state == PENDING and device.online and not (update and update.state in ("blocked", "retrying"))
+    return (
+        target.state == PENDING and device.online and not (update and update.state in ("blocked", "staged", "retrying"))
+    )
 
 
 def rebuild_view(session: Session, rebuild_id: int) -> Campaign:
@@ -72,8 +75,17 @@ def rebuild_view(session: Session, rebuild_id: int) -> Campaign:
         raise NotFound(f"There is no rebuild {rebuild_id}.", "Start one with `jetfleet rebuild`.")
     members = _members(session, rebuild)
     counts = Counter(target.state for target, _ in members)
-    devices = [target_view(target, device, target.model) for target, device in members]
+    devices = [_target_view(target, device) for target, device in members]
     return Campaign(id=rebuild.id, state=overall(counts), created_at=rebuild.created_at, counts=counts, devices=devices)
+
+
+def _target_view(target: RebuildTarget, device: Device) -> TargetView:
+    view = target_view(device, target.model, target.state, Failure(**target.failure) if target.failure else None)
+    if target.state not in (QUEUED, PENDING):
+        return view
+    update = view.status.update if view.status else None
+    doing = (update.detail if update.state in ("blocked", "staged") else update.state) if update else None
+    return view.model_copy(update={"waiting_for": (doing or target.state) if device.online else "offline"})
 
 
 def _members(session: Session, rebuild: Rebuild) -> list[tuple[RebuildTarget, Device]]:

@@ -29,12 +29,19 @@ def find_version(session: Session, reference: str) -> ModelVersion:
         raise NotFound(f"There is no model {name[:80]!r}.", remedy)
     wanted = int(number.removeprefix("v")) if number not in ("", "latest") else max(versions)
     if wanted not in versions:
-        raise NotFound(f"{name} has no version {wanted}.", f"Its latest is {max(versions)}.")
+        raise NotFound(
+            f"{name} has no version {wanted}{' any more' * (0 < wanted < max(versions))}.",
+            f"Its latest is {max(versions)}.",
+        )
     return versions[wanted]
 
 
 def list_versions(session: Session, name: str | None = None) -> list[ModelVersion]:
-    query = select(ModelVersion).order_by(col(ModelVersion.name), col(ModelVersion.version))
+    query = (
+        select(ModelVersion)
+        .where(~col(ModelVersion.pruned))
+        .order_by(col(ModelVersion.name), col(ModelVersion.version))
+    )
     return list(session.exec(query.where(ModelVersion.name == name) if name else query))
 
 

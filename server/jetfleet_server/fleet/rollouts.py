@@ -1,63 +1,107 @@
-"""Assigning a version to devices, and following what comes of it."""
+"""Starting rollouts, commanding them, and taking their turns."""
 
-from collections import Counter
+import time
+from collections.abc import Sequence
 
 from sqlmodel import Session, col, select
 
-from jetfleet_protocol.status import FAILED
-from jetfleet_server.errors import NotFound
-from jetfleet_server.fleet.devices import select_devices, status_since, target_view
-from jetfleet_server.fleet.preflight import require_parsing, require_same_interface
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_server.errors import Conflict, NotFound
+from jetfleet_server.fleet import preflight
+from jetfleet_server.fleet.assignments import Assignments
+from jetfleet_server.fleet.devices import select_devices
+from jetfleet_server.fleet.ledger import Ledger
 from jetfleet_server.fleet.registry import find_version
-from jetfleet_server.rules.outcomes import PENDING, RUNNING, SUPERSEDED, outcome, overall
-from jetfleet_server.schemas import RolloutRequest, RolloutView
+from jetfleet_server.rules.rollout import commands, turns, waves
+from jetfleet_server.rules.rollout.policy import Policy
+from jetfleet_server.rules.rollout.state import ROLLING_BACK, UNDER_WAY, Turn
+from jetfleet_server.rules.selection import joined
+from jetfleet_server.schemas import RolloutRequest
 from jetfleet_server.store.files import Files
-from jetfleet_server.store.tables import Assignment, Device, ModelVersion, Rollout, Target, now
+from jetfleet_server.store.tables import Device, Fleet, ModelVersion, Rollout, Target
+
+DONE = {"pause": "Paused", "resume": "Resumed", "approve": "Approved", "activate": "Activated", "cancel": "Cancelled"}
+HEARTBEAT_S = 30
 
 
-def start_rollout(session: Session, files: Files, request: RolloutRequest) -> Rollout:
-    version = find_version(session, request.model)
-    devices = select_devices(session, request.select)
-    if not request.force:
-        require_parsing(version, devices)
-    if not request.allow_interface_change:
-        require_same_interface(session, files, version, devices)
-    rollout = Rollout(version_id=version.id, selector=",".join(request.select), state=RUNNING)
+def start_rollout(session: Session, files: Files, request: RolloutRequest, who: str) -> Rollout:
+    version, devices = find_version(session, request.model), select_devices(session, request.select)
+    turn = first_turn(session, version, devices, request.policy)
+    if refusals := preflight.refusals(session, files, request, version, devices, turn):
+        raise refusals[0]
+    return begin(session, version, joined(request.select), request.policy, turn, who)
+
+
+def first_turn(session: Session, version: ModelVersion, devices: Sequence[Device], policy: Policy) -> Turn:
+    assignments = Assignments(session, version.name)
+    volunteers = {device.id for device in devices if device.labels.get("canary", "").lower() in ("true", "yes")}
+    return waves.first_turn(
+        policy, {device.id: assignments.seen(device) for device in devices}, volunteers, time.time()
+    )
+
+
+def begin(
+    session: Session, version: ModelVersion, selector: str, policy: Policy, turn: Turn, who: str, is_pin: bool = False
+) -> Rollout:
+    rollout = Rollout(
+        version_id=version.id,
+        selector=selector,
+        policy_json=policy.model_dump_json(),
+        run_json=turn.run.model_dump_json(),
+        state=turn.run.state,
+        standing=not is_pin,
+        is_pin=is_pin,
+    )
+    taken = {member.device for member in turn.members if member.open}
+    overlapped = preflight.overlapping(session, version.name, taken)
     session.add(rollout)
     session.flush()
-    for device in devices:
-        _assign(session, device, version, rollout)
-        session.add(Target(rollout_id=rollout.id, device_id=device.id, state=PENDING, generation=device.generation))
+    for older in (Ledger(session, other) for other in overlapped):
+        older.save(commands.give_up(older.turn, taken, time.time()), who)
+        older.note(who, f"Rollout {rollout.id} took {len(taken & set(older.rows))} of its devices.")
+    session.add_all(Target.of(rollout.id, member) for member in turn.members)
+    ledger = Ledger(session, rollout)
+    ledger.note(who, "Started, to pin the device." if is_pin else "Started.")
+    if not is_pin:
+        _take_turn(ledger)
     return rollout
 
 
-def _assign(session: Session, device: Device, version: ModelVersion, rollout: Rollout) -> None:
-    assignment = session.get(Assignment, (device.id, version.name))
-    if assignment is None:
-        session.add(Assignment(device_id=device.id, model=version.name, version_id=version.id, rollout_id=rollout.id))
-    else:
-        earlier = session.get_one(Target, (assignment.rollout_id, device.id))
-        if earlier.state == PENDING:
-            earlier.state = SUPERSEDED
-        assignment.rollout_id = rollout.id
-        if assignment.version_id != version.id:
-            assignment.replaced_version_id, assignment.version_id = assignment.version_id, version.id
-            assignment.rebuild = 0
-    device.generation += 1
+def command_rollout(session: Session, rollout_id: int, name: str, who: str) -> Rollout:
+    ledger = Ledger(session, get_rollout(session, rollout_id))
+    seen = ledger.seen()
+    if name == "rollback":
+        _require_unpruned(session, [target for target, device in ledger.rows.values() if seen[device.id].owned])
+    try:
+        turn = commands.command(name, ledger.policy, ledger.turn, seen, time.time())
+    except JetfleetError as error:
+        raise Conflict(error.cause, error.remedy) from None
+    ledger.save(turn, who, f"{DONE.get(name, 'Asked for a rollback')}.")
+    _take_turn(ledger)
+    return ledger.rollout
 
 
-def advance_rollouts(session: Session) -> None:
-    for rollout in session.exec(select(Rollout).where(Rollout.state == RUNNING)).all():
-        version, members = session.get_one(ModelVersion, rollout.version_id), _members(session, rollout)
-        for target, device in members:
-            if target.state == PENDING:
-                status = status_since(session, device, version.name, target.generation)
-                target.state = outcome(status, version.digest)
-                if target.state == FAILED and status and status.update and status.update.failure:
-                    target.failure = status.update.failure.model_dump()
-        rollout.state = overall(target.state for target, _ in members)
-        if rollout.state != RUNNING:
-            rollout.finished_at = now()
+def advance_rollouts(session: Session) -> bool:
+    """True if another turn may have more to do. A finished rollout takes one only for a straggler that is online."""
+    stragglers = select(Target.rollout_id).join(Device).where(Target.open, col(Device.session).is_not(None))
+    due = col(Rollout.state).in_([*UNDER_WAY, ROLLING_BACK]) | col(Rollout.id).in_(stragglers)
+    rollouts, fleet = (
+        session.exec(select(Rollout).where(due).order_by(col(Rollout.id))).all(),
+        session.get_one(Fleet, 1),
+    )
+    changed = [_take_turn(Ledger(session, rollout)) for rollout in rollouts]
+    if rollouts and (any(changed) or abs(time.time() - fleet.last_turn) > HEARTBEAT_S):
+        fleet.last_turn = time.time()
+    return any(changed)
+
+
+def resume_after_restart(session: Session) -> None:
+    fleet = session.get_one(Fleet, 1)
+    for rollout in session.exec(select(Rollout).where(col(Rollout.state).in_([*UNDER_WAY, ROLLING_BACK]))).all():
+        ledger = Ledger(session, rollout)
+        down_since = max(fleet.last_turn, ledger.turn.run.since)
+        ledger.save(commands.after_restart(ledger.policy, ledger.turn, down_since, time.time()))
+    fleet.last_turn = time.time()
 
 
 def get_rollout(session: Session, rollout_id: int) -> Rollout:
@@ -66,21 +110,14 @@ def get_rollout(session: Session, rollout_id: int) -> Rollout:
     raise NotFound(f"There is no rollout {rollout_id}.", "`jetfleet rollout list` shows them.")
 
 
-def rollout_view(session: Session, rollout: Rollout, with_devices: bool = True) -> RolloutView:
-    version, members = session.get_one(ModelVersion, rollout.version_id), _members(session, rollout)
-    return RolloutView(
-        id=rollout.id,
-        model=version.name,
-        version=version.version,
-        select=rollout.selector,
-        state=rollout.state,
-        created_at=rollout.created_at,
-        finished_at=rollout.finished_at,
-        counts=Counter(target.state for target, _ in members),
-        devices=[target_view(target, device, version.name) for target, device in members if with_devices],
-    )
+def _take_turn(ledger: Ledger) -> bool:
+    return ledger.save(turns.advance(ledger.policy, ledger.version.digest, ledger.turn, ledger.seen(), time.time()))
 
 
-def _members(session: Session, rollout: Rollout) -> list[tuple[Target, Device]]:
-    query = select(Target, Device).join(Device).where(Target.rollout_id == rollout.id).order_by(col(Device.id))
-    return list(session.exec(query))
+def _require_unpruned(session: Session, targets: Sequence[Target]) -> None:
+    for number in {target.previous_version_id for target in targets} - {None}:
+        if (version := session.get_one(ModelVersion, number)).pruned:
+            raise Conflict(
+                f"{version.name}:{version.version}, which this rollout replaced, has been pruned.",
+                "Push it again, and roll that out.",
+            )

@@ -51,7 +51,7 @@ class Chunks:
         if (device, sha256) not in self._allowed:
             query = (
                 select(Target.rollout_id)
-                .join(Rollout)
+                .join(Rollout, col(Rollout.id) == Target.rollout_id)
                 .join(ModelFile, col(ModelFile.version_id) == Rollout.version_id)
                 .where(Target.device_id == device, ModelFile.sha256 == sha256)
             )

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 FIRST_PATIENCE_S = 2.0
 LONGEST_PATIENCE_S = 300.0
+TOLD = {"rebuild", "phase", "window", "rollback"}
 
 
 class Sent(NamedTuple):
@@ -63,7 +64,9 @@ def desired_state(session: Session, device: Device) -> Desired:
         device=device.id,
         position=Position(fleet.epoch, device.generation),
         models=tuple(
-            messages.Assignment(manifest=version.manifest(), rebuild=assignment.rebuild)
+            messages.Assignment(
+                manifest=version.manifest(), rollout=assignment.rollout_id, **assignment.model_dump(include=TOLD)
+            )
             for assignment, version in session.exec(assigned)
         ),
         telemetry_interval_s=fleet.telemetry_interval_s,

@@ -70,6 +70,8 @@ def _apply(session: Session, device: Device, kind: str, payload: bytes) -> list[
         status, _ = decode(Status, payload)
         device.session, device.report_json = status.session, status.report.model_dump_json()
         device.held_epoch, device.held_generation = status.report.position or (0, 0)
+        if (platform := status.report.platform) and platform.fingerprint != device.fingerprint:
+            device.fingerprint, device.unsettled = platform.fingerprint, True
         return [Ack(server_time=now(), status=status.serial)]
     batch, _ = decode(Records, payload)
     ack = Ack(server_time=now(), stream=batch.stream, sequence=store_records(session, device, batch))

@@ -8,7 +8,19 @@ from jetfleet_protocol.messages import Report
 from jetfleet_protocol.status import SERVING, ModelStatus, Platform, Update
 from jetfleet_server.schemas import PlatformModel, PlatformView
 
-FAILURES_AFTER_A_BUILD = ("check_failed", "run_failed", "bad_input", "unloadable", "damaged")
+Undone = Mapping[str, Mapping[str, Update]]  # failures that a rollback has taken out of the reports
+
+FAILURES_AFTER_A_BUILD = (
+    "check_failed",
+    "run_failed",
+    "bad_input",
+    "unloadable",
+    "damaged",
+    "reverted",
+    "crashed",
+    "errors",
+    "slow",
+)
 SAYS_NOTHING_OF_THE_MODEL = (
     "download",
     "damaged_file",
@@ -19,19 +31,26 @@ SAYS_NOTHING_OF_THE_MODEL = (
 )
 
 
-def by_platform(reports: Mapping[str, Report]) -> list[PlatformView]:
+def by_platform(reports: Mapping[str, Report], undone: Undone) -> list[PlatformView]:
     groups: dict[str, tuple[Platform, dict[str, Report]]] = {}
     for device, report in sorted(reports.items()):
         if report.platform:
             groups.setdefault(report.platform.fingerprint, (report.platform, {}))[1][device] = report
-    views = [PlatformView(platform=p, devices=list(members), models=_models(members)) for p, members in groups.values()]
+    views = [
+        PlatformView(platform=p, devices=list(members), models=_models(members, undone))
+        for p, members in groups.values()
+    ]
     return sorted(views, key=lambda view: str(view.platform))
 
 
-def _models(reports: Mapping[str, Report]) -> list[PlatformModel]:
+def _models(reports: Mapping[str, Report], undone: Undone) -> list[PlatformModel]:
     serving: dict[tuple[str, int], list[ModelStatus]] = defaultdict(list)
     updates: dict[tuple[str, int], list[Update]] = defaultdict(list)
-    for report in reports.values():
+    for device, report in reports.items():
+        for name, failed in undone.get(device, {}).items():
+            now = report.models.get(name)
+            if not now or (now.version < failed.version and not (now.update and now.update.version == failed.version)):
+                updates[name, failed.version].append(failed)
         for name, status in report.models.items():
             # After an upgrade, an engine from the old platform can still be serving.
             current = status.state == SERVING and report.platform and status.fingerprint == report.platform.fingerprint

@@ -52,6 +52,10 @@ class Files:
         if not self.path(file.sha256).exists():
             move_durably(source, self.path(file.sha256))
 
+    def drop(self, digests: Iterable[str]) -> None:
+        for sha256 in digests:
+            self.path(sha256).unlink(missing_ok=True)
+
     def drop_uploads(self, files: Iterable[File]) -> None:
         for file in files:
             (self._uploads / file.sha256).unlink(missing_ok=True)

@@ -8,8 +8,10 @@ from sqlalchemy.orm import registry
 from sqlmodel import Field, SQLModel
 
 from jetfleet_protocol.manifest import Manifest
-from jetfleet_protocol.messages import Position, Report
+from jetfleet_protocol.messages import SERVE, Position, Report
 from jetfleet_server.rules.operators import Survey
+from jetfleet_server.rules.rollout.policy import Policy
+from jetfleet_server.rules.rollout.state import Member, Run
 
 # Without it SQLite reuses the id of a deleted last row.
 RISING_IDS = {"sqlite_autoincrement": True}
@@ -40,6 +42,7 @@ class Fleet(Table, table=True):
     id: int = Field(default=1, primary_key=True)
     epoch: int = 1
     telemetry_interval_s: float
+    last_turn: float = 0  # of any rollout, roughly; it tells how long the server was down
 
 
 class OperatorToken(Table, table=True):
@@ -68,6 +71,8 @@ class Device(Table, table=True):
     held_epoch: int = 0
     held_generation: int = 0
     report_json: str | None = None
+    fingerprint: str | None = None
+    unsettled: bool = Field(default=True, index=True)  # standing rollouts may now select it
     telemetry: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
 
     @property
@@ -97,6 +102,7 @@ class ModelVersion(Table, table=True):
     manifest_json: str
     survey_json: str
     warnings: list[str] = Field(sa_type=JSON)
+    pruned: bool = False
     created_at: datetime = Field(default_factory=now, sa_type=Utc)
 
     def manifest(self) -> Manifest:
@@ -117,26 +123,80 @@ class Rollout(Table, table=True):
     id: int = Field(default=None, primary_key=True)
     version_id: int = Field(foreign_key="modelversion.id")
     selector: str
+    policy_json: str
+    run_json: str
     state: str = Field(index=True)
+    standing: bool = Field(index=True)  # devices that match later join it
+    is_pin: bool = False
     created_at: datetime = Field(default_factory=now, sa_type=Utc)
     finished_at: datetime | None = Field(default=None, sa_type=Utc)
+
+    def policy(self) -> Policy:
+        return Policy.model_validate_json(self.policy_json)
+
+    def run(self) -> Run:
+        return Run.model_validate_json(self.run_json)
 
 
 class Target(Table, table=True):
     rollout_id: int = Field(primary_key=True, foreign_key="rollout.id")
     device_id: str = Field(primary_key=True, foreign_key="device.id", index=True)
-    state: str
-    generation: int  # reports from before this document say nothing about the rollout
-    failure: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    member_json: str = ""
+    state: str = ""  # these two repeat it, for queries
+    open: bool = Field(default=True, index=True)
+    generation: int = 0  # reports from before this document say nothing about the rollout
+    previous_version_id: int | None = None  # the last good assignment, to which a rollback returns
+    previous_rollout_id: int | None = None
+
+    @classmethod
+    def of(cls, rollout_id: int, member: Member) -> "Target":
+        target = cls(rollout_id=rollout_id, device_id=member.device)
+        target.store(member)
+        return target
+
+    def member(self) -> Member:
+        return Member.model_validate_json(self.member_json)
+
+    def store(self, member: Member) -> None:
+        self.member_json, self.state, self.open = member.model_dump_json(), member.state, member.open
+
+
+class Note(Table, table=True):
+    """One line of a rollout's timeline."""
+
+    __table_args__ = RISING_IDS
+
+    id: int = Field(default=None, primary_key=True)
+    rollout_id: int = Field(foreign_key="rollout.id", index=True)
+    at: datetime = Field(default_factory=now, sa_type=Utc)
+    who: str
+    text: str
 
 
 class Assignment(Table, table=True):
     device_id: str = Field(primary_key=True, foreign_key="device.id")
-    model: str = Field(primary_key=True)
+    model: str = Field(primary_key=True, index=True)
     version_id: int = Field(foreign_key="modelversion.id")
-    rollout_id: int = Field(foreign_key="rollout.id", index=True)
-    replaced_version_id: int | None = Field(default=None, foreign_key="modelversion.id")
+    rollout_id: int = Field(foreign_key="rollout.id", index=True)  # its owner, whose target says what it replaced
+    phase: str = SERVE
+    window: str | None = None
+    rollback: bool = False
     rebuild: int = 0
+
+
+class Pin(Table, table=True):
+    device_id: str = Field(primary_key=True, foreign_key="device.id")
+    model: str = Field(primary_key=True)  # empty for all
+    rollout_id: int | None = Field(default=None, foreign_key="rollout.id")  # the one that may still touch it
+
+
+class Removal(Table, table=True):
+    """Rollouts up to `after` no longer stand for these devices."""
+
+    id: int = Field(default=None, primary_key=True)
+    model: str
+    selector: str
+    after: int
 
 
 class Rebuild(Table, table=True):

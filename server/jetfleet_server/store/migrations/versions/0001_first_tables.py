@@ -21,11 +21,14 @@ def upgrade() -> None:
         sa.Column("held_epoch", sa.Integer(), nullable=False),
         sa.Column("held_generation", sa.Integer(), nullable=False),
         sa.Column("report_json", sa.String(), nullable=True),
+        sa.Column("fingerprint", sa.String(), nullable=True),
+        sa.Column("unsettled", sa.Boolean(), nullable=False),
         sa.Column("telemetry", sa.JSON(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
     with op.batch_alter_table("device", schema=None) as batch_op:
         batch_op.create_index(batch_op.f("ix_device_serial"), ["serial"], unique=False)
+        batch_op.create_index(batch_op.f("ix_device_unsettled"), ["unsettled"], unique=False)
 
     op.create_table(
         "enrolmentgrant",
@@ -41,6 +44,7 @@ def upgrade() -> None:
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("epoch", sa.Integer(), nullable=False),
         sa.Column("telemetry_interval_s", sa.Float(), nullable=False),
+        sa.Column("last_turn", sa.Float(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_table(
@@ -52,6 +56,7 @@ def upgrade() -> None:
         sa.Column("manifest_json", sa.String(), nullable=False),
         sa.Column("survey_json", sa.String(), nullable=False),
         sa.Column("warnings", sa.JSON(), nullable=False),
+        sa.Column("pruned", sa.Boolean(), nullable=False),
         sa.Column("created_at", sa.DateTime(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
         sqlite_autoincrement=True,
@@ -73,6 +78,14 @@ def upgrade() -> None:
         sa.Column("created_at", sa.DateTime(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
         sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "removal",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("model", sa.String(), nullable=False),
+        sa.Column("selector", sa.String(), nullable=False),
+        sa.Column("after", sa.Integer(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
     )
     op.create_table(
         "revokedcertificate",
@@ -116,7 +129,11 @@ def upgrade() -> None:
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("version_id", sa.Integer(), nullable=False),
         sa.Column("selector", sa.String(), nullable=False),
+        sa.Column("policy_json", sa.String(), nullable=False),
+        sa.Column("run_json", sa.String(), nullable=False),
         sa.Column("state", sa.String(), nullable=False),
+        sa.Column("standing", sa.Boolean(), nullable=False),
+        sa.Column("is_pin", sa.Boolean(), nullable=False),
         sa.Column("created_at", sa.DateTime(), nullable=False),
         sa.Column("finished_at", sa.DateTime(), nullable=True),
         sa.ForeignKeyConstraint(
@@ -127,6 +144,7 @@ def upgrade() -> None:
         sqlite_autoincrement=True,
     )
     with op.batch_alter_table("rollout", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_rollout_standing"), ["standing"], unique=False)
         batch_op.create_index(batch_op.f("ix_rollout_state"), ["state"], unique=False)
 
     op.create_table(
@@ -170,15 +188,13 @@ def upgrade() -> None:
         sa.Column("model", sa.String(), nullable=False),
         sa.Column("version_id", sa.Integer(), nullable=False),
         sa.Column("rollout_id", sa.Integer(), nullable=False),
-        sa.Column("replaced_version_id", sa.Integer(), nullable=True),
+        sa.Column("phase", sa.String(), nullable=False),
+        sa.Column("window", sa.String(), nullable=True),
+        sa.Column("rollback", sa.Boolean(), nullable=False),
         sa.Column("rebuild", sa.Integer(), nullable=False),
         sa.ForeignKeyConstraint(
             ["device_id"],
             ["device.id"],
-        ),
-        sa.ForeignKeyConstraint(
-            ["replaced_version_id"],
-            ["modelversion.id"],
         ),
         sa.ForeignKeyConstraint(
             ["rollout_id"],
@@ -191,15 +207,51 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("device_id", "model"),
     )
     with op.batch_alter_table("assignment", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_assignment_model"), ["model"], unique=False)
         batch_op.create_index(batch_op.f("ix_assignment_rollout_id"), ["rollout_id"], unique=False)
 
+    op.create_table(
+        "note",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("rollout_id", sa.Integer(), nullable=False),
+        sa.Column("at", sa.DateTime(), nullable=False),
+        sa.Column("who", sa.String(), nullable=False),
+        sa.Column("text", sa.String(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["rollout_id"],
+            ["rollout.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+        sqlite_autoincrement=True,
+    )
+    with op.batch_alter_table("note", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_note_rollout_id"), ["rollout_id"], unique=False)
+
+    op.create_table(
+        "pin",
+        sa.Column("device_id", sa.String(), nullable=False),
+        sa.Column("model", sa.String(), nullable=False),
+        sa.Column("rollout_id", sa.Integer(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["device_id"],
+            ["device.id"],
+        ),
+        sa.ForeignKeyConstraint(
+            ["rollout_id"],
+            ["rollout.id"],
+        ),
+        sa.PrimaryKeyConstraint("device_id", "model"),
+    )
     op.create_table(
         "target",
         sa.Column("rollout_id", sa.Integer(), nullable=False),
         sa.Column("device_id", sa.String(), nullable=False),
+        sa.Column("member_json", sa.String(), nullable=False),
         sa.Column("state", sa.String(), nullable=False),
+        sa.Column("open", sa.Boolean(), nullable=False),
         sa.Column("generation", sa.Integer(), nullable=False),
-        sa.Column("failure", sa.JSON(), nullable=True),
+        sa.Column("previous_version_id", sa.Integer(), nullable=True),
+        sa.Column("previous_rollout_id", sa.Integer(), nullable=True),
         sa.ForeignKeyConstraint(
             ["device_id"],
             ["device.id"],
@@ -212,3 +264,4 @@ def upgrade() -> None:
     )
     with op.batch_alter_table("target", schema=None) as batch_op:
         batch_op.create_index(batch_op.f("ix_target_device_id"), ["device_id"], unique=False)
+        batch_op.create_index(batch_op.f("ix_target_open"), ["open"], unique=False)

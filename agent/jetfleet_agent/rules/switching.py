@@ -1,0 +1,68 @@
+"""When a checked engine must wait its turn, and when one that serves must give way to the last good."""
+
+from jetfleet_agent.rules.engines import Baseline, Slot
+from jetfleet_agent.rules.steps import Loaded, Observed
+from jetfleet_protocol.messages import SERVE, TRIAL, Assignment
+from jetfleet_protocol.status import Health, Past
+from jetfleet_protocol.window import Window
+
+EARLIEST_TRUE_YEAR = 2025
+CRASHES_BEFORE_REVERTING = 3
+FAILURES_BEFORE_REVERTING = 10
+HELD = "The application holds the switch lock."
+
+
+def reason_to_wait(assignment: Assignment, observed: Observed) -> str | None:
+    name, clock = assignment.manifest.name, observed.local_time
+    slot = observed.slots.get(name)
+    if slot is None or slot.manifest != assignment.manifest:
+        if assignment.phase not in (TRIAL, SERVE):
+            return "Waiting for the rollout."
+        if assignment.window and clock.year < EARLIEST_TRUE_YEAR:
+            return "Waiting for the clock to be set, which the maintenance window needs."
+        if assignment.window and not Window.from_text(assignment.window).is_open(
+            clock.weekday(), clock.hour * 60 + clock.minute
+        ):
+            return f"Waiting for the maintenance window, {assignment.window}."
+    # A model that is down cannot be what the application is protecting.
+    return HELD if observed.switch_held and observed.serving and observed.serving.holds(name) else None
+
+
+def reason_to_revert(slot: Slot, observed: Observed) -> str | None:
+    """Only while it is new: a model that has served well for long is not what broke."""
+    loaded = _loaded(slot, observed)
+    if not (loaded and slot.last_good and abs(observed.local_time.timestamp() - slot.since) < observed.probation_s):
+        return None
+    if loaded.crashes >= CRASHES_BEFORE_REVERTING:
+        return f"It crashed the serving process {loaded.crashes} times."
+    if loaded.errors_in_a_row >= FAILURES_BEFORE_REVERTING:
+        return f"It failed {loaded.errors_in_a_row} requests in a row."
+    return None
+
+
+def health(slot: Slot, observed: Observed) -> Health | None:
+    loaded, check = _loaded(slot, observed), slot.engine.check_for(slot.manifest)
+    if not (loaded and check):
+        return None
+    comparable = slot.baseline and slot.baseline.fingerprint == slot.engine.fingerprint
+    return Health(
+        requests=loaded.answers + loaded.errors,
+        errors=loaded.errors,
+        crashes=loaded.crashes,
+        latency_ms=loaded.latency_ms,
+        best_ms=check.best_ms,
+        before=slot.baseline.past if slot.baseline and comparable else None,
+    )
+
+
+def baseline(slot: Slot | None, observed: Observed) -> Baseline | None:
+    """How the version that is about to be replaced has done."""
+    if not (slot and (now := health(slot, observed))):
+        return None
+    past = Past(latency_ms=now.latency_ms, best_ms=now.best_ms, error_rate=now.errors / max(1, now.requests))
+    return Baseline(fingerprint=slot.engine.fingerprint, past=past)
+
+
+def _loaded(slot: Slot, observed: Observed) -> Loaded | None:
+    loaded = observed.serving.models.get(slot.manifest.name) if observed.serving else None
+    return loaded if loaded and loaded.build == slot.engine.build else None

@@ -1,0 +1,46 @@
+"""A maintenance window: days of the week and a time of day, in no particular time zone."""
+
+import re
+from typing import NamedTuple
+
+DAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+MINUTES_A_DAY = 24 * 60
+_TIME = r"([01]?\d|2[0-3]|24(?=:00|\D|$))(?::([0-5]\d))?"
+_WINDOW = re.compile(rf"([a-z][a-z,\s-]*?)?\s*{_TIME}\s*-\s*{_TIME}")
+
+
+class Window(NamedTuple):
+    days: frozenset[int]  # on which it opens; Monday is 0
+    start: int  # minutes after midnight
+    length: int
+
+    @classmethod
+    def from_text(cls, text: str) -> "Window":
+        found = _WINDOW.fullmatch(text.lower().replace("\u2013", "-").strip())
+        if not found:
+            raise ValueError("write it as 02:00-04:00 or as 'mon-fri 22:00-02:00', on the 24-hour clock")
+        start, end = (int(found[hour]) * 60 + int(found[hour + 1] or 0) for hour in (2, 4))
+        if start == end or start >= MINUTES_A_DAY or end > MINUTES_A_DAY:
+            raise ValueError("it is empty, or passes 24:00; write a whole day as 00:00-24:00")
+        days: set[int] = set()
+        for span in re.findall(r"[a-z]+(?:\s*-\s*[a-z]+)?", found[1] or "mon-sun"):
+            first, last = _day(span.split("-")[0]), _day(span.split("-")[-1])
+            days.update((first + step) % 7 for step in range((last - first) % 7 + 1))
+        return cls(frozenset(days), start, (end - start) % MINUTES_A_DAY or MINUTES_A_DAY)
+
+    def is_open(self, weekday: int, minute: int) -> bool:
+        """One that runs past midnight belongs to the day on which it opened."""
+        today = weekday in self.days and 0 <= minute - self.start < self.length
+        return today or ((weekday - 1) % 7 in self.days and minute + MINUTES_A_DAY - self.start < self.length)
+
+    def __str__(self) -> str:
+        days = ",".join(DAYS[day][:3] for day in sorted(self.days)) + " " if len(self.days) < 7 else ""
+        end = (self.start + self.length) % MINUTES_A_DAY or MINUTES_A_DAY
+        return f"{days}{self.start // 60:02}:{self.start % 60:02}-{end // 60:02}:{end % 60:02}"
+
+
+def _day(name: str) -> int:
+    for number, day in enumerate(DAYS):
+        if len(name.strip()) >= 3 and day.startswith(name.strip()):
+            return number
+    raise ValueError(f"{name.strip()!r} is no day of the week")

@@ -1,0 +1,126 @@
+"""Writing what a rollout decided into devices' assignments, and reading what the devices make of them."""
+
+from collections.abc import Iterable
+from functools import cache
+
+from sqlmodel import Session, col, select
+
+from jetfleet_protocol.messages import SERVE, Position
+from jetfleet_protocol.status import SERVING
+from jetfleet_server.fleet.devices import facts
+from jetfleet_server.rules.outcomes import SUCCEEDED
+from jetfleet_server.rules.rollout.state import BACK, ROLLED_BACK, ROLLING_BACK, Member, Seen
+from jetfleet_server.rules.selection import parse
+from jetfleet_server.rules.standing import Standing
+from jetfleet_server.store.tables import Assignment, Device, Fleet, ModelVersion, Pin, Rollout, Target
+
+EVERY_MODEL = ""
+
+
+class Assignments:
+    """Of one model, for the length of one transaction."""
+
+    def __init__(self, session: Session, model: str) -> None:
+        self._session, self._model, self._epoch = session, model, session.get_one(Fleet, 1).epoch
+        self.rows = {row.device_id: row for row in session.exec(select(Assignment).where(Assignment.model == model))}
+        pins = session.exec(select(Pin).where(col(Pin.model).in_([model, EVERY_MODEL])))
+        self.pins = {pin.device_id: pin for pin in sorted(pins, key=lambda pin: pin.model)}
+        self._rollout = cache(lambda number: session.get_one(Rollout, number))
+        self._digest = cache(lambda number: session.get_one(ModelVersion, number).digest)
+
+    def claim(self, device: Device) -> int:
+        """The rollout that holds the device against older ones, or 0."""
+        if not (row := self.rows.get(device.id)):
+            return 0
+        owner, pin = self._rollout(row.rollout_id), self.pins.get(device.id)
+        holds = bool(pin) if owner.is_pin else standing_of(owner).keeps(facts(device))
+        return owner.id if holds and not self._is_undone(owner.id) else 0
+
+    def seen(self, device: Device, rollout_id: int | None = None, generation: int = 0, in_full: bool = True) -> Seen:
+        row, pin = self.rows.get(device.id), self.pins.get(device.id)
+        brief = Seen(
+            online=device.online,
+            owned=row is not None and row.rollout_id == rollout_id,
+            pinned=pin is not None and (rollout_id is None or pin.rollout_id != rollout_id),
+        )
+        if not in_full:
+            return brief
+        report = device.report()
+        platform, fresh = report.platform if report else None, device.held >= Position(self._epoch, generation)
+        status = report.models.get(self._model) if report and fresh else None
+        serves = row and status and status.state == SERVING and status.digest == self._digest(row.version_id)
+        return brief._replace(
+            usable=platform is None or platform.usable,
+            platform=platform.fingerprint if platform else "",
+            status=status,
+            outranked=bool(row and rollout_id and row.rollout_id > rollout_id and self.claim(device)),
+            restored=fresh and bool(serves or not (row or status)),
+        )
+
+    def apply(self, rollout: Rollout, target: Target, device: Device, old: Member, new: Member) -> Member:
+        phase = new.phase
+        if phase is None or phase == old.phase:
+            return new
+        row = self.rows.get(device.id)
+        if phase == BACK:
+            if row and row.rollout_id == rollout.id:
+                self._restore(row, target, device)
+        else:
+            if old.phase is None:
+                self._remember_last_good(row, target, device)
+                new = new.but(unchanged=target.previous_version_id == rollout.version_id)
+            self._set(device, rollout.version_id, rollout.id, phase, rollout.policy().window)
+        target.generation = device.generation
+        return new
+
+    def remove(self, devices: Iterable[Device]) -> None:
+        for device in devices:
+            self._session.delete(self.rows.pop(device.id))
+            self._session.flush()  # another rollout may assign it again in this transaction
+            device.generation += 1
+
+    def _remember_last_good(self, row: Assignment | None, target: Target, device: Device) -> None:
+        """What is assigned, if it has worked there; otherwise what that replaced."""
+        target.previous_version_id = target.previous_rollout_id = None
+        if row:
+            earlier = self._session.get_one(Target, (row.rollout_id, device.id))
+            status = report.models.get(self._model) if (report := device.report()) else None
+            works = status is not None and status.engine and status.digest == self._digest(row.version_id)
+            target.previous_version_id, target.previous_rollout_id = (
+                (row.version_id, row.rollout_id)
+                if works or earlier.state == SUCCEEDED
+                else (earlier.previous_version_id, earlier.previous_rollout_id)
+            )
+
+    def _restore(self, row: Assignment, target: Target, device: Device) -> None:
+        visited = {target.rollout_id}
+        # What it replaced may have been rolled back since, while this rollout owned the device.
+        while (earlier := target.previous_rollout_id) and earlier not in visited and self._is_undone(earlier):
+            visited.add(earlier)
+            target = self._session.get_one(Target, (earlier, device.id))
+        version, owner = target.previous_version_id, target.previous_rollout_id
+        if version and owner and owner not in visited and not self._session.get_one(ModelVersion, version).pruned:
+            self._set(device, version, owner, SERVE, None, rollback=True)
+        else:
+            self.remove([device])
+        device.unsettled = True
+
+    def _is_undone(self, rollout_id: int) -> bool:
+        return self._rollout(rollout_id).state in (ROLLING_BACK, ROLLED_BACK)
+
+    def _set(
+        self, device: Device, version_id: int, rollout_id: int, phase: str, window: str | None, rollback: bool = False
+    ) -> None:
+        if not (row := self.rows.get(device.id)):
+            row = self.rows[device.id] = Assignment(
+                device_id=device.id, model=self._model, version_id=version_id, rollout_id=rollout_id
+            )
+            self._session.add(row)
+        if row.version_id != version_id:
+            row.version_id, row.rebuild = version_id, 0
+        row.rollout_id, row.phase, row.window, row.rollback = rollout_id, phase, window, rollback
+        device.generation += 1
+
+
+def standing_of(rollout: Rollout) -> Standing:
+    return Standing(rollout.id, parse(rollout.selector), rollout.state == SUCCEEDED)

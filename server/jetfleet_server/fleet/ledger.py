@@ -1,0 +1,65 @@
+"""A rollout's rows: read into what its rules take, and written back from what they give."""
+
+from sqlmodel import Session, col, select
+
+from jetfleet_protocol.status import FAILED
+from jetfleet_server.fleet.assignments import Assignments
+from jetfleet_server.rules.outcomes import SUCCEEDED
+from jetfleet_server.rules.rollout.state import UNDER_WAY, Member, Run, Seen, Turn
+from jetfleet_server.rules.wording import some
+from jetfleet_server.store.tables import Device, ModelVersion, Note, Rollout, Target, now
+
+SERVER = "jetfleet"
+
+
+class Ledger:
+    def __init__(self, session: Session, rollout: Rollout) -> None:
+        self._session, self.rollout, self.policy = session, rollout, rollout.policy()
+        self.version = session.get_one(ModelVersion, rollout.version_id)
+        self.assignments = Assignments(session, self.version.name)
+        query = select(Target, Device).join(Device).where(Target.rollout_id == rollout.id).order_by(col(Device.id))
+        self.rows = {device.id: (target, device) for target, device in session.exec(query)}
+        self.turn = Turn(rollout.run(), [target.member() for target, _ in self.rows.values()])
+
+    def seen(self) -> dict[str, Seen]:
+        return {
+            name: self.assignments.seen(device, self.rollout.id, target.generation, in_full=target.open)
+            for name, (target, device) in self.rows.items()
+        }
+
+    def save(self, turn: Turn, who: str = SERVER, did: str = "") -> bool:
+        """True if anything changed."""
+        members, failed = [], []
+        for old, new in zip(self.turn.members, turn.members, strict=True):
+            if new != old:
+                target, device = self.rows[new.device]
+                new = self.assignments.apply(self.rollout, target, device, old, new)
+                target.store(new)
+                failed += [new] if new.state == FAILED != old.state else []
+            members.append(new)
+        self._note_failures(failed)
+        if turn.run != self.turn.run:
+            self._save_run(turn.run, who, did)
+        changed, self.turn = turn != self.turn, Turn(turn.run, members)
+        return changed
+
+    def note(self, who: str, text: str) -> None:
+        self._session.add(Note(rollout_id=self.rollout.id, who=who, text=text))
+
+    def _note_failures(self, failed: list[Member]) -> None:
+        kinds = {member.device: member.failure.kind.replace("_", " ") for member in failed if member.failure}
+        for kind in dict.fromkeys(kinds.values()):
+            self.note(SERVER, f"Failed on {some([device for device in kinds if kinds[device] == kind])}: {kind}.")
+
+    def _save_run(self, run: Run, who: str, did: str) -> None:
+        old, rollout = self.turn.run, self.rollout
+        rollout.state, rollout.run_json = run.state, run.model_dump_json()
+        rollout.standing &= run.state in (*UNDER_WAY, SUCCEEDED)
+        rollout.finished_at = (
+            None if run.state in UNDER_WAY else now() if run.state != old.state else rollout.finished_at
+        )
+        state = f"{run.state.replace('_', ' ').capitalize()}." if run.state != old.state else ""
+        opened = f"Wave {run.wave + 1} is open." if run.wave != old.wave and run.state in UNDER_WAY else ""
+        parts = [did] if did else [state, run.reason if run.reason != old.reason else ""]
+        if text := " ".join(filter(None, [*parts, opened])):
+            self.note(who, text)

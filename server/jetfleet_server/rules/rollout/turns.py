@@ -1,0 +1,104 @@
+"""One turn of a rollout."""
+
+from collections.abc import Mapping, Sequence
+
+from jetfleet_protocol.status import FAILED
+from jetfleet_server.rules.outcomes import PENDING, QUEUED, RUNNING, SUCCEEDED, SUPERSEDED
+from jetfleet_server.rules.rollout import gates
+from jetfleet_server.rules.rollout.members import follow, withdrawn
+from jetfleet_server.rules.rollout.permits import permit
+from jetfleet_server.rules.rollout.policy import Policy
+from jetfleet_server.rules.rollout.state import (
+    AWAITING_APPROVAL,
+    BACK,
+    CANCELLED,
+    PAUSED,
+    ROLLED_BACK,
+    ROLLING_BACK,
+    STAGED,
+    UNDECIDED,
+    UNDER_WAY,
+    Member,
+    Run,
+    Seen,
+    Turn,
+)
+from jetfleet_server.rules.rollout.waves import with_canaries
+
+OPERATOR_PATIENCE_S = 7 * 86400
+
+
+def advance(policy: Policy, digest: str, turn: Turn, seen: Mapping[str, Seen], now: float) -> Turn:
+    run, members = turn.run, [follow(policy, digest, member, seen[member.device], now) for member in turn.members]
+    if run.state in UNDER_WAY:
+        if run.wave == 0:
+            members = with_canaries(policy, members, seen, now)
+        run, members = _steer(policy, run, members, seen, now)
+    elif run.state == ROLLING_BACK and not any(member.awaited(policy, now) for member in members):
+        run = run.become(ROLLED_BACK, now, run.reason)
+    elif run.state == SUCCEEDED and not run.over_budget and (why := gates.breach(policy, run, members, now, True)):
+        # A latecomer does not roll back a fleet that has long been well. It keeps its last good version.
+        run = run.model_copy(update={"over_budget": True, "reason": f"Since it finished, {why}"})
+    return Turn(run, permit(policy, run, members, seen, now))
+
+
+def roll_back(run: Run, members: Sequence[Member], seen: Mapping[str, Seen], now: float, reason: str) -> Turn:
+    def undone(member: Member) -> Member:
+        if member.phase in (None, BACK) or not seen[member.device].owned or seen[member.device].pinned:
+            return member.but(state=CANCELLED) if member.state in UNDECIDED and member.phase is None else member
+        return withdrawn(member, FAILED if member.state == FAILED else ROLLING_BACK, now)
+
+    return Turn(run.become(ROLLING_BACK, now, reason), list(map(undone, members)))
+
+
+def stop(run: Run, members: Sequence[Member], now: float, state: str, reason: str) -> Turn:
+    """Devices on which it has succeeded keep it."""
+    members = [withdrawn(member, CANCELLED, now) if member.state in UNDECIDED else member for member in members]
+    return Turn(run.become(state, now, reason), members)
+
+
+def _steer(policy: Policy, run: Run, members: list[Member], seen: Mapping[str, Seen], now: float) -> Turn:
+    undecided = [member for member in members if member.state in UNDECIDED]
+    awaited = [member for member in undecided if member.awaited(policy, now)]
+    if why := gates.breach(policy, run, members, now, at_gate=False):
+        return roll_back(run, members, seen, now, why)
+    if not undecided and not any(member.state in (SUCCEEDED, FAILED) for member in members):
+        taken = any(member.state == SUPERSEDED for member in members)
+        return Turn(run.become(SUPERSEDED if taken else CANCELLED, now, "It has no devices left."), members)
+    if run.state == PAUSED and run.wakes and awaited:
+        return Turn(run.become(RUNNING, now, "A device came online."), members)
+    if run.state in (STAGED, AWAITING_APPROVAL) and now - run.since > OPERATOR_PATIENCE_S:
+        return Turn(run.become(PAUSED, now, f"Nobody gave the word in {OPERATOR_PATIENCE_S // 86400} days."), members)
+    if run.state != RUNNING:
+        return Turn(run, members)
+    if not run.activated:
+        ready = all(member.built or member.state not in (QUEUED, PENDING) for member in awaited)
+        built = sum(member.built for member in undecided)
+        return Turn(
+            run.become(STAGED, now, f"It is built and checked on {built} of {len(undecided)} devices.")
+            if ready
+            else run,
+            members,
+        )
+    if any(member.wave <= run.wave for member in awaited):
+        return Turn(run, members)
+    return _at_gate(policy, run, members, seen, now)
+
+
+def _at_gate(policy: Policy, run: Run, members: list[Member], seen: Mapping[str, Seen], now: float) -> Turn:
+    if why := gates.breach(policy, run, members, now, at_gate=True):
+        return roll_back(run, members, seen, now, why)
+    if why := gates.inconclusive(policy, run, members, now):
+        return Turn(run.become(PAUSED, now, f"Inconclusive: {why}", inconclusive=True), members)
+    if not any(member.state == SUCCEEDED for member in members):
+        if any(member.state == FAILED for member in members):
+            return stop(run, members, now, FAILED, "It worked on no device.")
+        if now - run.since > policy.deadline_s:
+            run = run.become(PAUSED, now, "No device has come online. It goes on when one does.", wakes=True)
+        return Turn(run, members)
+    if not any(member.wave > run.wave and member.state in UNDECIDED for member in members):
+        return Turn(run.become(SUCCEEDED, now, wave=run.last_wave), members)
+    passed = f"Wave {run.wave + 1} passed its gate."
+    if policy.approve:
+        return Turn(run.become(AWAITING_APPROVAL, now, passed), members)
+    return Turn(run.become(RUNNING, now, passed, wave=run.wave + 1), members)
