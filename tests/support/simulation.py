@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from jetfleet_protocol.status import Failure, Health, ModelStatus, Past, Update
 from jetfleet_server.rules.rollout import commands, turns, waves
 from jetfleet_server.rules.rollout.policy import Policy
-from jetfleet_server.rules.rollout.state import BACK, Member, Run, Seen, Turn
+from jetfleet_server.rules.rollout.state import BACK, UNDER_WAY, Member, Run, Seen, Turn
 
 STEPS = ("downloading", "downloaded", "building", "staged", "serving")
 FARTHEST = {"download": 1, "build": 3, "trial": 4, "serve": 4}
@@ -101,9 +101,11 @@ class Simulation:
         return self.run.state
 
     def command(self, name):
-        self.adopt(commands.command(name, self.policy, self.turn, self.seen(), self.now))
+        self.adopt(commands.command(name, self.turn, self.seen(), self.now))
 
     def join(self, name, device):
+        if self.run.state not in (*UNDER_WAY, "succeeded"):
+            return  # it no longer stands
         self.devices[name] = device
         self.turn.members.append(waves.newcomer(name, self.run.last_wave, device.seen(), self.now, self.policy))
 

@@ -73,7 +73,7 @@ def command_rollout(session: Session, rollout_id: int, name: str, who: str) -> R
     if name == "rollback":
         _require_unpruned(session, [target for target, device in ledger.rows.values() if seen[device.id].owned])
     try:
-        turn = commands.command(name, ledger.policy, ledger.turn, seen, time.time())
+        turn = commands.command(name, ledger.turn, seen, time.time())
     except JetfleetError as error:
         raise Conflict(error.cause, error.remedy) from None
     ledger.save(turn, who, f"{DONE.get(name, 'Asked for a rollback')}.")

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Set
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.status import FAILED
 from jetfleet_server.rules.outcomes import RUNNING, SUCCEEDED, SUPERSEDED
-from jetfleet_server.rules.rollout.gates import doubt
 from jetfleet_server.rules.rollout.members import withdrawn
 from jetfleet_server.rules.rollout.policy import Policy
 from jetfleet_server.rules.rollout.state import (
@@ -37,7 +36,7 @@ def available(turn: Turn) -> list[str]:
     return [name for name in names if not (name == "activate" and run.activated)]
 
 
-def command(name: str, policy: Policy, turn: Turn, seen: Mapping[str, Seen], now: float) -> Turn:
+def command(name: str, turn: Turn, seen: Mapping[str, Seen], now: float) -> Turn:
     run, members = turn
     if name not in (possible := available(turn)):
         raise JetfleetError(
@@ -54,8 +53,8 @@ def command(name: str, policy: Policy, turn: Turn, seen: Mapping[str, Seen], now
         return Turn(run.become(RUNNING, now, activated=True), members)
     if name == "approve":
         return Turn(run.become(RUNNING, now, wave=run.wave + 1), members)
-    if run.inconclusive:  # resuming accepts the doubts so far. Those devices still count as no success.
-        members = [m.but(excused=True) if m.state == FAILED or doubt(policy, m, now) else m for m in members]
+    if run.doubted is not None:  # resuming accepts the doubts so far. Those devices still count as no success.
+        members = [m.but(excused=True) if m.state == FAILED or m.device in run.doubted else m for m in members]
     return Turn(run.become(RUNNING, now), members)
 
 

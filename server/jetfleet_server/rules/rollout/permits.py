@@ -33,5 +33,6 @@ def permit(policy: Policy, run: Run, members: Sequence[Member], seen: Mapping[st
         else:
             phase = farthest
         if phase != member.phase:
-            changed[member.device] = member.but(state=PENDING, phase=phase, since=now)
+            since = now if member.state == QUEUED or member.parked else member.since
+            changed[member.device] = member.but(state=PENDING, phase=phase, since=since)
     return [changed.get(member.device, member) for member in members]

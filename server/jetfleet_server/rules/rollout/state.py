@@ -24,12 +24,12 @@ class Run(Value):
     last_wave: int = 0
     activated: bool = True
     reason: str = ""
-    inconclusive: bool = False
+    doubted: tuple[str, ...] | None = None  # set while it is paused as inconclusive
     wakes: bool = False  # it is paused only for want of an online device
     over_budget: bool = False
 
     def become(self, state: str, now: float, reason: str = "", **changes: Any) -> "Run":
-        fresh = {"state": state, "since": now, "reason": reason, "inconclusive": False, "wakes": False}
+        fresh = {"state": state, "since": now, "reason": reason, "doubted": None, "wakes": False}
         return self.model_copy(update=fresh | changes)
 
 

@@ -89,7 +89,8 @@ def _at_gate(policy: Policy, run: Run, members: list[Member], seen: Mapping[str,
     if why := gates.breach(policy, run, members, now, at_gate=True):
         return roll_back(run, members, seen, now, why)
     if why := gates.inconclusive(policy, run, members, now):
-        return Turn(run.become(PAUSED, now, f"Inconclusive: {why}", inconclusive=True), members)
+        doubted = tuple(member.device for member in members if gates.doubt(policy, member, now))
+        return Turn(run.become(PAUSED, now, f"Inconclusive: {why}", doubted=doubted), members)
     if not any(member.state == SUCCEEDED for member in members):
         if any(member.state == FAILED for member in members):
             return stop(run, members, now, FAILED, "It worked on no device.")
