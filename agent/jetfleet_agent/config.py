@@ -1,11 +1,25 @@
 """The device's own settings, from agent.toml. The server cannot change them."""
 
+import re
+import shlex
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from jetfleet_protocol.names import Name
 from jetfleet_protocol.textfiles import Settings, read_settings
+
+
+class ModelConfig(Settings):
+    build_only: bool = False
+    hook: tuple[str, ...] = ()
+    hook_deadline_s: float = Field(default=60, gt=0, le=240)
+
+    @field_validator("hook", mode="before")
+    @classmethod
+    def _words(cls, hook: Any) -> Any:
+        return shlex.split(hook) if isinstance(hook, str) else hook
 
 
 class Config(Settings):
@@ -25,6 +39,22 @@ class Config(Settings):
     probation_s: float = Field(default=86400, ge=0)
     cache_limit_mb: float = Field(default=4096, ge=0)
     outbox_limit_mb: float = Field(default=32, gt=0)
+    results_flush_s: float = Field(default=10, gt=0)
+    http: bool = True
+    http_port: int | None = Field(default=None, ge=0, lt=65536)
+    models: dict[Name, ModelConfig] = Field(default_factory=dict)
+    sources: dict[Name, str] = Field(default_factory=dict)
+
+    def for_model(self, name: str) -> ModelConfig:
+        return self.models.get(name) or ModelConfig()
+
+    @field_validator("sources")
+    @classmethod
+    def _places(cls, sources: dict[str, str]) -> dict[str, str]:
+        for name, address in sources.items():
+            if not re.match(r"/|(https?|rtsps?)://[^\s/]+", address, re.I) or not address.isprintable():
+                raise ValueError(f"{name} must be a full path, or a URL that starts with http://, https:// or rtsp://")
+        return sources
 
     @field_validator("python", "site", "plugins", "host_root")
     @classmethod

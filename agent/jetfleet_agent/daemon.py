@@ -8,8 +8,12 @@ from datetime import datetime, timedelta, timezone
 from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.interval import IntervalTrigger
 
+from jetfleet_agent.answers.desk import Desk
+from jetfleet_agent.answers.tally import Tally
 from jetfleet_agent.config import Config
 from jetfleet_agent.host.system import boot_id
+from jetfleet_agent.http.server import serve_http
+from jetfleet_agent.jobs.runs import Jobs
 from jetfleet_agent.reconciler import Reconciler
 from jetfleet_agent.remote.requests import Requests
 from jetfleet_agent.remote.uplink import Uplink
@@ -45,7 +49,7 @@ def run_agent(
     with ExitStack() as stack:
         database = Database(layout.database)
         stack.callback(database.close)
-        cache, slots = Cache(layout, database), Slots(layout)
+        cache, slots = Cache(layout, database), Slots(layout, config)
         documents = Documents(layout.desired, identity)
         outbox = Outbox(database, config.outbox_limit_mb * (1 << 20))
         attempts = Attempts(database, digest_of(installed_version(), config), boot_id(), config.retry_delay_s)
@@ -56,9 +60,12 @@ def run_agent(
         lock = SwitchLock(layout.switch_lock)
         workshop, switch = Workshop(layout, config, launcher, cache), Switch(config, serving, slots, cache, lock)
         executor = Executor(cache, slots, attempts, outbox, watch, downloader, workshop, switch)
-        reporter = Reporter(layout, config, identity.device, watch, serving, outbox, uplink)
+        desk = Desk(layout.root, slots, cache)
+        tally = Tally(serving, slots, desk, outbox, lambda: documents.current)
+        jobs = Jobs(config.sources, layout.jobs, desk, outbox)
+        reporter = Reporter(layout, config, identity.device, watch, tally, jobs, outbox, uplink)
         reconciler = Reconciler(config, documents, cache, slots, attempts, watch, serving, executor, reporter, lock)
-        requests = Requests(layout, identity, uplink, slots, cache, outbox)
+        requests = Requests(layout, identity, uplink, desk, outbox)
         logging.getLogger().addHandler(requests.recent_log)
 
         scheduler = BackgroundScheduler(
@@ -66,15 +73,23 @@ def run_agent(
         )
         scheduler.add_job(watch.probe_if_due, "interval", seconds=1)
         scheduler.add_job(cache.repair, "interval", seconds=config.probe_interval_s)
+        scheduler.add_job(tally.collect, "interval", seconds=1)
+        scheduler.add_job(outbox.flush, "interval", seconds=config.results_flush_s)
         first_sample = datetime.now(timezone.utc) + timedelta(seconds=0.2)
         telemetry = scheduler.add_job(
             reporter.sample, "interval", seconds=_telemetry_interval(documents.current), next_run_time=first_sample
         )
 
+        def follow_jobs() -> None:
+            jobs.follow(documents.current.jobs if documents.current else ())
+
         def on_desired(payload: bytes) -> None:
-            before = _telemetry_interval(documents.current)
+            before, rollouts = _telemetry_interval(documents.current), _rollouts(documents.current)
             documents.accept(payload)
+            if _rollouts(documents.current) - rollouts:  # the application may have been mended since
+                attempts.forget_kind("hook_failed")
             reconciler.wake()
+            follow_jobs()
             if (interval := _telemetry_interval(documents.current)) != before:
                 scheduler.modify_job(
                     telemetry.id,
@@ -92,10 +107,19 @@ def run_agent(
         log.info("Device %s runs on %s", identity.device, watch.probed.platform)
         scheduler.start()
         stack.callback(scheduler.shutdown)
+        if config.http:
+            http = serve_http(config.http_port, layout.root, lambda: watch.adopted.platform.backend)
+            reporter.local_url = stack.enter_context(http)
+        follow_jobs()
         stack.enter_context(uplink)
         notify_systemd("READY=1")
         reconciler.run(stop)
+        jobs.close()
         reporter.summarise_usage()
+
+
+def _rollouts(desired: Desired | None) -> set[int]:
+    return {assignment.rollout for assignment in desired.models} if desired else set()
 
 
 def _telemetry_interval(desired: Desired | None) -> float:

@@ -4,15 +4,16 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
+from jetfleet_agent.answers.tally import Tally
 from jetfleet_agent.config import Config
 from jetfleet_agent.host.doctor import gather_facts
 from jetfleet_agent.host.telemetry import Sampler
+from jetfleet_agent.jobs.runs import Jobs
 from jetfleet_agent.remote.requests import Requests
 from jetfleet_agent.remote.uplink import Uplink
 from jetfleet_agent.rules.diagnosis import diagnose
 from jetfleet_agent.rules.pacing import Told, paced
 from jetfleet_agent.rules.steps import Serving
-from jetfleet_agent.runtime.serving import ServingProcess
 from jetfleet_agent.runtime.watch import PlatformWatch
 from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.outbox import Outbox
@@ -21,7 +22,7 @@ from jetfleet_protocol.messages import Desired, Report
 from jetfleet_protocol.program import installed_version
 from jetfleet_protocol.status import ModelStatus
 
-CAPABILITIES = (*Requests.ACTIONS, "rebuild", "phases")
+CAPABILITIES = (*Requests.ACTIONS, "rebuild", "phases", "jobs")
 
 
 class Reporter:
@@ -31,12 +32,14 @@ class Reporter:
         config: Config,
         device: str,
         watch: PlatformWatch,
-        serving: ServingProcess,
+        tally: Tally,
+        jobs: Jobs,
         outbox: Outbox,
         uplink: Uplink,
     ) -> None:
         self._layout, self._config, self._device = layout, config, device
-        self._watch, self._serving, self._outbox, self._uplink = watch, serving, outbox, uplink
+        self._watch, self._tally, self._jobs, self._outbox, self._uplink = watch, tally, jobs, outbox, uplink
+        self.local_url: str | None = None
         self._sampler = Sampler(config.host_root, layout.root)
         self._version = installed_version()
         self._crashes: dict[str, int] = {}
@@ -55,6 +58,8 @@ class Reporter:
             models={name: s.model_copy(update={"health": self._told[name].health}) for name, s in models.items()},
             findings=diagnose(replace(facts, clock_error_s=uplink.clock_error_s, needs_reboot=watch.needs_reboot)),
             needs_reboot=watch.needs_reboot,
+            jobs=self._jobs.statuses(),
+            local_url=self.local_url,
         )
         uplink.announce(report)
         snapshot = Snapshot(
@@ -73,9 +78,9 @@ class Reporter:
                 self._outbox.event("crashed", text, model=name, version=loaded.version)
 
     def sample(self) -> None:
-        self._outbox.append("telemetry", self._sampler.sample())
+        self._outbox.hold("telemetry", self._sampler.sample())
         self.summarise_usage()
 
     def summarise_usage(self) -> None:
-        for usage in self._serving.drain_usage():
-            self._outbox.append("result", {"type": "summary", **usage})
+        self._jobs.summarise()
+        self._tally.summarise()

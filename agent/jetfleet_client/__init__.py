@@ -1,6 +1,6 @@
 """Run the models that jetfleet serves on this device. Needs Python 3.6 or later, and NumPy."""
 
-from jetfleet_client.client import Client, Result
+from jetfleet_client.client import Client, Result, Session
 from jetfleet_client.errors import BadInput, InferenceError, Rebuilding, Unavailable, UnknownModel
 
-__all__ = ["BadInput", "Client", "InferenceError", "Rebuilding", "Result", "Unavailable", "UnknownModel"]
+__all__ = ["BadInput", "Client", "InferenceError", "Rebuilding", "Result", "Session", "Unavailable", "UnknownModel"]

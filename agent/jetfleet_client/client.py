@@ -4,14 +4,18 @@ import fcntl
 import os
 import time
 from contextlib import contextmanager
-from typing import Any, Dict, Iterator, List, Mapping, Optional
+from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple, TypeVar
 
 from jetfleet_client import wire
-from jetfleet_client.connection import DISCONNECTED, Connection
-from jetfleet_client.errors import BadInput, Unavailable
+from jetfleet_client.channel import Memory, pack, tensors_in
+from jetfleet_client.connection import DISCONNECTED, Connection, Reply
+from jetfleet_client.errors import BadInput, Unavailable, UnknownModel
 from jetfleet_client.locations import default_state_dir, inference_socket, switch_lock
 
+T = TypeVar("T")
+
 RECONNECT_PAUSE_S = 0.05
+KEPT_LAYOUTS = 32
 
 
 class Result(Mapping[str, Any]):
@@ -41,17 +45,22 @@ class Client:
     """Safe to share between threads and to use after a fork. It follows rollouts and reconnects by itself.
 
     `timeout` limits the wait for an answer; `reconnect_for` the wait for a serving process that is restarting.
+    With `spin`, answers that come within 2 ms are awaited without sleeping, which is faster and keeps a core busy.
     """
 
+    socket_in = staticmethod(inference_socket)
+
     def __init__(
-        self, state_dir: "Optional[str | os.PathLike[str]]" = None, timeout: float = 60.0, reconnect_for: float = 5.0
+        self,
+        state_dir: "Optional[str | os.PathLike[str]]" = None,
+        timeout: float = 60.0,
+        reconnect_for: float = 5.0,
+        spin: bool = True,
     ) -> None:
         self._idle: List[Connection] = []
         self._owner = os.getpid()
         self._state_dir = os.path.abspath(state_dir or default_state_dir())
-        self._path = inference_socket(self._state_dir)
-        self._timeout = timeout
-        self._reconnect_for = reconnect_for
+        self._timeout, self._reconnect_for, self._spin = timeout, reconnect_for, spin
 
     def __enter__(self) -> "Client":
         return self
@@ -64,13 +73,40 @@ class Client:
 
     def infer(self, model: str, inputs: Mapping[str, Any]) -> Result:
         """Run the active version of a model on NumPy arrays, given by input name."""
-        reply, outputs = self._call({"op": "infer", "model": model}, _tensors(inputs))
-        arrays = {name: wire.to_array(tensor) for name, tensor in outputs.items()}
-        return Result(arrays, model, reply["version"], reply["engine"], reply["latency_ms"])
+        try:
+            key = (model, *[(name, array.dtype, array.shape) for name, array in inputs.items()])
+        except AttributeError:
+            return self.infer(model, _as_arrays(inputs))
+
+        def ask(connection: Connection) -> Result:
+            packet, places = connection.layouts.get(key) or _lay_out(connection, key)
+            for place, array in zip(places, inputs.values()):
+                place[...] = array
+            reply, latency_ms = connection.exchange(packet)
+            outputs = {name: array.copy() for name, array in _arrays(reply).items()}
+            return Result(outputs, model, reply.header["version"], reply.header["engine"], latency_ms)
+
+        return self._with_connection(ask)
+
+    def session(self, model: str, shapes: Optional[Mapping[str, Sequence[int]]] = None) -> "Session":
+        """Buffers to fill in place. A dynamic input that is not in `shapes` gets the shape that it was tuned for."""
+        known, shapes = self.models(), dict(shapes or {})
+        if model not in known:
+            raise UnknownModel("No model {!r} is active. Active: {}.".format(model, sorted(known)), "unknown_model")
+        usual = (known[model]["profiles"] or [{}])[0]
+        layout = [
+            (s["name"], s["dtype"], tuple(shapes.pop(s["name"], usual.get(s["name"], {}).get("opt", s["shape"]))))
+            for s in known[model]["inputs"]
+        ]
+        if shapes or any(size < 0 for _, _, shape in layout for size in shape):
+            raise BadInput("Give whole shapes, for the inputs {}.".format([name for name, _, _ in layout]), "bad_input")
+        return Session(type(self)(self._state_dir, self._timeout, self._reconnect_for, self._spin), model, layout)
 
     def models(self) -> Dict[str, Dict[str, Any]]:
         """The active models by name, each with its version, state, inputs and outputs."""
-        return dict(self._call({"op": "models"}, {})[0]["models"])
+        return dict(
+            self._with_connection(lambda connection: connection.exchange(pack({"op": "models"})))[0].header["models"]
+        )
 
     @contextmanager
     def hold(self) -> Iterator[None]:
@@ -91,46 +127,95 @@ class Client:
         for connection in idle:
             connection.abandon()
 
-    def _call(self, header: wire.Header, tensors: Dict[str, wire.Tensor]) -> wire.Frame:
-        deadline = time.monotonic() + self._reconnect_for
-        sent = 0
+    def _with_connection(self, ask: Callable[[Connection], T]) -> T:
+        if self._owner != os.getpid():
+            self.close()
+            self._owner = os.getpid()
+        deadline, sent = None, 0
         while True:
             try:
-                connection = self._connection()
+                try:
+                    connection = self._idle.pop()
+                except IndexError:
+                    connection = Connection(self.socket_in(self._state_dir), self._timeout, self._spin)
                 sent += 1
                 try:
-                    return connection.call(header, tensors)
+                    return ask(connection)
                 finally:
                     if not connection.closed:
                         self._idle.append(connection)
             except Unavailable as error:
+                deadline = deadline or time.monotonic() + self._reconnect_for
                 # Sent twice at most, in case this very request is what crashes the process.
-                if error.kind != DISCONNECTED or sent > 1 or time.monotonic() > deadline:
+                if error.kind != DISCONNECTED or sent > 1 or time.monotonic() >= deadline:
                     raise
             self.close()
             time.sleep(RECONNECT_PAUSE_S)
 
-    def _connection(self) -> Connection:
+
+class Session:
+    """Requests of one shape that copy nothing: fill `inputs`, then `run`. For one thread of one process."""
+
+    def __init__(self, client: Client, model: str, layout: wire.Layout) -> None:
+        self._client, self._model, self._owner = client, model, os.getpid()
+        self._packet = pack({"op": "infer", "model": model}, layout)
+        self._memory = Memory.for_layout(_within_limit(layout))
+        self.inputs = {name: wire.to_array(tensor) for name, tensor in tensors_in(self._memory, layout).items()}
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self) -> Result:
+        """The result's arrays are overwritten by the next run."""
         if self._owner != os.getpid():
-            self.close()
-            self._owner = os.getpid()
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return Connection(self._path, self._timeout)
+            raise BadInput("This session's buffers belong to the parent process. Open another.", "bad_input")
+        return self._client._with_connection(self._ask)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _ask(self, connection: Connection) -> Result:
+        if connection.channel.ours is not self._memory:
+            connection.channel.use(self._memory)
+        reply, latency_ms = connection.exchange(self._packet)
+        return Result(_arrays(reply), self._model, reply.header["version"], reply.header["engine"], latency_ms)
 
 
-def _tensors(inputs: Mapping[str, Any]) -> Dict[str, wire.Tensor]:
+def _arrays(reply: Reply) -> Dict[str, Any]:
+    if not reply.arrays:
+        reply.arrays.update((name, wire.to_array(tensor)) for name, tensor in reply.tensors.items())
+    return reply.arrays
+
+
+def _lay_out(connection: Connection, key: Tuple[Any, ...]) -> Tuple[bytes, List[Any]]:
+    model, *inputs = key
+    for name, dtype, _ in inputs:
+        if getattr(dtype, "name", None) not in wire.ITEM_BYTES:
+            raise BadInput("Input {!r} is {}, not an array of numbers from NumPy.".format(name, dtype), "bad_input")
+    layout, before = (
+        _within_limit([(name, dtype.name, shape) for name, dtype, shape in inputs]),
+        connection.channel.ours,
+    )
+    places = [wire.to_array(tensor) for tensor in connection.channel.room_for(layout).values()]
+    if connection.channel.ours is not before or len(connection.layouts) >= KEPT_LAYOUTS:
+        connection.layouts.clear()
+    request = connection.layouts[key] = pack({"op": "infer", "model": model}, layout), places
+    return request
+
+
+def _within_limit(layout: wire.Layout) -> wire.Layout:
+    if sum(wire.byte_count(dtype, shape) for _, dtype, shape in layout) > wire.MAX_TENSOR_BYTES:
+        limit = wire.MAX_TENSOR_BYTES >> 20
+        raise BadInput("The inputs exceed {} MiB. Send a smaller batch.".format(limit), "bad_input")
+    return layout
+
+
+def _as_arrays(inputs: Mapping[str, Any]) -> Dict[str, Any]:
     import numpy as np
 
     if not isinstance(inputs, Mapping):
         raise BadInput('Give the inputs by name, as in {"images": array}.', "bad_input")
-    arrays = {name: np.asarray(value) for name, value in inputs.items()}
-    for name, array in arrays.items():
-        if array.dtype.name not in wire.ITEM_BYTES:
-            raise BadInput("Input {!r} is {}, not an array of numbers.".format(name, array.dtype), "bad_input")
-    if sum(array.nbytes for array in arrays.values()) > wire.MAX_TENSOR_BYTES:
-        raise BadInput(
-            "The inputs exceed {} MiB. Send a smaller batch.".format(wire.MAX_TENSOR_BYTES >> 20), "bad_input"
-        )
-    return {name: wire.from_array(array) for name, array in arrays.items()}
+    return {name: np.asarray(value) for name, value in inputs.items()}

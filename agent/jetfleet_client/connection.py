@@ -1,27 +1,40 @@
-"""One connection to the serving process."""
+"""The asking end of a connection to the serving process."""
 
+import select
 import socket
+import time
 from contextlib import suppress
-from typing import Mapping, Optional
+from typing import Any, Dict, Mapping, NamedTuple, Optional, Tuple
 
 from jetfleet_client import wire
+from jetfleet_client.channel import LATENCY, Channel, Memory, pack, tensors_in
 from jetfleet_client.errors import Unavailable, error_for
 from jetfleet_client.locations import short_address
 
 DISCONNECTED = "disconnected"
 TIMED_OUT = "timed_out"
+# Being woken takes tens of microseconds, which counts only against answers as quick as this.
+LONGEST_SPIN_S = 0.002
+
+
+class Reply(NamedTuple):
+    header: wire.Header
+    tensors: Dict[str, wire.Tensor]  # in shared memory, until the next request
+    arrays: Dict[str, Any]  # for the client to keep its views of them in
 
 
 class Connection:
     """Carries one request at a time."""
 
-    def __init__(self, path: str, timeout: float) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._stream = self._socket.makefile("rwb")
-        self._socket.settimeout(timeout)
+    def __init__(self, path: str, timeout: float, spin: bool = False) -> None:
+        self.channel = Channel(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        self.layouts: Dict[Any, Any] = {}  # for the client's requests, which are laid out once
+        self._timeout_ms, self._spin, self._last_wait_s = 1e3 * timeout, spin, LONGEST_SPIN_S
+        self._known: Tuple[bytes, Optional[Memory], Optional[Reply]] = (b"", None, None)
         try:
+            self.channel.socket.settimeout(timeout)
             with short_address(path) as address:
-                self._socket.connect(address)
+                self.channel.socket.connect(address)
         except OSError as error:
             self.close()
             if isinstance(error, PermissionError):
@@ -34,6 +47,9 @@ class Connection:
                 "agent's state folder.".format(path),
                 DISCONNECTED,
             ) from None
+        self.channel.socket.setblocking(False)
+        self._poll = select.poll()
+        self._poll.register(self.channel.socket, select.POLLIN)
 
     def __enter__(self) -> "Connection":
         return self
@@ -43,12 +59,26 @@ class Connection:
 
     @property
     def closed(self) -> bool:
-        return self._socket.fileno() < 0
+        return self.channel.socket.fileno() < 0
 
     def call(self, header: wire.Header, tensors: Optional[Mapping[str, wire.Tensor]] = None) -> wire.Frame:
+        self.layouts.clear()  # the memory that they lie in may be replaced
+        reply, _ = self.exchange(pack(header, self.channel.write(dict(tensors or {}))))
+        return reply.header, {name: t._replace(data=bytearray(t.data)) for name, t in reply.tensors.items()}
+
+    def exchange(self, packet: bytes) -> Tuple[Reply, float]:
+        """The reply, and the milliseconds that the model took."""
+        channel = self.channel
         try:
-            wire.write_frame(self._stream, header, tensors)
-            reply, outputs = wire.read_frame(self._stream)
+            channel.send(packet)
+            self._await_reply()
+            received = channel.receive()
+            text, memory, reply = self._known
+            if reply is None or memory is not channel.theirs or received[LATENCY.size :].tobytes() != text:
+                text = received[LATENCY.size :].tobytes()
+                header, layout = wire.parse_header(text)
+                reply = Reply(header, tensors_in(channel.theirs, layout), {})
+                self._known = (text, channel.theirs, reply)
         except BaseException as error:
             self.close()  # or a late answer would be taken for the next request's
             if isinstance(error, socket.timeout):
@@ -56,17 +86,27 @@ class Connection:
             if isinstance(error, (OSError, EOFError, wire.BadFrame)):
                 raise Unavailable("The serving process ended during the request.", DISCONNECTED) from None
             raise
-        if "error" in reply:
-            raise error_for(reply["error"], reply["message"])
-        return reply, outputs
+        if "error" in reply.header:
+            if reply.header["error"] == "busy":
+                self.close()
+            raise error_for(reply.header["error"], reply.header["message"])
+        return reply, LATENCY.unpack_from(received)[0]
 
     def close(self) -> None:
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            self.channel.socket.shutdown(socket.SHUT_RDWR)
         self.abandon()
 
     def abandon(self) -> None:
         """Let go without ending the connection for another process that shares it."""
-        with suppress(OSError):
-            self._stream.close()
-        self._socket.close()
+        self.channel.socket.close()
+
+    def _await_reply(self) -> None:
+        poll, clock, ready = self._poll.poll, time.perf_counter, False
+        sent = clock()
+        if self._spin and self._last_wait_s < LONGEST_SPIN_S:
+            while not ready and clock() - sent < LONGEST_SPIN_S:
+                ready = bool(poll(0))
+        if not (ready or poll(self._timeout_ms)):
+            raise socket.timeout
+        self._last_wait_s = clock() - sent

@@ -35,6 +35,7 @@ def error_for(kind: str, message: str) -> InferenceError:
         "unknown_model": UnknownModel,
         "swapping": Unavailable,
         "crashing": Unavailable,
+        "busy": Unavailable,
         "rebuilding": Rebuilding,
     }
     return classes.get(kind, InferenceError)(message, kind)

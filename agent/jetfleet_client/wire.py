@@ -1,4 +1,4 @@
-"""Frames between an application, the agent and the runtime: a JSON header, then raw tensors.
+"""Tensors as the application, the agent and the runtime pass them, and frames of them in files.
 
 The runtime imports this under a Python that may have no NumPy, so a tensor is plain bytes here.
 """
@@ -40,6 +40,7 @@ class Tensor(NamedTuple):
     data: Any  # a flat buffer of bytes, in C order
 
 
+Layout = Sequence[Tuple[str, str, Tuple[int, ...]]]  # names, types and shapes
 Frame = Tuple[Header, Dict[str, Tensor]]
 
 
@@ -66,10 +67,13 @@ def to_array(tensor: Tensor) -> Any:
     return np.frombuffer(tensor.data, tensor.dtype).reshape(tensor.shape)
 
 
+def layout_of(tensors: Mapping[str, Tensor]) -> Layout:
+    return [(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()]
+
+
 def write_frame(stream: Any, header: Header, tensors: Optional[Mapping[str, Tensor]] = None) -> None:
     tensors = tensors or {}
-    layout = [[name, tensor.dtype, tensor.shape] for name, tensor in tensors.items()]
-    text = json.dumps(dict(header, tensors=layout)).encode()
+    text = json.dumps(dict(header, tensors=layout_of(tensors))).encode()
     stream.write(PREFIX.pack(MAGIC, len(text)) + text)
     for tensor in tensors.values():
         stream.write(tensor.data)
@@ -81,17 +85,22 @@ def read_frame(stream: Any) -> Frame:
     magic, length = PREFIX.unpack(_read(stream, PREFIX.size))
     if magic != MAGIC or length > MAX_HEADER_BYTES:
         raise BadFrame("This is not a jetfleet frame.")
+    header, layout = parse_header(bytes(_read(stream, length)))
+    return header, {
+        name: Tensor(dtype, shape, _read(stream, byte_count(dtype, shape))) for name, dtype, shape in layout
+    }
+
+
+def parse_header(text: bytes) -> Tuple[Header, Layout]:
     try:
-        header = json.loads(_read(stream, length).decode())
+        header = json.loads(text.decode())
         layout = [(str(name), dtype, _shape(shape)) for name, dtype, shape in header.pop("tensors")]
         total = sum(byte_count(dtype, shape) for _, dtype, shape in layout)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise BadFrame("The frame's header is malformed: {!r}.".format(error)) from None
     if total > MAX_TENSOR_BYTES:
         raise BadFrame("The tensors exceed {} MiB.".format(MAX_TENSOR_BYTES >> 20))
-    return header, {
-        name: Tensor(dtype, shape, _read(stream, byte_count(dtype, shape))) for name, dtype, shape in layout
-    }
+    return header, layout
 
 
 def read_frames(path: str) -> Iterator[Frame]:

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
-from jetfleet_client.wire import Tensor
+from jetfleet_client.wire import Layout, Tensor
 from jetfleet_runtime.interface import Interface, Profile
 
 PLAN_FILE = "plan"
 
 Tensors = Dict[str, Tensor]
+Place = Callable[[Layout], Tensors]  # gives memory for outputs of these shapes
 Progress = Callable[[str, Optional[float]], None]  # a phase, and the share of it that is done
 
 
@@ -42,11 +43,17 @@ class Built(NamedTuple):
 
 
 class Runner(ABC):
-    """A loaded engine, and the memory that it needs. Use it from one thread."""
+    """A loaded engine, and the memory that it needs. Use it from one thread at a time."""
+
+    uses_graph = False
 
     @abstractmethod
     def infer(self, inputs: Tensors) -> Tensors:
         """Inputs and outputs have the ONNX model's names and types."""
+
+    def bind(self, inputs: Tensors, place: Place) -> Optional[Callable[[], None]]:
+        """A call that runs on whatever these inputs then hold, and writes the outputs in place; if that can be had."""
+        return None
 
     @abstractmethod
     def close(self) -> None: ...
@@ -70,3 +77,7 @@ class Backend(ABC):
 
     @abstractmethod
     def load(self, folder: str, interface: Interface) -> Runner: ...
+
+    def lock_pages(self, memory: memoryview) -> Callable[[], None]:
+        """Make copies to and from it faster, where that applies. Returns what undoes it."""
+        return lambda: None

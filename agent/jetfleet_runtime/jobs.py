@@ -79,7 +79,7 @@ def _run(probed: Probed, job: Job, progress: Progress) -> Job:
             progress("running samples", number / job["count"])
             wire.write_frame(answers, {}, runner.infer(inputs))
         times = _times_ms(runner, inputs)
-        return {"latency_ms": statistics.median(times), "best_ms": min(times)}
+        return {"latency_ms": statistics.median(times), "best_ms": min(times), "cuda_graph": runner.uses_graph}
 
 
 def _times_ms(runner: Runner, inputs: Tensors) -> List[float]:

@@ -5,197 +5,182 @@ import json
 import os
 import sys
 import time
-from collections import defaultdict
-from contextlib import suppress
-from typing import Any, DefaultDict, Dict, List, Optional, Tuple
+from functools import partial
+from typing import Any, Callable, Dict, Optional, Tuple
 
-from jetfleet_client.wire import Frame
 from jetfleet_runtime import faults
 from jetfleet_runtime.backend import Runner, Tensors
 from jetfleet_runtime.black_box import BlackBox
 from jetfleet_runtime.faults import Fault
-from jetfleet_runtime.interface import Interface, check_inputs
+from jetfleet_runtime.interface import Interface
+from jetfleet_runtime.loader import Loader
 from jetfleet_runtime.probe import Probed
-from jetfleet_runtime.usage import Record, Usage
+from jetfleet_runtime.usage import Record
 
 SERVING, REBUILDING, SWAPPING, CRASHING = "serving", "rebuilding", "swapping", "crashing"
 # An engine that kills each new process at once would keep the agent from ever replacing it.
 CRASHES_BEFORE_REST = 3
 REST_S = 10
+WARM_UP_RUNS = 3  # enough for a CUDA graph to be captured and run
 
-Entry = Dict[str, Any]  # version, build, engine, folder, fingerprint and interface
+Entry = Dict[str, Any]  # version, build, engine, folder, fingerprint, interface and build_only
 
 
 class Model:
-    def __init__(self, entry: Entry, runner: Optional[Runner], state: str = SERVING, reason: str = "") -> None:
-        self.entry, self.runner, self.state, self.reason = entry, runner, state, reason
+    def __init__(self, name: str, entry: Entry, mark: bytes, runner: Optional[Runner], state: str, reason: str) -> None:
+        self.entry, self.mark, self.runner, self.state, self.reason = entry, mark, runner, state, reason
+        self.identity: Tuple[str, int, str] = (name, entry["version"], entry["engine"])
         self.interface = Interface(**entry["interface"])
         self.record = Record()
 
-    def unload(self) -> None:
-        if self.runner:
-            self.runner.close()
-        self.runner = None
+    def has_engine_of(self, entry: Entry) -> bool:
+        return all(self.entry.get(key) == entry.get(key) for key in ("build", "build_only"))
+
+    def give_up_runner(self) -> Optional[Runner]:
+        runner, self.runner = self.runner, None
+        return runner
 
 
 class Models:
-    """Used from one thread, so a swap falls between two requests."""
+    """Used from the thread that runs requests, so a swap falls between two of them."""
 
-    def __init__(self, state_dir: str, probed: Probed) -> None:
-        self._state_dir, self._probed = state_dir, probed
-        self.building = False  # latencies are then no measure of a model
+    def __init__(self, state_dir: str, probed: Probed, loader: Loader) -> None:
+        self._state_dir, self._probed, self._loader = state_dir, probed, loader
         self._active: Dict[str, Model] = {}
         self._prepared: Dict[str, Model] = {}
-        self._usage: DefaultDict[Tuple[str, int, str], Usage] = defaultdict(Usage)
-        self._black_box = BlackBox(os.path.join(state_dir, "run"))
+        self._read: Tuple[bytes, Dict[str, Entry]] = (b"", {})
+        self.black_box = BlackBox(os.path.join(state_dir, "run"))
         self._rest_until = time.monotonic() + REST_S
-        # If loading an engine kills this process, the next one must not try it and die too.
-        self._marker = os.path.join(state_dir, "run", "loading")
-        self._fatal_builds = set()
-        with suppress(OSError), open(self._marker) as marker:
-            self._fatal_builds.update(marker.read().split())
 
-    def infer(self, name: str, inputs: Tensors) -> Frame:
+    def running(self, name: str) -> Tuple[Model, Runner]:
         model = self._active.get(name)
         if model and model.state == CRASHING and time.monotonic() > self._rest_until:
-            model = self._active[name] = self._load_or_explain(model.entry)
+            model = self._active[name] = self._load_or_explain(name, model.entry)
         if model is None:
             known = ", ".join(sorted(self._active)) or "none"
             raise Fault("unknown_model", "No model {!r} is active on this device. Active: {}.".format(name, known))
+        if model.entry.get("build_only"):
+            raise Fault("build_only", "{} is build-only in agent.toml: load its plan from current/.".format(name))
         if model.runner is None:
             raise Fault(model.state, "{} is {}: {} Try again later.".format(name, model.state, model.reason))
-        usage, record = self._usage[name, model.entry["version"], model.entry["engine"]], model.record
-        self._black_box.enter(model.entry["build"])
-        start = time.perf_counter()
-        try:
-            check_inputs(model.interface, inputs)
-            outputs = model.runner.infer(inputs)
-        except Exception as error:
-            fault = faults.as_fault(error, faults.RUN_FAILED)
-            usage.add_error()
-            record.errors += 1
-            record.errors_in_a_row += fault.kind != faults.BAD_INPUT  # an application's slip reverts no model
-            if fault.kind == faults.GPU_FAULT:
-                self._black_box.seal()
-            raise fault from None
-        finally:
-            self._black_box.leave()
-        record.answers, record.errors_in_a_row = record.answers + 1, 0
-        latency_ms = 1e3 * (time.perf_counter() - start)
-        usage.add_answer(latency_ms)
-        if not self.building:
-            record.recent_ms.append(latency_ms)
-        return {"version": model.entry["version"], "engine": model.entry["engine"], "latency_ms": latency_ms}, outputs
+        return model, model.runner
 
-    def describe(self) -> Dict[str, Any]:
+    def describe(self, interfaces: bool = True) -> Dict[str, Any]:
         return {
             name: dict(
-                model.interface._asdict(),
+                model.interface._asdict() if interfaces else {},
                 state=model.state,
                 reason=model.reason,
-                crashes=self._black_box.crashes.get(model.entry["build"], 0),
+                cuda_graph=bool(model.runner and model.runner.uses_graph),
+                build_only=bool(model.entry.get("build_only")),
+                crashes=self.black_box.crashes.get(model.entry["build"], 0),
                 **model.record.describe(),
                 **{key: model.entry[key] for key in ("version", "engine", "build")},
             )
             for name, model in self._active.items()
         }
 
-    def drain_usage(self) -> List[Dict[str, Any]]:
-        usage, self._usage = self._usage, defaultdict(Usage)
-        return [dict(counts.summary(), model=key[0], version=key[1], engine=key[2]) for key, counts in usage.items()]
-
     def sync(self) -> None:
         """Serve what the file names. An unreadable file changes nothing."""
         try:
-            with open(os.path.join(self._state_dir, "active.json"), encoding="utf-8") as file:
-                entries = json.load(file)["serving"]
+            with open(os.path.join(self._state_dir, "active.json"), "rb") as file:
+                content = file.read()
+            if content != self._read[0]:  # parsing it takes as long as a request
+                self._read = (content, json.loads(content.decode())["serving"])
         except (OSError, ValueError, KeyError):
             return
+        entries = self._read[1]
         for name in set(self._active) - set(entries):
-            self._active.pop(name).unload()
+            self._free(self._active.pop(name))
         for name, entry in entries.items():
             old, prepared = self._active.get(name), self._prepared.get(name)
-            if prepared and prepared.entry["build"] == entry["build"]:
-                self._active[name] = Model(entry, self._prepared.pop(name).runner)
-            elif old and old.entry["build"] == entry["build"]:
-                if old.entry["version"] != entry["version"]:  # two versions can share an engine
-                    old.record = Record()
-                old.entry = entry
-                continue
+            if prepared and prepared.has_engine_of(entry):
+                self._active[name] = self._model(name, entry, self._prepared.pop(name).runner)
+            elif not (old and old.has_engine_of(entry)):
+                self._active[name] = self._load_or_explain(name, entry)
+            elif old.entry["version"] != entry["version"]:  # two versions can share an engine
+                self._active[name] = self._model(name, entry, old.give_up_runner(), old.state, old.reason)
             else:
-                self._active[name] = self._load_or_explain(entry)
-            if old:
-                old.unload()
+                continue
+            self._free(old)
 
-    def prepare(self, name: str, entry: Entry, sample: Tensors) -> None:
+    def prepare(self, name: str, entry: Entry, sample: Tensors, done: Callable[[Optional[Fault]], None]) -> None:
         """Load and warm an engine beside the one that serves. It takes over once the file names it."""
         current = self._active.get(name)
-        if current and current.runner and current.entry["build"] == entry["build"]:
+        is_current = bool(current and current.has_engine_of(entry))
+        if current and is_current and current.state == SERVING:
+            done(None)
             return
-        self._drop_prepared(name)
-        self._prepared[name] = Model(entry, self._load(entry, sample))
-        self._fatal_builds.discard(entry["build"])
-        if not (current and current.entry["build"] == entry["build"]):
-            self._black_box.forgive(entry["build"])
-        self._write_marker()
+
+        def loaded(runner: Optional[Runner], fault: Optional[Fault]) -> None:
+            if not fault:
+                self._free(self._prepared.get(name))
+                self._prepared[name] = self._model(name, entry, runner)
+                self.black_box.forgive(entry["build"], crashes_too=not is_current)
+            done(fault)
+
+        self._free(self._prepared.pop(name, None))
+        self._loader.submit(partial(self._load, entry, sample), loaded)
 
     def suspend(self, name: str) -> None:
         model = self._active.get(name)
-        if model and model.runner:
-            model.unload()
+        runner = model.give_up_runner() if model else None
+        if model and runner:
+            runner.close()
             model.state, model.reason = SWAPPING, "It was unloaded to make room for its successor."
 
     def release(self, name: str) -> None:
         """Undo a preparation or suspension that did not end in a swap."""
         self.sync()
-        self._drop_prepared(name)
+        prepared = self._prepared.pop(name, None)
+        if prepared and prepared.runner:
+            prepared.runner.close()  # here, since the old one may need its room
         if name in self._active and self._active[name].state == SWAPPING:
-            self._active[name] = self._load_or_explain(self._active[name].entry)
+            self._active[name] = self._load_or_explain(name, self._active[name].entry)
 
-    def _drop_prepared(self, name: str) -> None:
-        if name in self._prepared:
-            self._prepared.pop(name).unload()
+    def _model(
+        self, name: str, entry: Entry, runner: Optional[Runner], state: str = SERVING, reason: str = ""
+    ) -> Model:
+        return Model(name, entry, self.black_box.mark(entry["build"]), runner, state, reason)
 
-    def _load_or_explain(self, entry: Entry) -> Model:
-        box, build = self._black_box, entry["build"]
-        if (
-            box.culprit == build
-            and box.crashes.get(build, 0) >= CRASHES_BEFORE_REST
-            and time.monotonic() < self._rest_until
-        ):
-            return Model(entry, None, CRASHING, "It keeps killing the serving process.")
+    def _free(self, model: Optional[Model]) -> None:
+        runner = model.give_up_runner() if model else None
+        if runner:
+            self._loader.submit(runner.close)
+
+    def _load_or_explain(self, name: str, entry: Entry) -> Model:
+        box, build = self.black_box, entry["build"]
+        resting = box.culprit == build and time.monotonic() < self._rest_until
+        if resting and box.crashes.get(build, 0) >= CRASHES_BEFORE_REST:
+            return self._model(name, entry, None, CRASHING, "It keeps killing the serving process.")
         try:
-            if entry["build"] in self._fatal_builds:
+            if build in box.fatal:
                 raise Fault(faults.UNLOADABLE, "The serving process died while loading its engine.")
-            return Model(entry, self._load(entry, None))
+            return self._model(name, entry, self._load(entry, None))
         except Fault as fault:
             print("Not serving {}: {}".format(entry["folder"], fault), file=sys.stderr)
-            return Model(entry, None, REBUILDING, str(fault))
+            return self._model(name, entry, None, REBUILDING, str(fault))
 
-    def _load(self, entry: Entry, sample: Optional[Tensors]) -> Runner:
+    def _load(self, entry: Entry, sample: Optional[Tensors]) -> Optional[Runner]:
         backend = self._probed.working_backend()
         if entry["fingerprint"] != self._probed.facts["fingerprint"]:
             raise Fault("platform_changed", "Its engine was built for another TensorRT, GPU or JetPack.")
         folder = os.path.join(self._state_dir, entry["folder"])
         if _digest(folder) != entry["engine"]:
             raise Fault(faults.DAMAGED, "Its plan is missing or damaged.")
-        self._write_marker(entry["build"])
+        if entry.get("build_only"):
+            return None
         runner = None
-        try:
-            runner = backend.load(folder, Interface(**entry["interface"]))
-            if sample:
-                runner.infer(sample)
-            return runner
-        except Exception as error:
-            if runner:
-                runner.close()
-            raise faults.as_fault(error, faults.UNLOADABLE) from None
-        finally:
-            self._write_marker()
-
-    def _write_marker(self, *loading: str) -> None:
-        with suppress(OSError), open(self._marker, "w") as marker:
-            marker.write(" ".join(self._fatal_builds.union(loading)))
+        with self.black_box.loading(entry["build"]):
+            try:
+                runner = backend.load(folder, Interface(**entry["interface"]))
+                for _ in range(WARM_UP_RUNS) if sample else ():
+                    runner.infer(sample or {})
+                return runner
+            except Exception as error:
+                if runner:
+                    runner.close()
+                raise faults.as_fault(error, faults.UNLOADABLE) from None
 
 
 def _digest(folder: str) -> Optional[str]:

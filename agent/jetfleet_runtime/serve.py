@@ -1,38 +1,44 @@
-"""The serving process: a thread for each connection, and the main thread alone on the GPU."""
+"""The serving process. One thread reads requests and runs them, so none waits for a hand-over or a swap's lock."""
 
 import fcntl
 import os
-import queue
+import select
 import signal
 import socket
 import sys
-import threading
 import time
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any, Callable, Set, Tuple
+from typing import Any, Dict, Optional
 
 from jetfleet_client import locations, wire
 from jetfleet_runtime import faults
 from jetfleet_runtime.backend import Settings, Tensors
 from jetfleet_runtime.faults import Fault
+from jetfleet_runtime.loader import Loader
 from jetfleet_runtime.models import Models
+from jetfleet_runtime.peer import Peer
 from jetfleet_runtime.probe import probe
+from jetfleet_runtime.requests import Requests
 
 MAX_CONNECTIONS = 128  # each carries one request at a time, so this bounds the queue too
 TICK_S = 0.2
+LONGEST_SPIN_S = 0.0005
 WATCHDOG_INTERVAL_S = 5
 ALREADY_RUNNING = 3
 
 
 class Server:
     def __init__(self, settings: Settings, state_dir: str) -> None:
-        self._jobs: "queue.Queue[Tuple[Callable[[], Any], Future[Any]]]" = queue.Queue()
         self._stopping = False
-        self._probed = probe(settings)
-        self._models = Models(state_dir, self._probed)
+        self._probed, self._loader = probe(settings), Loader()
+        self._models = Models(state_dir, self._probed, self._loader)
+        self._requests = Requests(self._models, self._probed)
         self._models.sync()
+        self._peers: Dict[int, Peer] = {}
+        self._poll = select.epoll()
+        self._poll.register(self._loader.bell, select.EPOLLIN)
+        self._others: Dict[int, Any] = {self._loader.bell: self._loader.collect}
         self._listen(locations.inference_socket(state_dir), 0o660, trusted=False)
         self._listen(locations.control_socket(state_dir), 0o600, trusted=True)
 
@@ -41,89 +47,118 @@ class Server:
 
     def run(self) -> None:
         _notify_systemd("READY=1")
-        notified = time.monotonic()
+        poll, clock, peers = self._poll.poll, time.perf_counter, self._peers
+        notified = idle_since = clock()
+        spinning = False
         while not self._stopping:
-            with suppress(queue.Empty):
-                work, future = self._jobs.get(timeout=TICK_S)
-                try:
-                    future.set_result(work())
-                except Exception as error:
-                    future.set_exception(error)
-            if time.monotonic() - notified > WATCHDOG_INTERVAL_S:
+            # A caller that came straight back last time will again, and waking up would add to its wait.
+            events = poll(0 if spinning and clock() - idle_since < LONGEST_SPIN_S else TICK_S, MAX_CONNECTIONS)
+            if events:
+                spinning = clock() - idle_since < LONGEST_SPIN_S
+                for descriptor, _ in events:
+                    if descriptor in peers:
+                        self._attend(peers[descriptor])
+                    elif descriptor in self._others:
+                        self._others[descriptor]()
+                idle_since = clock()
+            if clock() - notified > WATCHDOG_INTERVAL_S:
                 _notify_systemd("WATCHDOG=1")
-                notified = time.monotonic()
-
-    def _on_main_thread(self, work: Callable[[], Any]) -> Any:
-        future: "Future[Any]" = Future()
-        self._jobs.put((work, future))
-        return future.result()
+                notified = clock()
+                if self._loader.hung:
+                    print("Restarting, because an engine does not finish loading.", file=sys.stderr)
+                    self.stop()
 
     def _listen(self, path: str, mode: int, trusted: bool) -> None:
-        listener = socket.socket(socket.AF_UNIX)
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with suppress(FileNotFoundError):
             os.unlink(path)
         with locations.short_address(path) as address:
             listener.bind(address)
         os.chmod(path, mode)
         listener.listen(MAX_CONNECTIONS)
-        threading.Thread(target=self._accept, args=(listener, trusted), daemon=True).start()
+        listener.setblocking(False)
+        self._poll.register(listener, select.EPOLLIN)
+        self._others[listener.fileno()] = partial(self._accept, listener, trusted)
 
     def _accept(self, listener: socket.socket, trusted: bool) -> None:
-        places = threading.Semaphore(MAX_CONNECTIONS)
+        with suppress(OSError):
+            connection = listener.accept()[0]
+            connection.setblocking(False)  # a peer that does not read its replies is dropped, never waited for
+            others = sum(peer.trusted == trusted for peer in self._peers.values())
+            if others >= MAX_CONNECTIONS + MAX_CONNECTIONS // 4:
+                connection.close()
+                return
+            self._poll.register(connection, select.EPOLLIN)
+            self._peers[connection.fileno()] = Peer(connection, trusted, admitted=others < MAX_CONNECTIONS)
 
-        def attend(connection: socket.socket) -> None:
+    def _attend(self, peer: Peer) -> None:
+        try:
+            packet = peer.receive()
             try:
-                self._converse(connection, trusted)
-            finally:
-                places.release()
-
-        while places.acquire():
-            threading.Thread(target=attend, args=(listener.accept()[0],), daemon=True).start()
-
-    def _converse(self, connection: socket.socket, trusted: bool) -> None:
-        touched: Set[str] = set()
-        with suppress(OSError, EOFError, wire.BadFrame), connection, connection.makefile("rwb") as stream:
-            while True:
-                header, tensors = wire.read_frame(stream)
-                if trusted and "model" in header:
-                    touched.add(header["model"])
-                try:
-                    reply = self._on_main_thread(partial(self._control if trusted else self._answer, header, tensors))
-                except Exception as error:
-                    fault = faults.as_fault(error, faults.RUN_FAILED)
-                    reply = {"error": fault.kind, "message": str(fault)}, {}
-                wire.write_frame(stream, *reply)
-                if reply[0].get("error") == faults.GPU_FAULT:
-                    # A faulted CUDA context stays spoilt until its process ends.
-                    print("Restarting after {}: {}".format(header.get("model"), reply[0]["message"]), file=sys.stderr)
+                if not self._requests.repeat(peer, packet):
+                    self._dispatch(peer, packet)
+            except Fault as fault:
+                peer.refuse(fault)
+                if fault.kind == faults.GPU_FAULT:  # a faulted CUDA context stays spoilt until its process ends
+                    print("Restarting: {}".format(fault), file=sys.stderr)
                     self.stop()
-        # An agent that dies in mid-swap must not leave a model unloaded.
-        for name in touched:
-            self._on_main_thread(partial(self._models.release, name))
+        except BlockingIOError:
+            if not peer.waiting:
+                return  # its descriptor's number was another's when the event came
+            self._drop(peer)
+        except (OSError, EOFError, wire.BadFrame):
+            self._drop(peer)
 
-    def _answer(self, header: wire.Header, tensors: Tensors) -> wire.Frame:
-        if header.get("op") == "infer":
-            return self._models.infer(str(header.get("model")), tensors)
-        if header.get("op") == "models":
-            return {"models": self._models.describe()}, {}
-        raise Fault("unknown_operation", "This runtime has no operation {!r}.".format(header.get("op")))
-
-    def _control(self, header: wire.Header, tensors: Tensors) -> wire.Frame:
+    def _dispatch(self, peer: Peer, packet: bytes) -> None:
+        header, tensors = peer.read(packet)
         operation = header.get("op")
+        if not peer.admitted:
+            raise Fault("busy", "The serving process already has {} connections.".format(MAX_CONNECTIONS))
+        if operation == "infer":
+            self._requests.first(peer, packet, str(header.get("model")), tensors)
+        elif operation == "models":
+            peer.reply({"models": self._models.describe()})
+        elif not (peer.trusted and self._control(peer, header, tensors)):
+            raise Fault("unknown_operation", "This runtime has no operation {!r}.".format(operation))
+
+    def _control(self, peer: Peer, header: wire.Header, tensors: Tensors) -> bool:
+        operation, models = header.get("op"), self._models
         if operation == "sync":
-            self._models.sync()
-            self._models.building = header.get("building", self._models.building)
+            models.sync()
+            self._requests.building = header.get("building", self._requests.building)
             process = {"pid": os.getpid(), "fingerprint": self._probed.facts["fingerprint"]}
-            return dict(process, models=self._models.describe()), {}
-        if operation == "usage":
-            return {"usage": self._models.drain_usage()}, {}
-        if operation == "prepare":
-            self._models.prepare(header["model"], header["entry"], tensors)
+            peer.reply(dict(process, models=models.describe(interfaces=False)))
+        elif operation == "usage":
+            peer.reply({"usage": self._requests.drain_usage()})
+        elif operation == "taps":
+            peer.reply(*self._requests.taps.drain(header["counted"], header["shares"]))
         elif operation == "suspend":
-            self._models.suspend(header["model"])
+            peer.touched.add(header["model"])
+            models.suspend(header["model"])
+            peer.reply({})
+        elif operation == "prepare":
+            peer.touched.add(header["model"])
+            sample = {name: tensor._replace(data=bytearray(tensor.data)) for name, tensor in tensors.items()}
+            models.prepare(header["model"], header["entry"], sample, partial(self._prepared, peer, header["model"]))
         else:
-            return self._answer(header, tensors)
-        return {}, {}
+            return False
+        return True
+
+    def _prepared(self, peer: Peer, name: str, fault: Optional[Fault]) -> None:
+        try:
+            peer.refuse(fault) if fault else peer.reply({})
+        except OSError:
+            self._models.release(name)
+        if fault and fault.kind == faults.GPU_FAULT:
+            self.stop()
+
+    def _drop(self, peer: Peer) -> None:
+        descriptor = peer.channel.socket.fileno()
+        self._poll.unregister(descriptor)
+        self._peers.pop(descriptor).close()
+        # An agent that dies in mid-swap must not leave a model unloaded.
+        for name in peer.touched:
+            self._models.release(name)
 
 
 def serve(settings: Settings, state_dir: str) -> int:
@@ -135,6 +170,7 @@ def serve(settings: Settings, state_dir: str) -> int:
             return ALREADY_RUNNING
         lock.truncate(0)
         print(os.getpid(), file=lock, flush=True)  # for the agent, should this process hang
+        sys.setswitchinterval(0.0002)  # so that the loader's Python holds no request up for the usual 5 ms
         server = Server(settings, state_dir)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.stop)

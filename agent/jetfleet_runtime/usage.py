@@ -3,7 +3,7 @@
 import random
 import statistics
 from collections import deque
-from typing import Any, Deque, Dict, List
+from typing import Any, Deque, Dict, List, Optional
 
 KEPT_LATENCIES = 1024
 RECENT_LATENCIES = 256
@@ -16,6 +16,16 @@ class Record:
     def __init__(self) -> None:
         self.answers = self.errors = self.errors_in_a_row = 0
         self.recent_ms: Deque[float] = deque(maxlen=RECENT_LATENCIES)
+
+    def add_answer(self, latency_ms: Optional[float]) -> None:
+        self.answers += 1
+        self.errors_in_a_row = 0
+        if latency_ms is not None:
+            self.recent_ms.append(latency_ms)
+
+    def add_error(self, its_own: bool) -> None:
+        self.errors += 1
+        self.errors_in_a_row += its_own  # an application's slip reverts no model
 
     def describe(self) -> Dict[str, Any]:
         latency_ms = round(statistics.median(self.recent_ms), 3) if len(self.recent_ms) >= LEAST_LATENCIES else None
@@ -38,7 +48,7 @@ class Usage:
         if len(self._latencies) < KEPT_LATENCIES:
             self._latencies.append(latency_ms)
         else:  # a reservoir: every answer is equally likely to be kept
-            place = random.randrange(self._requests - self._errors)
+            place = int(random.random() * (self._requests - self._errors))
             if place < KEPT_LATENCIES:
                 self._latencies[place] = latency_ms
 

@@ -6,12 +6,14 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import Field
 
 from jetfleet_protocol.encoding import Message, Value
+from jetfleet_protocol.jobs import Job, JobStatus, Reporting
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.names import Name, Sha256
 from jetfleet_protocol.status import Finding, ModelStatus, Platform
 
 MAX_CHUNK_BYTES = 256 << 10
 MAX_RECORDS = 500
+DROPPED = "dropped"  # the kind of a record that only marks where a stream ended
 DEFAULT_TELEMETRY_INTERVAL_S = 300
 
 # How far a device may go with an assignment. On trial it serves, and reports its health as that changes.
@@ -47,6 +49,8 @@ class Desired(Message):
     device: Name
     position: Position
     models: tuple[Assignment, ...]
+    jobs: tuple[Job, ...] = ()
+    reporting: tuple[Reporting, ...] = ()
     telemetry_interval_s: float = Field(default=DEFAULT_TELEMETRY_INTERVAL_S, ge=0.1)
 
 
@@ -100,6 +104,7 @@ class Report(Value):
     position: Position | None = None
     platform: Platform | None = None
     models: dict[Name, ModelStatus] = Field(default_factory=dict)
+    jobs: dict[Name, JobStatus] = Field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
     needs_reboot: bool = False
     local_url: str | None = None

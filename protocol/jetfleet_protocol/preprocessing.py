@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jetfleet_protocol.manifest import Manifest, Preprocessing
+from jetfleet_protocol.manifest import Manifest, Preprocessing, Shape
 from jetfleet_protocol.tensors import Array, Tensors, read_series
 
 Size = tuple[int, int]  # width, height
@@ -46,8 +46,8 @@ def normalise(pixels: Array, settings: Preprocessing, dtype: str) -> Array:
     return np.ascontiguousarray((pixels * np.float32(settings.scale) - mean) / std, dtype)
 
 
-def input_size(image_input: Array, settings: Preprocessing) -> Size:
-    height, width = image_input.shape[2:] if settings.layout == "nchw" else image_input.shape[1:3]
+def input_size(shape: Shape, settings: Preprocessing) -> Size:
+    height, width = shape[2:] if settings.layout == "nchw" else shape[1:3]
     return width, height
 
 

@@ -22,3 +22,8 @@ def kind_of(topic: str) -> str:
 
 def device_of(topic: str) -> str:
     return topic.split("/")[2]
+
+
+def reader(name: str) -> str:
+    """The identity of another program that may read records. No device's id holds a colon."""
+    return f"reader:{name[:56]}"

@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 
 from jetfleet_protocol.enrolment import Endpoint
 from jetfleet_protocol.messages import DEFAULT_TELEMETRY_INTERVAL_S
+from jetfleet_protocol.names import Name
 from jetfleet_protocol.textfiles import Settings
 
 Port = Annotated[int, Field(gt=0, lt=65536)]
@@ -22,6 +23,7 @@ class Config(Settings):
     mosquitto: Path | None = None
     telemetry_interval_s: float = Field(default=DEFAULT_TELEMETRY_INTERVAL_S, ge=0.1)
     keep_days: float = Field(default=30, gt=0)
+    readers: tuple[Name, ...] = ()
     intake_memory_mb: int | None = Field(default=None, gt=0)
     intake_deadline_s: float = Field(default=1800, gt=0)
 

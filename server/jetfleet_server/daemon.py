@@ -56,6 +56,8 @@ def run_server(home: Home, stop: threading.Event) -> None:
         names = dict.fromkeys([*config.hosts, config.own_address, "localhost"])
         listener = authority.issue_files(home.run / "listener", "jetfleet server", names)
         client = authority.issue_files(home.run / "client", topics.SERVER_IDENTITY)
+        for name in (name for name in config.readers if not (home.readers / f"{name}.crt").exists()):
+            authority.issue_files(home.readers / name, topics.reader(name))
         with database.write() as session:
             set_telemetry_interval(session, config.telemetry_interval_s)
             broker = stack.enter_context(Broker(home, config, listener, revocation_list(session, authority)))

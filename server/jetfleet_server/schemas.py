@@ -3,9 +3,10 @@
 from datetime import datetime
 from typing import Annotated, Any
 
-from pydantic import Field, StringConstraints
+from pydantic import AwareDatetime, Field, StringConstraints
 
 from jetfleet_protocol.encoding import Value
+from jetfleet_protocol.jobs import Job, JobStatus, Reporting
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.names import Name
 from jetfleet_protocol.status import Failure, Finding, ModelStatus, Platform
@@ -50,6 +51,35 @@ class RecordView(Value):
     time: datetime
 
 
+class RecordFilter(Value):
+    device: str | None = None
+    model: Name | None = None
+    job: Name | None = None
+    type: Name | None = None
+    label: str | None = None
+    min_score: float | None = Field(default=None, ge=0, le=1)
+    since: AwareDatetime | None = None
+    after: int | None = Field(default=None, ge=0, lt=1 << 62)  # an id; without it, the latest are given
+    limit: int = Field(default=100, ge=1, le=10_000)
+
+
+class JobRequest(Settings):
+    job: Job
+    select: tuple[str, ...] = Field(default=(), max_length=64)
+
+
+class ReportingRequest(Settings):
+    reporting: Reporting
+    select: tuple[str, ...] = Field(default=(), max_length=64)
+
+
+class DutyView(Value):
+    job: Job | None  # None where it is the applications' results that are sent
+    reporting: Reporting
+    select: str
+    devices: dict[str, JobStatus | None]
+
+
 class DeviceView(Value):
     id: str
     online: bool
@@ -59,6 +89,7 @@ class DeviceView(Value):
     telemetry: dict[str, Any]
     local_url: str | None = None
     models: dict[str, ModelStatus] = Field(default_factory=dict)
+    jobs: dict[str, JobStatus] = Field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
     needs_reboot: bool = False
     agent_version: str | None = None

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { OK = 0, INVALID_VALUE = 1, INVALID_CONTEXT = 201 };
+enum { OK = 0, INVALID_VALUE = 1, INVALID_CONTEXT = 201, NOT_SUPPORTED = 801 };
 
 /* As with the real driver, a context is current only on the thread that set it. */
 static __thread int current;
@@ -16,6 +16,12 @@ int cuDevicePrimaryCtxRetain(void **context, int device) { *context = (void *)1;
 int cuCtxSetCurrent(void *context) { current = context != NULL; return OK; }
 int cuStreamCreate(void **stream, unsigned flags) { *stream = (void *)7; return current ? OK : INVALID_CONTEXT; }
 int cuStreamSynchronize(void *stream) { return current ? OK : INVALID_CONTEXT; }
+
+int cuStreamDestroy_v2(void *stream) { return current ? OK : INVALID_CONTEXT; }
+
+/* As on a Nano, pages cannot be locked. Nor can work be captured, so every engine takes the way without a graph. */
+int cuMemHostRegister_v2(void *address, size_t size, unsigned flags) { return NOT_SUPPORTED; }
+int cuStreamBeginCapture_v2(void *stream, int mode) { return NOT_SUPPORTED; }
 
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     *value = attribute == 76 ? 7 : 8; /* compute capability 8.7, with 8 SMs */

@@ -77,7 +77,10 @@ def test_runtime_and_client_under_a_real_old_python(version, tmp_path):
             application = [python, "-c", APPLICATION, ROOT / "agent"]
             printed = subprocess.check_output(application, env={"JETFLEET_STATE_DIR": str(tmp_path)}, text=True)
             assert printed == "True 0 Input 'x' must be float32, not float64.\n"
-            with socket.socket(socket.AF_UNIX) as raw, short_address(inference_socket(str(tmp_path))) as address:
+            with (
+                socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as raw,
+                short_address(inference_socket(str(tmp_path))) as address,
+            ):
                 raw.connect(address)
                 raw.sendall(b"GET / HT")
                 assert raw.recv(1) == b""

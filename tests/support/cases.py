@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jetfleet_client import Client
 from tests.support import models
 from tests.support.interpreters import ranges
 from tests.support.models import normal
@@ -55,6 +56,7 @@ CASES = {
         [{"pixels": np.arange(0, 240, 5, np.uint8).reshape(1, 4, 4, 3), "wide": np.array([0.5, -3])}],
     ),
     "non_zero": Case(models.non_zero, [{"x": np.float32(np.arange(8) < count)} for count in (0, 3, 8, 0)]),
+    "sized_inside": Case(models.sized_inside, [{"x": np.float32(np.arange(8) < count)} for count in (3, 8, 5, 2)]),
     "suppression": Case(
         models.suppression,
         [{"boxes": BOXES, "scores": np.float32([[scores]])} for scores in ([0.9, 0.8, 0.7, 0.1], [0.1] * 4)],
@@ -90,3 +92,19 @@ def check_case(commands, name):
             assert error <= (case.tolerance if array.dtype.kind == "f" else 0), output
             worst = max(worst, error)
     return built, worst
+
+
+def check_served(served, folder, name):
+    """Each request often enough for a CUDA graph, from two clients in turn, with new values last. Returns the error."""
+    case, worst = CASES[name], 0.0
+    model = case.make(folder)
+    served.switch(name, served.build(model, profiles=case.profiles, **case.job), case.requests[0])
+    with Client(served.folder) as other:
+        for request in case.requests:
+            reversed_request = {given: np.flip(array) for given, array in request.items()}
+            for client, inputs, times in ((served.client, request, 20), (other, reversed_request, 1)):
+                answer = [client.infer(name, inputs) for _ in range(times)][-1]
+                for output, array in models.reference(model, inputs).items():
+                    assert (answer[output].dtype, answer[output].shape) == (array.dtype, array.shape)
+                    worst = max(worst, models.relative_error(answer[output], array.astype(np.float64)))
+    return worst

@@ -78,7 +78,7 @@ class Device(Daemon):
     def __init__(self, fleet, folder, name):
         self.fleet, self.id, self.state = fleet, name, folder / name
         self.state.mkdir()
-        self.settings = {"backend": "cpu", "retry_delay_s": 0.1}
+        self.settings = {"backend": "cpu", "retry_delay_s": 0.1, "http_port": 0}
         super().__init__(folder / f"{name}.log", "jetfleet_agent", "run", "--state-dir", self.state)
 
     def configure(self, **settings):

@@ -128,6 +128,16 @@ def non_zero(folder):
     return save(folder, [node("NonZero", ["x"], ["where"])], {"x": [8]}, {"where": ("int64", [1, "found"])})
 
 
+def sized_inside(folder):
+    """Its output is fixed, but the engine must learn a size on the way, which no CUDA graph can hold."""
+    nodes = [
+        node("NonZero", ["x"], ["where"]),
+        node("Cast", ["where"], ["places"], to=onnx.TensorProto.FLOAT),
+        node("ReduceSum", ["places"], ["y"]),
+    ]
+    return save(folder, nodes, {"x": [8]}, {"y": [1, 1]})
+
+
 def suppression(folder):
     nodes = [node("NonMaxSuppression", ["boxes", "scores", "most", "overlap", "least"], ["kept"])]
     weights = {"most": np.int64([4]), "overlap": np.float32([0.5]), "least": np.float32([0.3])}

@@ -7,22 +7,20 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from jetfleet_agent.remote.inputs import prepare
+from jetfleet_agent.answers.desk import Desk
+from jetfleet_agent.answers.inputs import prepare
 from jetfleet_agent.remote.uplink import Uplink
-from jetfleet_agent.state.cache import Cache
 from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.outbox import Outbox
-from jetfleet_agent.state.slots import Slots
-from jetfleet_client import Client, InferenceError
+from jetfleet_client import InferenceError
 from jetfleet_protocol import tensors
 from jetfleet_protocol.enrolment import Identity
 from jetfleet_protocol.errors import BadMessage, JetfleetError
 from jetfleet_protocol.messages import Reply, Request
-from jetfleet_protocol.preprocessing import input_size
 from jetfleet_protocol.signing import verify
-from jetfleet_protocol.tasks import predictions
 
 log = logging.getLogger(__name__)
 
@@ -45,13 +43,10 @@ class RecentLog(logging.Handler):
 class Requests:
     ACTIONS = ("infer", "logs")
 
-    def __init__(
-        self, layout: Layout, identity: Identity, uplink: Uplink, slots: Slots, cache: Cache, outbox: Outbox
-    ) -> None:
+    def __init__(self, layout: Layout, identity: Identity, uplink: Uplink, desk: Desk, outbox: Outbox) -> None:
         self.recent_log = RecentLog()
         self._layout, self._identity, self._uplink = layout, identity, uplink
-        self._slots, self._cache, self._outbox = slots, cache, outbox
-        self._client = Client(layout.root)
+        self._desk, self._outbox = desk, outbox
         self._seen: deque[str] = deque(maxlen=4096)
         self._waiting: queue.Queue[tuple[Request, bytes, float]] = queue.Queue(MAX_WAITING)
         threading.Thread(target=self._work, name="requests", daemon=True).start()
@@ -87,34 +82,9 @@ class Requests:
                 self._uplink.send(Reply(id=request.id, cause=f"The agent failed: {error!r}.", remedy="See its logs."))
 
     def _infer(self, request: Request, content: bytes) -> Answer:
-        while True:
-            slot = self._slots.current.get(request.model or "")
-            if slot is None:
-                raise JetfleetError(
-                    f"{request.model} is not active on {request.device}.", "Roll it out with `jetfleet rollout start`."
-                )
-            manifest = slot.manifest
-            inputs, placement = prepare(manifest, content)
-            result = self._client.infer(manifest.name, inputs)
-            if self._slots.current.get(manifest.name) is slot:  # or another version's preprocessing was used
-                break
-        task = manifest.task
-        labels = self._cache.path(task.labels).read_text(encoding="utf-8").splitlines() if task.labels else []
-        size = input_size(inputs[manifest.inputs[0].name], task.preprocessing) if task.preprocessing else None
-        found = predictions(task, result.outputs, labels, placement, size)
-        body = {
-            "type": "inference",
-            "model": result.model,
-            "version": result.version,
-            "engine": result.engine,
-            "latency_ms": round(result.latency_ms, 3),
-            "predictions": None
-            if found is None
-            else [prediction.model_dump(exclude_none=True) for prediction in found],
-            "outputs": {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in result.items()},
-        }
-        self._outbox.append("result", body)
-        return body, tensors.pack(result.outputs) if request.with_tensors else b""
+        record, result = self._desk.ask(request.model or "", partial(prepare, content=content))
+        self._outbox.append("result", record)
+        return record, tensors.pack(result.outputs) if request.with_tensors else b""
 
     def _logs(self, request: Request, _: bytes) -> Answer:
         paths = [self._layout.build_log(request.model)] if request.model else sorted(self._layout.logs.glob("*.log"))

@@ -40,6 +40,7 @@ KINDS = {
     "interrupted": Kind(MAX_ATTEMPTS, "A build draws full power: check the supply, or choose a lower power mode."),
     "damaged": Kind(MAX_ATTEMPTS, "Check the device's storage, then run `jetfleet rebuild`."),
     "unloadable": Kind(MAX_ATTEMPTS, f"Check the plugins in agent.toml, then run `jetfleet rebuild`. {_SEE_LOG}"),
+    "hook_failed": Kind(1, "Mend the hook or the application, and roll it out again."),
     "reverted": Kind(1, "`jetfleet device logs` has the serving process's errors. A new rollout tries it again."),
     "platform_changed": Kind(None, "Nothing: the build starts again for the new platform."),
     "broken_platform": Kind(None, "Run `jetfleet-agent doctor` on the device."),

@@ -17,6 +17,7 @@ class Loaded(Value):
     build: str
     state: str
     reason: str = ""
+    build_only: bool = False
     answers: int = 0  # since it was switched to
     errors: int = 0
     errors_in_a_row: int = 0

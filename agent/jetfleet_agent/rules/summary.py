@@ -59,7 +59,9 @@ def summarise(
             errors=check.errors if check else {},
             retried_in_fp32=retried,
             health=health(slot, observed),
-            notes=slot.engine.notes + (retry_note,) * retried,
+            notes=slot.engine.notes
+            + (retry_note,) * retried
+            + ("It is build-only here.",) * bool(loaded and loaded.build_only),
             update=restore
             if restore and restore.state in STATES.values() and update and update.state == "queued"
             else update,

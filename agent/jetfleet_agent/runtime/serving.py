@@ -16,6 +16,7 @@ from jetfleet_agent.state.layout import Layout
 from jetfleet_client.connection import TIMED_OUT, Connection
 from jetfleet_client.errors import InferenceError
 from jetfleet_client.locations import control_socket
+from jetfleet_client.wire import Frame
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,11 @@ class ServingProcess:
 
     def drain_usage(self) -> list[dict[str, Any]]:
         return list(self._ask("usage").get("usage", []))
+
+    def drain_taps(self, counted: list[str], shares: dict[str, float]) -> Frame:
+        with suppress(InferenceError), self.connect(ANSWER_TIMEOUT_S) as connection:
+            return connection.call({"op": "taps", "counted": counted, "shares": shares})
+        return {}, {}
 
     @property
     def silent(self) -> bool:

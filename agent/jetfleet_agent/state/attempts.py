@@ -68,6 +68,10 @@ class Attempts:
             with self._database.transaction() as session:
                 session.exec(delete(AttemptRow).where(col(AttemptRow.work) == work))
 
+    def forget_kind(self, kind: str) -> None:
+        for work in [work for work, row in list(self._rows.items()) if row.kind == kind]:
+            self.forget(work)
+
     def _row(self, work: str) -> AttemptRow:
         return self._rows.get(work) or AttemptRow(work=work, conditions=self._conditions, boot=self._boot)
 

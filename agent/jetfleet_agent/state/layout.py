@@ -21,6 +21,9 @@ class Layout:
         self.timings = root / "timings"
         self.logs = root / "logs"
         self.work = root / "work"
+        self.jobs = root / "jobs"
+        self.current = root / "current"
+        self.shown = root / "shown"
         self.run = root / "run"
         self.status = self.run / "status.json"
         self.agent_lock = self.run / "agent.lock"
@@ -29,10 +32,10 @@ class Layout:
         self.serving_log = self.run / "serving.log"
 
     def create(self) -> None:
-        """Members of the folder's group can reach `run`, where the inference socket is, and nothing below the rest."""
-        private = (self.identity, self.files, self.engines, self.plans, self.timings, self.logs, self.work)
+        """Members of the folder's group can reach the inference socket and the active plans, and nothing else."""
+        private = (self.identity, self.files, self.engines, self.plans, self.timings, self.logs, self.work, self.jobs)
         try:
-            for folder in (self.root, self.run, *private):
+            for folder in (self.root, self.run, self.current, self.shown, *private):
                 folder.mkdir(0o700 if folder in private else 0o750, parents=True, exist_ok=True)
                 if not os.access(folder, os.W_OK):
                     raise PermissionError(f"{folder} is not writable")

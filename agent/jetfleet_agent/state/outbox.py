@@ -11,11 +11,11 @@ from typing import Any
 
 from pydantic_core import to_json
 from sqlalchemy.exc import OperationalError
-from sqlmodel import Session, col, delete, func, select
+from sqlmodel import Session, col, delete, func, insert, select
 
 from jetfleet_agent.host.system import boot_id
 from jetfleet_agent.state.database import Database, OutboxRow
-from jetfleet_protocol.messages import MAX_RECORDS, Record, Records
+from jetfleet_protocol.messages import DROPPED, MAX_RECORDS, Record, Records
 
 log = logging.getLogger(__name__)
 
@@ -34,31 +34,41 @@ class Outbox:
         self._stream = secrets.token_hex(8)
         self._sequence = itertools.count(1)
         self._boot = boot_id()
+        self._held: list[dict[str, Any]] = []
         self._lock = threading.Lock()
         with database.transaction() as session:
             self._bytes = _size(session)
 
     def append(self, kind: str, body: dict[str, Any]) -> None:
+        self.hold(kind, body)
+        self.flush()
+
+    def hold(self, kind: str, body: dict[str, Any], age_s: float = 0) -> None:
+        """Until the next flush. A commit for each result would write thirty times its size to the SD card."""
         text = to_json(body, inf_nan_mode="null").decode()
         with self._lock:
-            row = OutboxRow(
-                stream=self._stream,
-                sequence=next(self._sequence),
-                kind=kind,
-                at=time.time(),
-                boot=self._boot,
-                uptime=_uptime(),
-                body=text,
-            )
+            row = {"stream": self._stream, "sequence": next(self._sequence), "kind": kind, "body": text}
             if len(text) > MAX_BODY_BYTES:
                 log.error("Dropped a %s of over %d KiB", kind, MAX_BODY_BYTES >> 10)
                 return
+            self._held.append(row | {"at": time.time() - age_s, "boot": self._boot, "uptime": _uptime() - age_s})
+        if len(self._held) >= MAX_RECORDS:
+            self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            rows, self._held = self._held, []
+            if not rows:
+                return
             try:
                 with self._database.transaction() as session:
-                    self._make_room(session, len(text) + ROW_OVERHEAD_BYTES)
-                    session.add(row)
+                    session.connection().execute(insert(OutboxRow), rows)
+                    size = self._make_room(
+                        session, self._bytes + sum(len(r["body"]) + ROW_OVERHEAD_BYTES for r in rows)
+                    )
+                self._bytes = size
             except OperationalError as error:
-                log.error("Dropped a %s: %s", kind, error.orig)
+                log.error("Dropped %d records: %s", len(rows), error.orig)
         self.on_append()
 
     def event(self, event: str, message: str, **details: Any) -> None:
@@ -89,16 +99,21 @@ class Outbox:
             self._bytes -= freed
         return freed > 0
 
-    def _make_room(self, session: Session, size: int) -> None:
-        self._bytes += size
-        while self._bytes > self._limit_bytes:
-            oldest = session.exec(select(OutboxRow).order_by(col(OutboxRow.id)).limit(1)).first()
-            if oldest is None:
-                self._bytes = size
-                return
-            self._bytes -= len(oldest.body) + ROW_OVERHEAD_BYTES
-            session.delete(oldest)
+    def _make_room(self, session: Session, size: int) -> int:
+        """An earlier run's last record is emptied and kept, or the server would never see the gap before it."""
+        kept = select(OutboxRow).where(OutboxRow.kind != DROPPED).order_by(col(OutboxRow.id)).limit(MAX_RECORDS)
+        while size > self._limit_bytes and len(rows := session.exec(kept).all()) > 1:
+            for row, following in itertools.pairwise(rows):
+                if size <= self._limit_bytes:
+                    break
+                size -= len(row.body) + ROW_OVERHEAD_BYTES
+                if row.stream == following.stream:
+                    session.delete(row)
+                else:
+                    row.kind, row.body = DROPPED, "{}"
+                    size += len(row.body) + ROW_OVERHEAD_BYTES
             session.flush()
+        return size
 
 
 def _size(session: Session, *conditions: Any) -> int:

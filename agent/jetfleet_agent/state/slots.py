@@ -6,9 +6,11 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from jetfleet_agent.config import Config
 from jetfleet_agent.rules.engines import Engine, Slot
 from jetfleet_agent.rules.steps import Activate
 from jetfleet_agent.state.layout import Layout
+from jetfleet_agent.state.showcase import Showcase
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.storage import write_atomically
 
@@ -16,16 +18,21 @@ log = logging.getLogger(__name__)
 
 
 class Slots:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, config: Config) -> None:
+        self._layout, self._config, self.showcase = layout, config, Showcase(layout)
         self.current: Mapping[str, Slot] = {}
         try:
-            stored = json.loads(layout.active.read_bytes())["slots"]
-            self.current = {name: Slot.model_validate(slot) for name, slot in stored.items()}
+            stored = layout.active.read_bytes()
+            self.current = {name: Slot.model_validate(slot) for name, slot in json.loads(stored)["slots"].items()}
+            if stored != self._content(self.current):  # agent.toml has changed
+                self._write(self.current)
         except FileNotFoundError:
             pass
+        except OSError as error:
+            log.error("Cannot use %s: %s", layout.active, error)
         except (ValueError, KeyError):
             log.error("%s is damaged. The models of the last signed document are activated again.", layout.active)
+        self.mirror()
 
     def activate(self, step: Activate) -> None:
         manifest, old = step.manifest, self.current.get(step.manifest.name)
@@ -54,15 +61,27 @@ class Slots:
             "folder": f"{self._layout.plans.name}/{engine.plan}",
             "fingerprint": engine.fingerprint,
             "interface": interface_of(manifest),
+            "build_only": self._config.for_model(manifest.name).build_only,
         }
 
+    def mirror(self) -> None:
+        """Bring current/ back to what is recorded, as after a switch that was cut off."""
+        try:
+            self.showcase.mirror(self.current)
+        except OSError as error:
+            log.error("Cannot update %s: %s", self._layout.current, error)
+
     def _write(self, slots: Mapping[str, Slot]) -> None:
+        write_atomically(self._layout.active, self._content(slots))
+        self.current = slots
+        self.mirror()
+
+    def _content(self, slots: Mapping[str, Slot]) -> bytes:
         content = {
             "serving": {name: self.serving_entry(slot.manifest, slot.engine) for name, slot in slots.items()},
             "slots": {name: slot.model_dump(mode="json") for name, slot in slots.items()},
         }
-        write_atomically(self._layout.active, json.dumps(content).encode())
-        self.current = slots
+        return json.dumps(content).encode()
 
 
 def interface_of(manifest: Manifest) -> dict[str, Any]:

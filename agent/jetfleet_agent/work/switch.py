@@ -1,5 +1,6 @@
 """Switching a model to an engine that has passed its check."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -11,10 +12,14 @@ from jetfleet_agent.runtime.serving import ServingProcess
 from jetfleet_agent.state.cache import Cache
 from jetfleet_agent.state.slots import Slots
 from jetfleet_agent.state.switch_lock import SwitchLock
+from jetfleet_agent.work.hooks import run_hook
 from jetfleet_agent.work.lane import Job
 from jetfleet_client import wire
 from jetfleet_client.errors import InferenceError, Unavailable
+from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.preprocessing import read_samples
+
+log = logging.getLogger(__name__)
 
 LOCK_PATIENCE_S = 1
 
@@ -22,7 +27,7 @@ LOCK_PATIENCE_S = 1
 class Switch:
     def __init__(self, config: Config, serving: ServingProcess, slots: Slots, cache: Cache, lock: SwitchLock) -> None:
         self._serving, self._slots, self._cache, self._lock = serving, slots, cache, lock
-        self._unload_first = config.swap == "unload-first"
+        self._config, self._unload_first = config, config.swap == "unload-first"
 
     def activate(self, step: Activate) -> None:
         """Load, then record, then swap. Cut off before the record, the old engine stays; after it, the new one."""
@@ -35,6 +40,7 @@ class Switch:
                 if self._unload_first:
                     connection.call({"op": "suspend", "model": name})
                 connection.call({"op": "prepare", "model": name, "entry": entry}, self._warm_up(step))
+                self._show(step)
                 self._slots.activate(step)
                 connection.call({"op": "sync"})
         except Unavailable as error:
@@ -60,6 +66,29 @@ class Switch:
                         {"op": "suspend", "model": job.step.manifest.name}
                     )
             yield
+
+    def _show(self, step: Activate) -> None:
+        """Point current/ at it and run the hook. If that fails, both are done again for what was there."""
+        name, showcase, old = step.manifest.name, self._slots.showcase, self._slots.current.get(step.manifest.name)
+        settings = self._config.for_model(name)
+
+        def announce(manifest: Manifest) -> None:
+            if settings.hook:
+                run_hook(settings.hook, manifest, showcase.path(name), settings.hook_deadline_s)
+
+        showcase.show(step.manifest, step.engine)
+        try:
+            announce(step.manifest)
+        except Failed as failed:
+            # There is nowhere further back to go from a rollback, or from an engine that an upgrade has made useless.
+            if step.going_back or step.need is Need.RESTORE:
+                log.error("%s", failed)
+                return
+            self._slots.mirror()
+            if old:
+                with suppress(Failed):
+                    announce(old.manifest)
+            raise
 
     def _warm_up(self, step: Activate) -> dict[str, wire.Tensor]:
         """The first sample. Without it the first request is slower, which must not stop a rollback."""

@@ -16,9 +16,20 @@ class PinnedMemory(NamedTuple):
 
 
 class Cuda(ABC):
-    """Makes the primary context, which is the one that TensorRT uses, current on the calling thread for good."""
+    """One stream in the primary context, which is the one that TensorRT uses."""
 
     stream: int
+
+    @abstractmethod
+    def enter(self) -> None:
+        """Make the context current on this thread, for good."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def borrow(self, memory: memoryview) -> PinnedMemory:
+        """Someone else's memory, to copy to and from. That works whether or not its pages are locked."""
 
     @abstractmethod
     def allocate(self, size: int) -> DeviceMemory: ...
@@ -44,6 +55,12 @@ class Buffer:
         self._capacity = 0
         self._device: Optional[DeviceMemory] = None
         self._host: Optional[PinnedMemory] = None
+
+    @property
+    def device(self) -> DeviceMemory:
+        if self._device is None:
+            raise RuntimeError("The buffer has not been reserved.")
+        return self._device
 
     def reserve(self, size: int) -> int:
         """The address of at least this many bytes. Even an empty tensor needs one."""

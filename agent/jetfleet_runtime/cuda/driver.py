@@ -1,8 +1,10 @@
 """CUDA through ctypes on the driver, which needs no compiler and no NumPy."""
 
 import ctypes
+from contextlib import suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
-from typing import Any, Dict
+from functools import lru_cache
+from typing import Any, Callable, Dict
 
 from jetfleet_runtime.cuda.base import Cuda, DeviceMemory, PinnedMemory
 from jetfleet_runtime.faults import GPU_FAULT, OUT_OF_MEMORY, Fault
@@ -30,6 +32,9 @@ class Driver:
             message = "{} failed: {} ({}).".format(function, (text.value or b"unknown error").decode(), status)
             raise Fault(OUT_OF_MEMORY if status == ERROR_OUT_OF_MEMORY else GPU_FAULT, message)
 
+    def has(self, function: str) -> bool:
+        return hasattr(self._library, function)
+
     def describe_gpu(self) -> Dict[str, Any]:
         """Makes no context, which would cost a Jetson hundreds of MB."""
         name = ctypes.create_string_buffer(256)
@@ -46,15 +51,52 @@ class Driver:
         return value.value
 
 
+@lru_cache(maxsize=None)
+def driver() -> Driver:
+    return Driver()
+
+
+@lru_cache(maxsize=None)
+def _primary_context() -> c_void_p:
+    context = c_void_p()
+    driver().call("cuDevicePrimaryCtxRetain", byref(context), driver().device)
+    return context
+
+
+def _address_of(memory: memoryview) -> c_void_p:
+    return c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
+
+
+def lock_pages(memory: memoryview) -> Callable[[], None]:
+    """Returns what unlocks them. The Nano and TX2 cannot, and then the driver copies through a buffer of its own."""
+    address = _address_of(memory)
+
+    def unlock() -> None:
+        with suppress(Fault):
+            driver().call("cuMemHostUnregister", _address_of(memory))
+
+    try:
+        driver().call("cuMemHostRegister_v2", address, c_size_t(len(memory)), 0)
+    except Fault:
+        return lambda: None
+    return unlock
+
+
 class DriverCuda(Cuda):
     def __init__(self) -> None:
-        driver = Driver()
-        self._call = driver.call
-        context, self._stream = c_void_p(), c_void_p()
-        self._call("cuDevicePrimaryCtxRetain", byref(context), driver.device)
-        self._call("cuCtxSetCurrent", context)
+        self._call, self._stream = driver().call, c_void_p()
+        self.enter()
         self._call("cuStreamCreate", byref(self._stream), STREAM_NON_BLOCKING)
         self.stream = self._stream.value or 0
+
+    def enter(self) -> None:
+        self._call("cuCtxSetCurrent", _primary_context())
+
+    def close(self) -> None:
+        self._call("cuStreamDestroy_v2", self._stream)
+
+    def borrow(self, memory: memoryview) -> PinnedMemory:
+        return PinnedMemory(memory, _address_of(memory), lambda: None)
 
     def allocate(self, size: int) -> DeviceMemory:
         address = c_uint64()

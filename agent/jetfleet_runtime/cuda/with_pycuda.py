@@ -1,8 +1,11 @@
 """CUDA through pycuda."""
 
+import threading
+from functools import lru_cache
 from typing import Any, Callable, Optional
 
 from jetfleet_runtime.cuda.base import Cuda, DeviceMemory, PinnedMemory
+from jetfleet_runtime.cuda.driver import STREAM_NON_BLOCKING
 from jetfleet_runtime.faults import GPU_FAULT, classed
 
 
@@ -17,16 +20,37 @@ def pycuda_problem() -> Optional[str]:
     return None
 
 
+_thread = threading.local()
+
+
+@lru_cache(maxsize=None)
+def _primary_context() -> Any:
+    """One object for all threads: pycuda frees memory only under the very one that allocated it."""
+    import pycuda.driver
+
+    pycuda.driver.init()
+    return pycuda.driver.Device(0).retain_primary_context()
+
+
 class PyCuda(Cuda):
     def __init__(self) -> None:
         import pycuda.driver
 
         self._driver = pycuda.driver
-        self._call(self._driver.init)
-        self._context = self._call(self._driver.Device(0).retain_primary_context)
-        self._context.push()
-        self._stream = self._call(self._driver.Stream)
+        self.enter()
+        self._stream = self._call(self._driver.Stream, STREAM_NON_BLOCKING)
         self.stream = self._stream.handle
+
+    def enter(self) -> None:
+        if not getattr(_thread, "entered", False):
+            self._call(_primary_context).push()
+            _thread.entered = True
+
+    def close(self) -> None:
+        self._stream = None
+
+    def borrow(self, memory: memoryview) -> PinnedMemory:
+        return PinnedMemory(memory, memory, lambda: None)
 
     def allocate(self, size: int) -> DeviceMemory:
         allocation = self._call(self._driver.mem_alloc, size)

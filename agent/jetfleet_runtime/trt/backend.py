@@ -3,11 +3,12 @@
 import ctypes
 import hashlib
 import os
-from typing import Any, Dict, Optional, Sequence
+from functools import lru_cache
+from typing import Any, Callable, Dict, Sequence
 
 from jetfleet_runtime.backend import PLAN_FILE, Backend, BuildJob, Built, Progress, Runner
 from jetfleet_runtime.cuda.base import Cuda
-from jetfleet_runtime.cuda.driver import Driver, DriverCuda
+from jetfleet_runtime.cuda.driver import DriverCuda, driver, lock_pages
 from jetfleet_runtime.cuda.with_pycuda import PyCuda, pycuda_problem
 from jetfleet_runtime.faults import Fault
 from jetfleet_runtime.interface import Interface
@@ -20,13 +21,12 @@ class TensorRtBackend(Backend):
     def __init__(self, plugins: Sequence[str]) -> None:
         self._release = Release()
         self._plugins = [_load_plugin(path) for path in plugins]
-        self._cuda: Optional[Cuda] = None
 
     def describe(self) -> Dict[str, Any]:
         problems: Dict[str, str] = {}
         facts: Dict[str, Any] = {"version": self._release.version, "plugins": self._plugins, "problems": problems}
         try:
-            facts.update(Driver().describe_gpu())
+            facts.update(driver().describe_gpu())
         except Fault as fault:
             problems["no_gpu"] = str(fault)
         library = ".".join(map(str, self._release.library_version() or ()))
@@ -41,16 +41,18 @@ class TensorRtBackend(Backend):
         return facts
 
     def build(self, job: BuildJob, progress: Progress) -> Built:
-        return build(self._release, job, self._open_cuda, progress)
+        return build(self._release, job, lru_cache(maxsize=None)(_new_stream), progress)
 
     def load(self, folder: str, interface: Interface) -> Runner:
         with open(os.path.join(folder, PLAN_FILE), "rb") as plan:
-            return TensorRtRunner(self._release, self._open_cuda(), plan.read(), interface)
+            return TensorRtRunner(self._release, _new_stream(), plan.read(), interface)
 
-    def _open_cuda(self) -> Cuda:
-        if self._cuda is None:
-            self._cuda = DriverCuda() if pycuda_problem() else PyCuda()
-        return self._cuda
+    def lock_pages(self, memory: memoryview) -> Callable[[], None]:
+        return lock_pages(memory)
+
+
+def _new_stream() -> Cuda:
+    return DriverCuda() if pycuda_problem() else PyCuda()
 
 
 def _load_plugin(path: str) -> str:

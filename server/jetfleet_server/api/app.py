@@ -11,7 +11,7 @@ from jetfleet_protocol.encoding import MAX_ATTACHMENT_BYTES
 from jetfleet_protocol.enrolment import ENROL_PATH
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import installed_version
-from jetfleet_server.api import devices, enrolment, models, rollouts
+from jetfleet_server.api import devices, enrolment, models, results, rollouts
 from jetfleet_server.api.context import operator
 from jetfleet_server.services import Services
 
@@ -23,7 +23,7 @@ def create_app(services: Services) -> FastAPI:
     app = FastAPI(title="jetfleet", version=installed_version(), docs_url=None, redoc_url=None)
     app.state.services = services
     for_operators = APIRouter(prefix="/api/v1", dependencies=[Depends(operator)])
-    for router in (enrolment.tokens, devices.router, models.router, rollouts.router):
+    for router in (enrolment.tokens, devices.router, models.router, results.router, rollouts.router):
         for_operators.include_router(router)
     app.include_router(for_operators)
     app.include_router(enrolment.public)

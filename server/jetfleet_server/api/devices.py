@@ -7,10 +7,9 @@ from fastapi import APIRouter, Depends, Query, Request
 
 from jetfleet_protocol.names import Name
 from jetfleet_server.api.context import Operator, Server
-from jetfleet_server.fleet import devices, registry, standing
-from jetfleet_server.fleet.records import list_records
+from jetfleet_server.fleet import devices, standing
 from jetfleet_server.rules.platforms import by_platform
-from jetfleet_server.schemas import DeviceDetail, DeviceView, LabelChange, PinRequest, PinView, PlatformView, RecordView
+from jetfleet_server.schemas import DeviceDetail, DeviceView, LabelChange, PinRequest, PinView, PlatformView
 from jetfleet_server.store.tables import Device
 
 router = APIRouter()
@@ -83,17 +82,3 @@ async def infer(
 def list_platforms(server: Server) -> list[PlatformView]:
     with server.database.read() as session:
         return by_platform(devices.all_reports(session), devices.undone_failures(session))
-
-
-@router.get("/results")
-def list_results(
-    server: Server,
-    device: str | None = None,
-    model: Name | None = None,
-    after: Annotated[int | None, Query(ge=0, lt=1 << 62)] = None,
-    limit: Annotated[int, Query(ge=1, le=10_000)] = 100,
-) -> list[RecordView]:
-    with server.database.read() as session:
-        device = device and devices.get_device(session, device).id
-        model = model and registry.find_version(session, model).name
-        return list_records(session, "result", limit, device, model, after)

@@ -1,7 +1,6 @@
-"""`jetfleet infer` and `jetfleet results`."""
+"""`jetfleet infer`."""
 
 import base64
-import time
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,10 +13,7 @@ from jetfleet_protocol.names import checked_name
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.drawing import Drawing
 from jetfleet_server.cli.options import AnswerLimit, AsJson, Device
-from jetfleet_server.cli.output import clock, print_json, print_table, say
-from jetfleet_server.schemas import RecordView
-
-FOLLOW_INTERVAL_S = 1
+from jetfleet_server.cli.output import print_json, print_table, say
 
 
 def infer(
@@ -65,43 +61,3 @@ def print_answer(answer: dict[str, Any]) -> None:
         print_table(
             ["score", "label", "x1", "y1", "x2", "y2"][: len(found[0]) if found else 0], found, "It found nothing."
         )
-
-
-def results(
-    device: Annotated[str | None, typer.Option(metavar="ID", help="Only this device's.")] = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model's.")] = None,
-    limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many of the latest.")] = 50,
-    follow: Annotated[bool, typer.Option("--follow", help="Go on printing new ones; with --json, one a line.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """List what devices have reported: answers to `infer`, and summaries of their applications' requests."""
-    with Api() as api:
-        found = api.get(list[RecordView], "results", device=device, model=model, limit=limit)
-        last = 0
-        while follow:
-            for result in found:
-                if as_json:
-                    print_json(result, indent=None)
-                else:
-                    say("  ".join(_row(result)))
-                last = result.id
-            time.sleep(0 if found else FOLLOW_INTERVAL_S)
-            found = api.get(list[RecordView], "results", device=device, model=model, after=last, limit=1000)
-    if as_json:
-        print_json(found)
-    else:
-        print_table(
-            ["time", "device", "model", "result"], list(map(_row, found)), "No results yet. Try `jetfleet infer`."
-        )
-
-
-def _row(result: RecordView) -> tuple[str, ...]:
-    body = result.model_extra or {}
-    if body.get("type") == "summary":
-        latency = f", median {body['p50_ms']} ms, p99 {body.get('p99_ms')} ms" if "p50_ms" in body else ""
-        text = f"{body.get('requests')} requests, {body.get('errors')} errors{latency}"
-    elif body.get("predictions") is not None:
-        text = ", ".join(f"{p['label']} {p['score']:.2f}" for p in body["predictions"][:3]) or "nothing found"
-    else:
-        text = ", ".join(f"{name} {format_shape(tensor['shape'])}" for name, tensor in body.get("outputs", {}).items())
-    return clock(result.time), result.device, f"{body.get('model')}:{body.get('version')}", text

@@ -5,14 +5,14 @@ from typing import Annotated
 import typer
 
 from jetfleet_protocol.program import installed_version, run_command_line
-from jetfleet_server.cli import access, devices, inference, models, rebuilds, rollouts, server
+from jetfleet_server.cli import access, devices, inference, jobs, models, rebuilds, results, rollouts, server
 from jetfleet_server.cli.options import group
 
 app = group("Roll ONNX models out to a fleet of NVIDIA Jetsons.")
 app.command()(server.demo)
 app.command()(access.login)
 app.command()(inference.infer)
-app.command()(inference.results)
+app.command()(results.results)
 app.command()(rebuilds.rebuild)
 app.command()(devices.platforms)
 app.add_typer(server.app, name="server")
@@ -20,6 +20,7 @@ app.add_typer(access.tokens, name="token")
 app.add_typer(models.app, name="model")
 app.add_typer(rollouts.app, name="rollout")
 app.add_typer(devices.app, name="device")
+app.add_typer(jobs.app, name="job")
 
 
 @app.callback(invoke_without_command=True)

@@ -11,6 +11,7 @@ from jetfleet_protocol.manifest import TensorSpec, format_shape
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli import versions
 from jetfleet_server.cli.client import Api
+from jetfleet_server.cli.jobs import report
 from jetfleet_server.cli.options import AsJson, Select, group
 from jetfleet_server.cli.output import ago, clock, note, print_fields, print_json, print_table, say
 from jetfleet_server.cli.push import push
@@ -20,6 +21,7 @@ from jetfleet_server.schemas import CheckView, PruneRequest, PruneView, Undeploy
 
 app = group("Push, look at and remove model versions.")
 app.command()(push)
+app.command()(report)
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
 Reference = Annotated[str, typer.Argument(metavar="NAME[:VERSION]", help="Without a version, the latest.")]

@@ -11,11 +11,11 @@ from jetfleet_protocol.status import FAILED, Failure, ModelStatus, Update
 from jetfleet_server.errors import NotFound
 from jetfleet_server.fleet.records import list_records
 from jetfleet_server.rules import selection
-from jetfleet_server.schemas import MAX_LABELS, DeviceDetail, DeviceView, TargetView
+from jetfleet_server.schemas import MAX_LABELS, DeviceDetail, DeviceView, RecordFilter, TargetView
 from jetfleet_server.store.tables import Assignment, Device, Fleet, ModelVersion, Pin, Rollout, Stream, Target
 
 RECENT_EVENTS = 20
-REPORTED_FIELDS = ("platform", "local_url", "models", "findings", "needs_reboot", "agent_version")
+REPORTED_FIELDS = ("platform", "local_url", "models", "jobs", "findings", "needs_reboot", "agent_version")
 
 
 def get_device(session: Session, device_id: str) -> Device:
@@ -92,7 +92,7 @@ def device_detail(session: Session, device: Device) -> DeviceDetail:
         assigned=dict(session.exec(assigned).all()),
         pins=[pin or "*" for pin in session.exec(select(Pin.model).where(Pin.device_id == device.id))],
         records_dropped=session.exec(select(func.sum(Stream.dropped)).where(Stream.device_id == device.id)).one() or 0,
-        events=list_records(session, "event", device=device.id, limit=RECENT_EVENTS),
+        events=list_records(session, "event", RecordFilter(device=device.id, limit=RECENT_EVENTS)),
     )
 
 

@@ -16,14 +16,14 @@ def prune(session: Session, request: PruneRequest) -> tuple[PruneView, set[str]]
     versions = list_versions(session, request.model and find_version(session, request.model).name)
     used, serving = (
         _in_use(session),
-        {s.digest for report in all_reports(session).values() for s in report.models.values()},
+        {(name, s.digest) for r in all_reports(session).values() for name, s in r.models.items()},
     )
     unused = [
         version
         for version in versions
         if sum(other.name == version.name and other.version > version.version for other in versions) >= request.keep
         and version.id not in used
-        and version.digest not in serving
+        and (version.name, version.digest) not in serving
     ]
     numbers = [version.id for version in unused]
     kept = set(session.exec(select(ModelFile.sha256).where(col(ModelFile.version_id).not_in(numbers))))

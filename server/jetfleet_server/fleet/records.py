@@ -1,11 +1,12 @@
 """Telemetry, results and events: stored exactly once, listed, and expired."""
 
 from datetime import datetime, timedelta, timezone
+from typing import Any
 
-from sqlmodel import Session, col, delete, insert, select
+from sqlmodel import Session, col, delete, func, insert, select
 
-from jetfleet_protocol.messages import Records
-from jetfleet_server.schemas import RecordView
+from jetfleet_protocol.messages import DROPPED, Records
+from jetfleet_server.schemas import RecordFilter, RecordView
 from jetfleet_server.store.tables import Device, StoredRecord, Stream, now
 
 EXPIRED_AT_ONCE = 20_000
@@ -18,8 +19,10 @@ def store_records(session: Session, device: Device, batch: Records) -> int:
     for record in batch.records:
         if record.sequence <= stream.sequence:
             continue
-        stream.dropped += record.sequence - stream.sequence - 1
+        stream.dropped += record.sequence - stream.sequence - (record.kind != DROPPED)
         stream.sequence = record.sequence
+        if record.kind == DROPPED:
+            continue
         # Only a record's age is taken from the device, whose clock may be anywhere.
         age_s = max(0.0, batch.sent_at - record.at)
         at = datetime.fromtimestamp(max(0.0, received.timestamp() - age_s), timezone.utc)
@@ -44,24 +47,23 @@ def store_records(session: Session, device: Device, batch: Records) -> int:
     return stream.sequence
 
 
-def list_records(
-    session: Session,
-    kind: str,
-    limit: int,
-    device: str | None = None,
-    model: str | None = None,
-    after: int | None = None,
-) -> list[RecordView]:
+def list_records(session: Session, kind: str, wanted: RecordFilter) -> list[RecordView]:
     """Oldest first: the next ones after an id, or else the latest."""
-    query = select(StoredRecord).where(StoredRecord.kind == kind).limit(limit)
-    if device:
-        query = query.where(StoredRecord.device_id == device)
-    if model:
-        query = query.where(StoredRecord.model == model)
-    if after is None:
+    body: Any = col(StoredRecord.body)
+    equal = [(col(StoredRecord.device_id), wanted.device), (col(StoredRecord.model), wanted.model)]
+    equal += [(body["job"].as_string(), wanted.job), (body["type"].as_string(), wanted.type)]
+    query = select(StoredRecord).where(StoredRecord.kind == kind, *(a == b for a, b in equal if b)).limit(wanted.limit)
+    if wanted.since:
+        query = query.where(StoredRecord.at >= wanted.since)
+    if wanted.label is not None or wanted.min_score is not None:
+        each = func.json_each(body, "$.predictions").table_valued("value", "type")
+        label, score = (func.json_extract(each.c.value, f"$.{key}") for key in ("label", "score"))
+        found = select(each.c.type).where(each.c.type == "object", score >= (wanted.min_score or 0))
+        query = query.where((found if wanted.label is None else found.where(label == wanted.label)).exists())
+    if wanted.after is None:
         rows = session.exec(query.order_by(col(StoredRecord.id).desc())).all()[::-1]
     else:
-        rows = session.exec(query.where(StoredRecord.id > after).order_by(col(StoredRecord.id))).all()
+        rows = session.exec(query.where(StoredRecord.id > wanted.after).order_by(col(StoredRecord.id))).all()
     return [
         RecordView.model_validate(
             row.body

@@ -21,7 +21,7 @@ from jetfleet_server.rules.selection import joined, matches, parse
 from jetfleet_server.rules.standing import rollouts_for
 from jetfleet_server.schemas import PinRequest, UndeployView
 from jetfleet_server.store.files import Files
-from jetfleet_server.store.tables import Device, ModelVersion, Pin, Removal, Rollout, Target
+from jetfleet_server.store.tables import Device, Duty, ModelVersion, Pin, Removal, Rollout, Target
 
 
 def standing_rollouts(session: Session) -> dict[str, list[Rollout]]:
@@ -43,8 +43,10 @@ def settle_devices(session: Session) -> None:
             wanted = rollouts_for(known, standing, floor)
             for rollout, rule in zip(candidates, standing, strict=True):
                 _settle(session, assignments, rollout, device, wanted, rule.keeps(known))
+    has_duties = bool(devices) and session.exec(select(Duty)).first() is not None
     for device in devices:
         device.unsettled = False
+        device.generation += has_duties  # its next document has those that select it now
 
 
 def _settle(

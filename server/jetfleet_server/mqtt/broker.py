@@ -14,6 +14,7 @@ from jetfleet_protocol import topics
 from jetfleet_protocol.encoding import MAX_PACKET_BYTES
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.link import reconnect_delay
+from jetfleet_protocol.messages import Records
 from jetfleet_protocol.storage import write_atomically
 from jetfleet_server.config import Config
 from jetfleet_server.store.home import Home
@@ -66,6 +67,10 @@ class Broker:
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._keep_running, name="broker", daemon=True)
         self._rules = rules
+        records = topics.up("+", Records.kind)
+        self._rules_text = RULES + "".join(
+            f"\nuser {topics.reader(name)}\ntopic read {records}\n" for name in config.readers
+        )
         settings = {
             "user": pwd.getpwuid(os.geteuid()).pw_name,  # or root would become a user that cannot read the keys
             "persistence": "false",
@@ -113,7 +118,7 @@ class Broker:
 
     def _write_rules(self) -> None:
         """Before every start and reload: a reload that cannot read them lets every device do anything."""
-        write_atomically(self._rules, RULES.encode(), 0o600)
+        write_atomically(self._rules, self._rules_text.encode(), 0o600)
 
     def _keep_running(self) -> None:
         command = [sys.executable, "-I", "-S", "-c", PROLOGUE, self._program, "-c", str(self._configuration)]

@@ -12,6 +12,7 @@ from jetfleet_protocol import messages
 from jetfleet_protocol.errors import BadMessage
 from jetfleet_protocol.messages import Desired, Position
 from jetfleet_protocol.signing import sign
+from jetfleet_server.fleet.duties import duties_of
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.store.tables import Assignment, Device, Fleet, ModelVersion
 
@@ -60,7 +61,10 @@ def desired_state(session: Session, device: Device) -> Desired:
         .where(Assignment.device_id == device.id)
         .order_by(col(Assignment.model))
     )
+    jobs, reporting = duties_of(session, device)
     return Desired(
+        jobs=jobs,
+        reporting=reporting,
         device=device.id,
         position=Position(fleet.epoch, device.generation),
         models=tuple(

@@ -71,8 +71,8 @@ class Authority:
         return builder.sign(self._key, hashes.SHA256()).public_bytes(PEM).decode()
 
     def issue_files(self, stem: Path, subject: str, hosts: Iterable[str] = ()) -> tuple[Path, Path]:
-        """Write a new certificate and its key for this machine's own use."""
-        key, paths = ec.generate_private_key(ec.SECP256R1()), (stem.with_suffix(".crt"), stem.with_suffix(".key"))
+        """Write a new certificate and its key."""
+        key, paths = ec.generate_private_key(ec.SECP256R1()), (Path(f"{stem}.crt"), Path(f"{stem}.key"))
         write_atomically(paths[0], self.issue(subject, key.public_key(), hosts).encode())
         _write_key(paths[1], key)
         return paths

@@ -22,8 +22,9 @@ class Home:
         self.keys = root / "keys"
         self.files = root / "files"
         self.uploads = root / "uploads"
+        self.readers = root / "readers"
         self.run = root / "run"  # made again at each start
 
     def create(self) -> None:
-        for folder in (self.root, self.keys, self.files, self.uploads, self.run):
+        for folder in (self.root, self.keys, self.files, self.uploads, self.readers, self.run):
             folder.mkdir(0o700, parents=True, exist_ok=True)

@@ -199,6 +199,15 @@ class Removal(Table, table=True):
     after: int
 
 
+class Duty(Table, table=True):
+    """A job, or a model's single results."""
+
+    kind: str = Field(primary_key=True)
+    name: str = Field(primary_key=True)
+    selector: str
+    spec_json: str
+
+
 class Rebuild(Table, table=True):
     __table_args__ = RISING_IDS
 

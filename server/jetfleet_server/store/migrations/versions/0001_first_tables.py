@@ -31,6 +31,14 @@ def upgrade() -> None:
         batch_op.create_index(batch_op.f("ix_device_unsettled"), ["unsettled"], unique=False)
 
     op.create_table(
+        "duty",
+        sa.Column("kind", sa.String(), nullable=False),
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("selector", sa.String(), nullable=False),
+        sa.Column("spec_json", sa.String(), nullable=False),
+        sa.PrimaryKeyConstraint("kind", "name"),
+    )
+    op.create_table(
         "enrolmentgrant",
         sa.Column("digest", sa.String(), nullable=False),
         sa.Column("labels", sa.JSON(), nullable=False),

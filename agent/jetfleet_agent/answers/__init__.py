@@ -1,0 +1,1 @@
+"""What becomes of models' answers: decoded, counted, and reported."""

@@ -1,0 +1,80 @@
+"""The agent's own requests to its models, and answers as records."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from jetfleet_agent.rules.engines import Slot
+from jetfleet_agent.state.cache import Cache
+from jetfleet_agent.state.slots import Slots
+from jetfleet_client import Client, Result
+from jetfleet_client.locations import control_socket
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.manifest import Manifest
+from jetfleet_protocol.preprocessing import Placement, input_size
+from jetfleet_protocol.tasks import predictions
+from jetfleet_protocol.tensors import Tensors
+
+MAX_LISTED_VALUES = 64
+
+Record = dict[str, Any]
+Prepare = Callable[[Manifest], tuple[Tensors, Placement | None]]
+
+
+class OwnClient(Client):
+    """By its socket the serving process knows not to report these requests as an application's."""
+
+    socket_in = staticmethod(control_socket)
+
+
+class Desk:
+    def __init__(self, state_dir: Path, slots: Slots, cache: Cache) -> None:
+        self._client, self._slots, self._cache = OwnClient(state_dir, spin=False), slots, cache
+
+    def require_active(self, model: str) -> Slot:
+        if slot := self._slots.current.get(model):
+            return slot
+        raise JetfleetError(f"{model} is not active on this device.", "Roll it out with `jetfleet rollout start`.")
+
+    def ask(self, model: str, prepare: Prepare) -> tuple[Record, Result]:
+        while True:
+            slot = self.require_active(model)
+            inputs, placement = prepare(slot.manifest)
+            result = self._client.infer(model, inputs)
+            if result.version == slot.manifest.version:  # or another version's preprocessing was used
+                return self.record(slot.manifest, result, inputs[slot.manifest.inputs[0].name].shape, placement), result
+
+    def record(self, manifest: Manifest, result: Result, shape: tuple[int, ...], placement: Placement | None) -> Record:
+        """`shape` is the first input's."""
+        task = manifest.task
+        labels = _lines(self._cache.path(task.labels)) if task.labels else []
+        size = input_size(shape, task.preprocessing) if task.preprocessing else None
+        found = predictions(task, result.outputs, labels, placement, size)
+        outputs: Record = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in result.items()}
+        for name in (name for name in outputs if found is None and result[name].size <= MAX_LISTED_VALUES):
+            outputs[name]["values"] = result[name].ravel().tolist()
+        return {
+            "type": "inference",
+            "model": result.model,
+            "version": result.version,
+            "engine": result.engine,
+            "latency_ms": round(result.latency_ms, 3),
+            "predictions": None
+            if found is None
+            else [prediction.model_dump(exclude_none=True) for prediction in found],
+            "outputs": outputs,
+        }
+
+
+def filtered(record: Record, min_score: float | None) -> Record | None:
+    """Without the predictions under that score; None if that leaves none. Raw tensors have no score, and pass."""
+    if min_score is None or record["predictions"] is None:
+        return record
+    kept = [prediction for prediction in record["predictions"] if prediction["score"] >= min_score]
+    return record | {"predictions": kept} if kept else None
+
+
+@lru_cache(maxsize=8)
+def _lines(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8").splitlines()

@@ -1,0 +1,186 @@
+"""The routes, on the standard library's server: an agent has no room for a web framework."""
+
+import logging
+import re
+import socketserver
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_json
+
+from jetfleet_agent.http import bodies
+from jetfleet_client import BadInput, Client, InferenceError, UnknownModel
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.program import installed_version
+
+log = logging.getLogger(__name__)
+
+USUAL_PORT = 8471
+MAX_BODY_BYTES = 256 << 20
+MAX_JSON_BYTES = 32 << 20
+MAX_CONNECTIONS = 32
+HEAD_LENGTH = "Inference-Header-Content-Length"
+MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/ready|/infer)?")
+LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.I)
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(text)
+        self.status = status
+
+
+class Listener(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = MAX_CONNECTIONS
+
+    def __init__(self, port: int, client: Client, platform: Callable[[], str]) -> None:
+        super().__init__(("127.0.0.1", port), Handler)
+        self.client, self.platform, self._places = client, platform, threading.Semaphore(MAX_CONNECTIONS)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        with suppress(OSError):
+            if not self._places.acquire(blocking=False):
+                request.sendall(b"HTTP/1.1 503 Too many connections\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
+                return
+            try:
+                super().finish_request(request, client_address)
+            finally:
+                self._places.release()
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version, timeout, disable_nagle_algorithm = "HTTP/1.1", 120, True
+    server: Listener
+
+    def do_GET(self) -> None:
+        try:
+            self._route(self._read_body())
+        except Refusal as refusal:
+            self._send_json({"error": str(refusal)}, refusal.status)
+        except (JetfleetError, BadInput) as error:
+            self._send_json({"error": str(error)}, 400)
+        except InferenceError as error:
+            missing = isinstance(error, UnknownModel) or error.kind == "build_only"
+            self._send_json({"error": str(error)}, 404 if missing else 503 if error.retryable else 500)
+
+    def do_POST(self) -> None:
+        self.do_GET()
+
+    def log_message(self, format: str, *arguments: Any) -> None:
+        """A line for each request would wear the card out."""
+
+    def _read_body(self) -> bytes:
+        keep_open, self.close_connection = not self.close_connection, True  # unless the body is read to its end
+        # A web page in a browser on the device can reach loopback too.
+        if "origin" in self.headers or not LOOPBACK.fullmatch(self.headers.get("host", "localhost")):
+            raise Refusal(403, "Only programs on this device may ask, at localhost.")
+        length = self.headers.get("content-length", "0")
+        if "transfer-encoding" in self.headers or not re.fullmatch(r"[0-9]{1,18}", length):
+            raise Refusal(411, "The request must state its Content-Length.")
+        limit = MAX_BODY_BYTES if HEAD_LENGTH in self.headers else MAX_JSON_BYTES
+        too_large = Refusal(
+            413, f"A request may have {MAX_JSON_BYTES >> 20} MiB as JSON, or {MAX_BODY_BYTES >> 20} in binary."
+        )
+        if int(length) > limit:
+            raise too_large
+        body, self.close_connection = self.rfile.read(int(length)), not keep_open
+        if self.headers.get("content-encoding", "identity") != "identity":
+            try:
+                body = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, limit + 1)
+            except zlib.error:
+                raise Refusal(415, "The body is neither gzip nor deflate.") from None
+        if len(body) > limit:
+            raise too_large
+        return body
+
+    def _route(self, body: bytes) -> None:
+        path, client = self.path.partition("?")[0].rstrip("/"), self.server.client
+        found = MODEL_ROUTE.fullmatch(path)
+        if found and (found[3] == "/infer") == (self.command == "POST"):
+            self._infer(found[1], found[2], body) if found[3] == "/infer" else self._describe(*found.groups())
+        elif path == "/v2":
+            self._send_json({"name": "jetfleet", "version": installed_version(), "extensions": ["binary_tensor_data"]})
+        elif path == "/v2/health/live":
+            self._send_json({"live": True})
+        elif path == "/v2/health/ready":
+            ready = all(model["state"] == "serving" for model in client.models().values())
+            self._send_json({"ready": ready}, 200 if ready else 503)
+        elif path == "/v2/repository/index":
+            models = client.models().items()
+            self._send_json(
+                [
+                    {"name": n, "version": str(m["version"]), "state": "READY" if _ready(m) else "UNAVAILABLE"}
+                    for n, m in models
+                ]
+            )
+        else:
+            raise Refusal(404, f"There is no {self.command} {path[:200]}. Inference is POST /v2/models/NAME/infer.")
+
+    def _describe(self, name: str, version: str | None, ready: str | None) -> None:
+        models = self.server.client.models()
+        if name not in models:
+            raise Refusal(404, f"No model {name!r} is active on this device. Active: {', '.join(models) or 'none'}.")
+        _require_version(name, version, models[name]["version"])
+        if ready:
+            self._send_json({"name": name, "ready": _ready(models[name])}, 200 if _ready(models[name]) else 503)
+        else:
+            self._send_json(bodies.metadata(name, models[name], self.server.platform()))
+
+    def _infer(self, name: str, version: str | None, body: bytes) -> None:
+        length = self.headers.get(HEAD_LENGTH)
+        if length is not None and not (
+            re.fullmatch(r"[0-9]{1,9}", length) and int(length) <= min(len(body), MAX_JSON_BYTES)
+        ):
+            raise Refusal(400, f"{HEAD_LENGTH} must be the length of the request's JSON.")
+        envelope, inputs = bodies.read_request(body, None if length is None else int(length))
+        result = self.server.client.infer(name, inputs)
+        _require_version(name, version, result.version)
+        self._send(200, *bodies.write_response(envelope, result))
+
+    def _send_json(self, value: object, status: int = 200) -> None:
+        self._send(status, to_json(value), ())
+
+    def _send(self, status: int, head: bytes, tensors: Sequence[memoryview]) -> None:
+        self.send_response_only(status)
+        self.send_header("Content-Type", "application/octet-stream" if tensors else "application/json")
+        self.send_header("Content-Length", str(len(head) + sum(map(len, tensors))))
+        if tensors:
+            self.send_header(HEAD_LENGTH, str(len(head)))
+        if self.close_connection:
+            self.send_header("Connection", "close")
+        self.end_headers()
+        self.wfile.write(b"".join([head, *tensors]))
+
+
+def _ready(model: dict[str, Any]) -> bool:
+    return model["state"] == "serving" and not model["build_only"]
+
+
+def _require_version(name: str, wanted: str | None, active: int) -> None:
+    if wanted not in (None, str(active)):
+        raise Refusal(404, f"The active version of {name} is {active}. Leave the version out to follow rollouts.")
+
+
+@contextmanager
+def serve_http(port: int | None, state_dir: Path, platform: Callable[[], str]) -> Iterator[str | None]:
+    """Gives its URL. With no port chosen, a second agent on one machine takes any that is free."""
+    with Client(state_dir, reconnect_for=1, spin=False) as client:
+        listener = None
+        for candidate in (USUAL_PORT, 0) if port is None else (port,):
+            try:
+                listener = Listener(candidate, client, platform)
+                break
+            except OSError as error:
+                log.warning("Cannot serve HTTP on port %d: %s. Set http_port in agent.toml.", candidate, error.strerror)
+        if listener is None:
+            yield None
+            return
+        with listener:
+            threading.Thread(target=listener.serve_forever, args=(3600,), name="http", daemon=True).start()
+            yield f"http://127.0.0.1:{listener.server_address[1]}"

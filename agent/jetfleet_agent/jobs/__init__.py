@@ -1,0 +1,1 @@
+"""Models run on a schedule, with no application."""

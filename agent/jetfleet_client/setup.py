@@ -1,0 +1,13 @@
+"""Installs the client alone: `pip install agent/jetfleet_client`. JetPack 4's pip knows no pyproject.toml."""
+
+from setuptools import setup
+
+setup(
+    name="jetfleet-client",
+    version="0.1.0",
+    description="Run the models that jetfleet serves on this device.",
+    packages=["jetfleet_client"],
+    package_dir={"jetfleet_client": "."},
+    python_requires=">=3.6",
+    install_requires=["numpy"],
+)

@@ -1,0 +1,65 @@
+"""The answering end of one connection, and what is kept so that its next request costs no parsing."""
+
+import socket
+from typing import Any, Callable, Dict, Optional, Set
+
+from jetfleet_client import wire
+from jetfleet_client.channel import LATENCY, Channel, Memory, pack, tensors_in
+from jetfleet_runtime.backend import Backend, Tensors
+from jetfleet_runtime.faults import Fault
+
+
+class Peer:
+    def __init__(self, connection: socket.socket, trusted: bool, admitted: bool) -> None:
+        self.channel, self.trusted, self.admitted = Channel(connection), trusted, admitted
+        self.calls: Dict[bytes, Any] = {}  # by packet; they point into the shared memory
+        self.touched: Set[str] = set()
+        self.waiting = False  # for a reply
+        self._unlocks: Dict[Memory, Callable[[], None]] = {}
+
+    def receive(self) -> bytes:
+        before = self.channel.theirs
+        packet = self.channel.receive().tobytes()
+        self.waiting = True
+        if self.channel.theirs is not before:
+            self._forget(before)
+        return packet
+
+    def read(self, packet: bytes) -> wire.Frame:
+        header, layout = wire.parse_header(packet)
+        return header, tensors_in(self.channel.theirs, layout)
+
+    def room_for(self, layout: wire.Layout) -> Tensors:
+        before = self.channel.ours
+        places = self.channel.room_for(layout)
+        if self.channel.ours is not before:
+            self._forget(before)
+        return places
+
+    def lock_pages(self, backend: Backend) -> None:
+        for memory in (self.channel.ours, self.channel.theirs):
+            if memory and memory not in self._unlocks:
+                self._unlocks[memory] = backend.lock_pages(memory.view)
+
+    def send(self, text: bytes, latency_ms: float = 0) -> None:
+        self.channel.send(LATENCY.pack(latency_ms) + text)
+        self.waiting = False
+
+    def reply(self, header: wire.Header, tensors: Optional[Tensors] = None) -> None:
+        self.room_for(wire.layout_of(tensors or {}))
+        self.send(pack(header, self.channel.write(tensors or {})))
+
+    def refuse(self, fault: Fault) -> None:
+        self.reply({"error": fault.kind, "message": str(fault)[:4000]})
+
+    def close(self) -> None:
+        for memory in list(self._unlocks):
+            self._forget(memory)
+        self.calls.clear()
+        self.channel.socket.close()
+        self.channel.ours = self.channel.theirs = None
+
+    def _forget(self, memory: Optional[Memory]) -> None:
+        self.calls.clear()
+        if memory and memory in self._unlocks:
+            self._unlocks.pop(memory)()

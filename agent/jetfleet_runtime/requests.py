@@ -1,0 +1,101 @@
+"""Running requests. The first of a kind is checked and bound to its buffers; its repeats only run."""
+
+import time
+from collections import defaultdict
+from typing import Any, Callable, DefaultDict, Dict, List, Optional, Tuple
+
+from jetfleet_client import wire
+from jetfleet_client.channel import pack
+from jetfleet_runtime import faults
+from jetfleet_runtime.backend import Runner, Tensors
+from jetfleet_runtime.interface import check_inputs
+from jetfleet_runtime.models import Model, Models
+from jetfleet_runtime.peer import Peer
+from jetfleet_runtime.probe import Probed
+from jetfleet_runtime.taps import Taps
+from jetfleet_runtime.usage import Usage
+
+KEPT_CALLS = 32
+
+
+class Call:
+    """One connection's request to one version, at one set of shapes."""
+
+    def __init__(self, model: Model, runner: Runner, peer: Peer, inputs: Tensors) -> None:
+        self.model, self.inputs = model, inputs
+        self.outputs: Tensors = {}
+        self.reply = b""
+        self._runner, self._peer = runner, peer
+        self._layout: Optional[wire.Layout] = None
+        self.run: Optional[Callable[[], None]] = runner.bind(inputs, self._place)
+
+    def run_and_copy(self) -> None:
+        """Where the runner cannot write to the shared memory itself."""
+        outputs = self._runner.infer(self.inputs)
+        layout = wire.layout_of(outputs)
+        for name, place in (self.outputs if layout == self._layout else self._place(layout)).items():
+            place.data[:] = outputs[name].data
+
+    def _place(self, layout: wire.Layout) -> Tensors:
+        self._layout, self.outputs = layout, self._peer.room_for(layout)
+        self.reply = pack({"version": self.model.entry["version"], "engine": self.model.entry["engine"]}, layout)
+        return self.outputs
+
+
+class Requests:
+    def __init__(self, models: Models, probed: Probed) -> None:
+        self.building = False  # latencies are then no measure of a model
+        self.taps = Taps()
+        self._models, self._probed, self._black_box = models, probed, models.black_box
+        self._usage: DefaultDict[Tuple[str, int, str], Usage] = defaultdict(Usage)
+
+    def repeat(self, peer: Peer, packet: bytes) -> bool:
+        """False if this request is not known, or the version that it was bound to has gone."""
+        call = peer.calls.get(packet)
+        if call is None or call.model.runner is None:
+            return False
+        self._run(peer, call)
+        return True
+
+    def first(self, peer: Peer, packet: bytes, name: str, inputs: Tensors) -> None:
+        model, runner = self._models.running(name)
+        try:
+            check_inputs(model.interface, inputs)
+            call = Call(model, runner, peer, inputs)
+            if call.run:
+                peer.lock_pages(self._probed.working_backend())
+        except Exception as error:
+            raise self._counted(model, error) from None
+        self._run(peer, call)
+        if len(peer.calls) >= KEPT_CALLS:
+            peer.calls.clear()
+        peer.calls[packet] = call
+
+    def drain_usage(self) -> List[Dict[str, Any]]:
+        usage, self._usage = self._usage, defaultdict(Usage)
+        return [dict(counts.summary(), model=key[0], version=key[1], engine=key[2]) for key, counts in usage.items()]
+
+    def _run(self, peer: Peer, call: Call) -> None:
+        model = call.model
+        self._black_box.enter(model.mark)
+        start = time.perf_counter()
+        try:
+            (call.run or call.run_and_copy)()
+        except Exception as error:
+            raise self._counted(model, error) from None
+        finally:
+            self._black_box.leave()
+        latency_ms = 1e3 * (time.perf_counter() - start)
+        peer.send(call.reply, latency_ms)
+        # The caller is on its way, and only this process writes to the outputs.
+        model.record.add_answer(None if self.building else latency_ms)
+        self._usage[model.identity].add_answer(latency_ms)
+        self.taps.offer(model.identity, call.inputs, call.outputs, latency_ms, from_agent=peer.trusted)
+
+    def _counted(self, model: Model, error: Exception) -> faults.Fault:
+        fault = faults.as_fault(error, faults.RUN_FAILED)
+        self._usage[model.identity].add_error()
+        model.record.add_error(its_own=fault.kind != faults.BAD_INPUT)
+        if fault.kind == faults.GPU_FAULT:
+            self._black_box.seal(model.mark)
+        return fault

@@ -1,0 +1,52 @@
+"""Copies of a few answers, for the agent to decode into class counts and single results."""
+
+import random
+import time
+from collections import Counter
+from typing import Any, Dict, List, Mapping, Sequence, Tuple
+
+from jetfleet_client.wire import Frame
+from jetfleet_runtime.backend import Tensors
+
+MAX_BYTES = 32 << 20
+MAX_ANSWERS = 256
+COUNTING_INTERVAL_S = 1.0
+
+Identity = Tuple[str, int, str]  # model, version and engine
+
+
+class Taps:
+    def __init__(self) -> None:
+        self._next_count: Dict[str, float] = {}
+        self._shares: Mapping[str, float] = {}
+        self._answers: List[Dict[str, Any]] = []
+        self._tensors: Tensors = {}
+        self._bytes = 0
+        self._missed: "Counter[str]" = Counter()
+
+    def offer(self, identity: Identity, inputs: Tensors, outputs: Tensors, latency_ms: float, from_agent: bool) -> None:
+        """The agent reports the results of its own requests itself."""
+        name, now = identity[0], time.monotonic()
+        single = name in self._shares and not from_agent and random.random() < self._shares[name]
+        if not single and now < self._next_count.get(name, now + 1):
+            return
+        if name in self._next_count:
+            self._next_count[name] = now + COUNTING_INTERVAL_S
+        size = sum(len(tensor.data) for tensor in outputs.values())
+        if self._bytes + size > MAX_BYTES or len(self._answers) >= MAX_ANSWERS:
+            self._missed[name] += single
+            return
+        self._bytes += size
+        for output, tensor in outputs.items():
+            self._tensors["{}/{}".format(len(self._answers), output)] = tensor._replace(data=bytes(tensor.data))
+        shapes = {given: tensor.shape for given, tensor in inputs.items()}
+        self._answers.append(
+            {"of": identity, "single": single, "at": now, "ms": round(latency_ms, 3), "shapes": shapes}
+        )
+
+    def drain(self, counted: Sequence[str], shares: Mapping[str, float]) -> Frame:
+        """Also says what to tap from now on: one answer a second of each counted model, and these shares of all."""
+        self._next_count, self._shares = {name: self._next_count.get(name, 0) for name in counted}, shares
+        frame = {"answers": self._answers, "missed": +self._missed}, self._tensors
+        self._answers, self._tensors, self._bytes, self._missed = [], {}, 0, Counter()
+        return frame

@@ -1,0 +1,69 @@
+"""A model run on a schedule by the device itself."""
+
+import re
+from datetime import timezone
+from typing import Any
+
+from pydantic import Field, model_validator
+
+from jetfleet_protocol.encoding import Value
+from jetfleet_protocol.names import Name
+
+MAX_JOBS = 16  # on one device
+WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat", "sun")
+CRON_FIELDS = ("minute", "hour", "day", "month", "day_of_week")
+
+
+class Reporting(Value):
+    """Which single results of a model are sent."""
+
+    model: Name
+    sample: float = Field(default=1, ge=0, le=1)
+    min_score: float | None = Field(default=None, ge=0, le=1)
+
+
+class Job(Reporting):
+    name: Name
+    source: Name  # one of those in the device's own configuration
+    every_s: float | None = Field(default=None, ge=0.01, le=366 * 86400)
+    cron: str | None = Field(default=None, max_length=200)
+
+    @model_validator(mode="after")
+    def _one_schedule(self) -> "Job":
+        if (self.every_s is None) == (self.cron is None):
+            raise ValueError("give either --every or --cron")
+        if self.cron:
+            trigger_for(self)
+        return self
+
+
+class JobStatus(Value):
+    state: str  # waiting, running, failing or finished
+    problem: str | None = None
+
+
+def trigger_for(job: Job) -> Any:
+    """Cron is read in the device's time zone."""
+    from apscheduler.triggers.cron import CronTrigger
+    from apscheduler.triggers.interval import IntervalTrigger
+
+    if job.every_s:
+        return IntervalTrigger(seconds=job.every_s, timezone=timezone.utc)
+    fields = (job.cron or "").lower().split()
+    if len(fields) != len(CRON_FIELDS):
+        raise ValueError("cron has five fields: minute, hour, day, month and weekday, as in '*/5 8-18 * * mon-fri'")
+    if "*" not in (fields[2], fields[4]):
+        raise ValueError("programs differ on a cron line with both a day and a weekday, so make it two jobs")
+    return CronTrigger(**dict(zip(CRON_FIELDS, [*fields[:4], _weekdays(fields[4])], strict=True)))
+
+
+def _weekdays(field: str) -> str:
+    """By name, because cron counts from Sunday and APScheduler from Monday."""
+    days: list[str] = []
+    for part in field.split(","):
+        numeric = re.sub("[a-z]{3}", lambda name: str(WEEKDAYS.index(name[0])) if name[0] in WEEKDAYS else "?", part)
+        if not (found := re.fullmatch(r"([0-7])(?:-([0-7]))?(?:/([1-7]))?", numeric.replace("*", "0-6"))):
+            raise ValueError(f"{part!r} is no day of the week")
+        first, last = int(found[1]), int(found[2] or found[1])
+        days += [WEEKDAYS[day % 7] for day in range(first, last + 1 + 7 * (last < first), int(found[3] or 1))]
+    return ",".join(dict.fromkeys(days))

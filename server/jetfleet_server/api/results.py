@@ -1,0 +1,60 @@
+"""Routes about results, and what makes devices send them."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+
+from jetfleet_protocol.names import Name
+from jetfleet_server.api.context import Server
+from jetfleet_server.fleet import devices, duties, registry
+from jetfleet_server.fleet.records import list_records
+from jetfleet_server.schemas import DutyView, JobRequest, RecordFilter, RecordView, ReportingRequest
+
+router = APIRouter()
+
+
+@router.get("/results")
+def list_results(server: Server, wanted: Annotated[RecordFilter, Query()]) -> list[RecordView]:
+    with server.database.read() as session:
+        if wanted.device:
+            devices.get_device(session, wanted.device)
+        if wanted.model:
+            registry.find_version(session, wanted.model)
+        return list_records(session, "result", wanted)
+
+
+@router.get("/duties")
+def list_duties(server: Server) -> list[DutyView]:
+    """Jobs, then the models whose single results are sent."""
+    with server.database.read() as session:
+        return duties.list_duties(session)
+
+
+@router.post("/jobs")
+def put_job(request: JobRequest, server: Server) -> DutyView:
+    with server.database.write() as session:
+        view = duties.put_duty(session, request.job, request.select)
+    server.controller.wake()
+    return view
+
+
+@router.delete("/jobs/{name}", status_code=204)
+def remove_job(name: Name, server: Server) -> None:
+    with server.database.write() as session:
+        duties.remove_duty(session, duties.JOB, name)
+    server.controller.wake()
+
+
+@router.post("/reporting")
+def put_reporting(request: ReportingRequest, server: Server) -> DutyView:
+    with server.database.write() as session:
+        view = duties.put_duty(session, request.reporting, request.select)
+    server.controller.wake()
+    return view
+
+
+@router.delete("/reporting/{model}", status_code=204)
+def remove_reporting(model: Name, server: Server) -> None:
+    with server.database.write() as session:
+        duties.remove_duty(session, duties.REPORTING, model)
+    server.controller.wake()

@@ -1,0 +1,123 @@
+"""`jetfleet job`, and `jetfleet model report`."""
+
+from collections import defaultdict
+from typing import Annotated
+
+import typer
+
+from jetfleet_protocol.jobs import Job, Reporting
+from jetfleet_protocol.names import checked_name
+from jetfleet_protocol.textfiles import validated
+from jetfleet_server.cli.client import Api
+from jetfleet_server.cli.options import AsJson, Select, duration, group, share
+from jetfleet_server.cli.output import note, print_json, print_table, say
+from jetfleet_server.rules.wording import counted, lasting, some
+from jetfleet_server.schemas import DutyView, JobRequest, ReportingRequest
+
+app = group("Have devices run a model on a schedule, with no application.")
+
+Sample = Annotated[float | None, typer.Option(parser=share, metavar="N%", help="Send only this share. Default: all.")]
+MinScore = Annotated[float | None, typer.Option(min=0, max=1, help="Send only predictions with at least this score.")]
+
+
+@app.command()
+def add(
+    name: Annotated[str, typer.Argument(help="A job of this name is replaced.")],
+    model: Annotated[str, typer.Option(metavar="NAME", help="Its active version runs.")],
+    source: Annotated[str, typer.Option(metavar="NAME", help="One of the sources in each device's agent.toml.")],
+    every: Annotated[float | None, duration("The time between frames, as in 0.2s or 5m.", "none")] = None,
+    cron: Annotated[str | None, typer.Option(metavar="'*/5 8-18 * * *'", help="In the device's time zone.")] = None,
+    select: Select = None,
+    sample: Sample = None,
+    min_score: MinScore = None,
+    as_json: AsJson = False,
+) -> None:
+    """Take frames from a source, run the model's task on them, and report the results."""
+    checked_name(source, "source: paths and URLs stay in the device's agent.toml, and a job gives their name there")
+    values = {"name": checked_name(name, "job name"), "source": source, "every_s": every, "cron": cron}
+    job = validated(Job, values | _reporting(model, sample, min_score), "Options")
+    with Api() as api:
+        view = api.post(DutyView, "jobs", body=JobRequest(job=job, select=tuple(select or ())))
+    if as_json:
+        print_json(view)
+        return
+    say(f"Job {name} is assigned to {counted(len(view.devices), 'device')}, and to any that match later.")
+    note(f"Next: jetfleet job list; jetfleet results --job {name} --follow")
+
+
+@app.command("list")
+def list_jobs(as_json: AsJson = False) -> None:
+    """List jobs with their problems, and the models whose single results are sent."""
+    with Api() as api:
+        views = api.get(list[DutyView], "duties")
+    if as_json:
+        print_json(views)
+        return
+    rows = []
+    for view in views:
+        job, states = view.job, defaultdict(list)
+        for device, status in view.devices.items():
+            states[
+                f"{status.state}: {status.problem}"
+                if status and status.problem
+                else status.state
+                if status
+                else "not started"
+            ].append(device)
+        schedule = job and (job.cron or f"every {lasting(job.every_s or 0)}")
+        devices = (
+            "\n".join(f"{some(names, 3)}: {state}" for state, names in states.items()) if job else len(view.devices)
+        )
+        source = job.source if job else "applications"
+        rows.append(
+            (
+                job and job.name,
+                view.reporting.model,
+                source,
+                schedule,
+                _sent(view.reporting),
+                view.select or "all",
+                devices,
+            )
+        )
+    print_table(
+        ["job", "model", "source", "when", "sends", "selection", "devices"],
+        rows,
+        "No jobs. `jetfleet job add` makes one.",
+    )
+
+
+@app.command()
+def remove(name: Annotated[str, typer.Argument(help="The job.")]) -> None:
+    """Stop a job everywhere. Its results stay."""
+    with Api() as api:
+        api.send("DELETE", "jobs", checked_name(name, "job name"))
+    say(f"Removed job {name}.")
+
+
+def report(
+    name: Annotated[str, typer.Argument(help="The model.")],
+    select: Select = None,
+    sample: Sample = None,
+    min_score: MinScore = None,
+    off: Annotated[bool, typer.Option("--off", help="Go back to summaries alone.")] = False,
+) -> None:
+    """Have devices send single results of their applications' requests. This replaces the model's last setting."""
+    reporting = validated(Reporting, _reporting(name, sample, min_score), "Options")
+    with Api() as api:
+        if off:
+            api.send("DELETE", "reporting", name)
+            say(f"Devices send only summaries of {name}.")
+            return
+        view = api.post(DutyView, "reporting", body=ReportingRequest(reporting=reporting, select=tuple(select or ())))
+    say(f"Single results of {name} come from {counted(len(view.devices), 'device')}: {_sent(reporting)}.")
+
+
+def _reporting(model: str, sample: float | None, min_score: float | None) -> dict[str, object]:
+    name = checked_name(model, "model name (leave the version out)")
+    return {"model": name, "sample": 1 if sample is None else sample, "min_score": min_score}
+
+
+def _sent(reporting: Reporting) -> str:
+    scoring = "" if reporting.min_score is None else f" scoring {reporting.min_score:g} or more"
+    return f"{reporting.sample * 100:g}%{scoring}"

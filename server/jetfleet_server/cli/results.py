@@ -1,0 +1,122 @@
+"""`jetfleet results`."""
+
+import csv
+import json
+import sys
+import time
+from collections.abc import Iterator
+from datetime import datetime, timedelta, timezone
+from typing import Annotated, Any, Literal
+
+import typer
+
+from jetfleet_protocol.manifest import format_shape
+from jetfleet_protocol.program import printable
+from jetfleet_protocol.textfiles import validated
+from jetfleet_server.cli.client import Api
+from jetfleet_server.cli.options import AsJson, duration
+from jetfleet_server.cli.output import clock, print_json, print_table, say
+from jetfleet_server.schemas import RecordFilter, RecordView
+
+FOLLOW_INTERVAL_S = 1
+PAGE = 1000
+USUAL_LIMIT = 50
+COLUMNS = (
+    *("time", "device", "stream", "sequence", "type", "job", "frame", "model", "version", "engine", "latency_ms"),
+    *("label", "score", "x1", "y1", "x2", "y2", "outputs"),
+    *("requests", "errors", "p50_ms", "p95_ms", "p99_ms", "decoded", "classes", "unreported", "frames", "skipped"),
+)
+
+
+def results(
+    device: Annotated[str | None, typer.Option(metavar="ID", help="Only this device's.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model's.")] = None,
+    job: Annotated[str | None, typer.Option(metavar="NAME", help="Only this job's.")] = None,
+    kind: Annotated[Literal["inference", "summary", "job"] | None, typer.Option("--type", help="Only these.")] = None,
+    label: Annotated[str | None, typer.Option(help="Only those that found this.")] = None,
+    min_score: Annotated[float | None, typer.Option(help="Only those that found something this surely.")] = None,
+    since: Annotated[float | None, duration("Only from so long ago, as in 2h.", "any age")] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, max=10_000, help="The latest. Default: 50; in an export, all.")
+    ] = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Go on printing new ones; with --json, one a line.")] = False,
+    form: Annotated[Literal["jsonl", "csv"] | None, typer.Option("--format", help="Export them.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List what devices have reported: single results, and summaries of requests and jobs."""
+    start = None if since is None else datetime.now(timezone.utc) - timedelta(seconds=min(since, 1e9))
+    everything = form is not None and limit is None and not follow
+    given = {"device": device, "model": model, "job": job, "type": kind, "label": label, "min_score": min_score}
+    paging = {"limit": PAGE, "after": 0} if everything else {"limit": limit or USUAL_LIMIT}
+    wanted = validated(RecordFilter, given | paging | {"since": start}, "Options")
+    with Api() as api:
+        found = _fetch(api, wanted, follow)
+        if form == "csv":
+            _write_csv(found)
+        elif form == "jsonl" or (follow and as_json):
+            for result in found:
+                print_json(result, indent=None)
+        elif follow:
+            for result in found:
+                say("  ".join(_row(result)))
+        elif as_json:
+            print_json(list(found))
+        else:
+            print_table(
+                ["time", "device", "model", "result"], list(map(_row, found)), "No such results. Try `jetfleet infer`."
+            )
+
+
+def _fetch(api: Api, wanted: RecordFilter, follow: bool) -> Iterator[RecordView]:
+    while True:
+        page = api.get(list[RecordView], "results", **wanted.model_dump(mode="json"))
+        yield from page
+        if not (follow or (wanted.after is not None and len(page) == wanted.limit)):
+            return
+        wanted = wanted.model_copy(update={"after": page[-1].id if page else wanted.after or 0, "limit": PAGE})
+        time.sleep(0 if len(page) == PAGE else FOLLOW_INTERVAL_S)
+
+
+def _write_csv(found: Iterator[RecordView]) -> None:
+    """One row for each prediction. The mark at the start tells Excel that it is UTF-8."""
+    sys.stdout.write("\ufeff")
+    writer = csv.writer(sys.stdout)
+    writer.writerow(COLUMNS)
+    for result in found:
+        values = result.model_dump(mode="json")
+        for prediction in values.get("predictions") or [{}]:
+            row = values | prediction | dict(zip(("x1", "y1", "x2", "y2"), prediction.get("box") or (), strict=False))
+            row["outputs"] = values.get("outputs") if values.get("predictions") is None else None
+            writer.writerow([_cell(row.get(column)) for column in COLUMNS])
+        sys.stdout.flush()
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):
+        return printable(
+            f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) or value[:1].isspace() else value
+        )
+    return value
+
+
+def _row(result: RecordView) -> tuple[str, ...]:
+    body = result.model_extra or {}
+    if body.get("type") == "summary":
+        latency = f", median {body['p50_ms']} ms, p99 {body.get('p99_ms')} ms" if "p50_ms" in body else ""
+        classes = ", ".join(f"{count} {label}" for label, count in list(body.get("classes", {}).items())[:3])
+        text = f"{body.get('requests')} requests, {body.get('errors')} errors{latency}"
+        text += f"; in {body.get('decoded')} of them: {classes}" if classes else ""
+    elif body.get("type") == "job":
+        text = f"{body.get('frames')} frames, {body.get('skipped')} skipped, {body.get('errors')} errors"
+    elif body.get("predictions") is not None:
+        text = ", ".join(f"{p['label']} {p['score']:.2f}" for p in body["predictions"][:3]) or "nothing found"
+    else:
+        text = ", ".join(
+            f"{name} {t.get('values') or format_shape(t['shape'])}" for name, t in body.get("outputs", {}).items()
+        )
+    origin = " ".join(str(body[key]) for key in ("job", "frame") if key in body)
+    model = ":".join(str(body[key]) for key in ("model", "version") if key in body)
+    return clock(result.time), result.device, model, f"{origin}: {text}" if origin else text

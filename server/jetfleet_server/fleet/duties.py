@@ -1,0 +1,79 @@
+"""Jobs, and requests for single results. Both stand for whichever devices match, now or later."""
+
+from collections.abc import Sequence
+
+from sqlmodel import Session, col, select
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.jobs import MAX_JOBS, Job, Reporting
+from jetfleet_server.errors import NotFound
+from jetfleet_server.fleet.devices import all_devices, facts, select_devices
+from jetfleet_server.fleet.registry import find_version
+from jetfleet_server.rules.selection import joined, matches, parse
+from jetfleet_server.rules.wording import some
+from jetfleet_server.schemas import DutyView
+from jetfleet_server.store.tables import Device, Duty
+
+JOB, REPORTING = "job", "reporting"
+
+
+def put_duty(session: Session, spec: Job | Reporting, selectors: Sequence[str]) -> DutyView:
+    """One of the same name is replaced."""
+    find_version(session, spec.model)
+    kind, name = (JOB, spec.name) if isinstance(spec, Job) else (REPORTING, spec.model)
+    devices = select_devices(session, selectors)
+    if old := session.get(Duty, (kind, name)):
+        _tell(session, old)
+    duty = session.merge(Duty(kind=kind, name=name, selector=joined(selectors), spec_json=spec.model_dump_json()))
+    jobs = [parse(job.selector) for job in _all(session, JOB)] if kind == JOB else []
+    if full := [
+        d.id for d in devices if len(jobs) > MAX_JOBS and sum(matches(job, facts(d)) for job in jobs) > MAX_JOBS
+    ]:
+        raise JetfleetError(f"{some(full)} would have over {MAX_JOBS} jobs.", "Remove one, or select fewer devices.")
+    _tell(session, duty)
+    return _view(duty, devices)
+
+
+def remove_duty(session: Session, kind: str, name: str) -> None:
+    if not (duty := session.get(Duty, (kind, name))):
+        what = f"There is no job {name!r}." if kind == JOB else f"{name} has no single results turned on."
+        raise NotFound(what, "`jetfleet job list` shows what there is.")
+    _tell(session, duty)
+    session.delete(duty)
+
+
+def list_duties(session: Session) -> list[DutyView]:
+    devices = [(device, facts(device)) for device in all_devices(session)]
+    duties = [(duty, parse(duty.selector)) for kind in (JOB, REPORTING) for duty in _all(session, kind)]
+    return [_view(duty, [device for device, known in devices if matches(terms, known)]) for duty, terms in duties]
+
+
+def duties_of(session: Session, device: Device) -> tuple[tuple[Job, ...], tuple[Reporting, ...]]:
+    duties = session.exec(select(Duty).order_by(col(Duty.name))).all()
+    known = facts(device) if duties else {}
+    own = [duty for duty in duties if matches(parse(duty.selector), known)]
+    return (
+        tuple(Job.model_validate_json(duty.spec_json) for duty in own if duty.kind == JOB)[:MAX_JOBS],
+        tuple(Reporting.model_validate_json(duty.spec_json) for duty in own if duty.kind == REPORTING),
+    )
+
+
+def _all(session: Session, kind: str) -> Sequence[Duty]:
+    return session.exec(select(Duty).where(Duty.kind == kind).order_by(col(Duty.name))).all()
+
+
+def _tell(session: Session, duty: Duty) -> None:
+    terms = parse(duty.selector)
+    for device in all_devices(session):
+        device.generation += matches(terms, facts(device))
+
+
+def _view(duty: Duty, devices: Sequence[Device]) -> DutyView:
+    is_job = duty.kind == JOB
+    statuses = {d.id: report.jobs.get(duty.name) if is_job and (report := d.report()) else None for d in devices}
+    return DutyView(
+        job=Job.model_validate_json(duty.spec_json) if is_job else None,
+        reporting=Reporting.model_validate_json(duty.spec_json),
+        select=duty.selector,
+        devices=statuses,
+    )
