@@ -22,7 +22,9 @@ def on_the_gpu(plan, name, source):
     import pycuda.driver as cuda
     import tensorrt as trt
     from polygraphy.backend.trt import TrtRunner
+    from polygraphy.logger import G_LOGGER
 
+    G_LOGGER.module_severity = G_LOGGER.ERROR
     cuda.init()
     cuda.Device(0).retain_primary_context().push()
     runtime = trt.Runtime(trt.Logger(trt.Logger.ERROR))
@@ -106,6 +108,7 @@ def time_all(state, model, plan, url):
             times[way].append(1e3 * (time.perf_counter() - start))
             if start > deadline:
                 break
+    times["inside the serving process"] = [client.infer(model, {name: source}).latency_ms for _ in range(RUNS)]
     return {way: np.percentile(values, (50, 99)).tolist() for way, values in times.items()}
 
 

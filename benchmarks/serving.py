@@ -25,7 +25,7 @@ from tests.support.serving import Served
 
 APPLICATION = Path(__file__).with_name("application.py")
 BLOCKS = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}
-SWAPS, CLIENTS = 20, 4
+SWAPS, CLIENTS, SWAPPED = 20, 4, (50, 1)
 
 
 def write_resnet(folder, depth, batch):
@@ -60,7 +60,9 @@ def start(python, served, mode, *arguments):
 
 
 def compare(python, served, name, entry, url):
-    times = json.loads(start(python, served, "time", name, f"{entry['folder']}/plan", url).communicate()[0])
+    times = json.loads(
+        start(python, served, "time", name, f"{entry['folder']}/plan", url).communicate()[0].splitlines()[-1]
+    )
     floor = next(iter(times.values()))[0]
     print(f"\n{name}, CUDA graph: {served.client.models()[name]['cuda_graph']}")
     for way, (median, p99) in times.items():
@@ -104,9 +106,7 @@ def soak(python, served, folder, requests, on_gpu):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--python")
-    parser.add_argument(
-        "--cases", nargs="+", default=["18x1", "18x8", "50x8", "50x1"], help="DEPTHxBATCH; the last is swapped"
-    )
+    parser.add_argument("--cases", nargs="*", default=["50x1", "50x8", "18x1", "18x8"], help="DEPTHxBATCH")
     parser.add_argument("--requests", type=int, default=1_000_000)
     parser.add_argument("--timings", type=Path, help="a timing cache to use and keep, which shortens the builds")
     options = parser.parse_args()
@@ -125,8 +125,10 @@ def main():
             entry = served.build(model, precision="fp16", timing_cache=cache, new_timing_cache=options.timings)
             served.switch(model.stem, entry, sample)
             compare(python, served, model.stem, entry, url)
-        swap_under_load(python, served, model.stem, entry, sample, on_gpu)
-        soak(python, served, folder, options.requests, on_gpu)
+            if (depth, batch) == SWAPPED:
+                swap_under_load(python, served, model.stem, entry, sample, on_gpu)
+        if options.requests:
+            soak(python, served, folder, options.requests, on_gpu)
 
 
 if __name__ == "__main__":

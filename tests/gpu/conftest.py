@@ -46,5 +46,7 @@ def binding_api_python(tmp_path, tensorrt_python):
     removed = (
         "t.ICudaEngine.num_io_tensors, t.IExecutionContext.execute_async_v3, t.IBuilderConfig.set_memory_pool_limit"
     )
-    (old.packages / "without_tensor_api.pth").write_text(f"import tensorrt as t; del {removed}\n")
+    (old.packages / "without_tensor_api.pth").write_text(
+        f"import tensorrt as t; exec('del {removed}' * hasattr(t.ICudaEngine, 'num_io_tensors'))\n"
+    )
     return old.python
