@@ -133,6 +133,10 @@ class ModelStatus(Value):
     health: Health | None = None
     update: Update | None = None
 
+    @property
+    def reverted(self) -> bool:
+        return bool(self.update and self.update.failure and self.update.failure.kind == REVERTED)
+
     def __str__(self) -> str:
         if self.engine is None:
             return f"{self.version} {self.update or self.state}"

@@ -7,7 +7,7 @@ import time
 from jetfleet_protocol.program import notify_systemd
 from jetfleet_server.fleet.rebuilds import advance_rebuilds
 from jetfleet_server.fleet.rollouts import advance_rollouts, resume_after_restart
-from jetfleet_server.fleet.standing import settle_devices
+from jetfleet_server.fleet.settling import settle_devices
 from jetfleet_server.mqtt.documents import Dispatcher
 from jetfleet_server.store.database import Database
 

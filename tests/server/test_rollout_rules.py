@@ -170,6 +170,15 @@ def check_step(simulation, before, passed_over):
             assert (device.serves_new, device.fault) in [(True, None), (True, "silent")]
             assert simulation.now - member.serving_since >= policy.soak
     opened = run.wave > before.run.wave or run.state == "succeeded" != before.run.state
+    if opened and before.run.wave == 0 and before.run.state == "running":
+        tried = {
+            devices[m.device].platform
+            for m in members
+            if m.wave == 0 and (m.state in ("succeeded", "failed") or m.excused)
+        }
+        assert {
+            devices[m.device].platform for m in members if m.state == "queued" and devices[m.device].online
+        } <= tried
     if (opened and before.run.state != "awaiting_approval") or run.state == "awaiting_approval" != before.run.state:
         behind = [m for m in members if m.wave <= before.run.wave and m.state in ("queued", "pending", "soaking")]
         assert {m.device for m in behind} <= passed_over, "a wave opened before its gate"

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Query, Request
 
 from jetfleet_protocol.names import Name
 from jetfleet_server.api.context import Operator, Server
-from jetfleet_server.fleet import devices, standing
+from jetfleet_server.fleet import devices, overrides
 from jetfleet_server.rules.platforms import by_platform
 from jetfleet_server.schemas import DeviceDetail, DeviceView, LabelChange, PinRequest, PinView, PlatformView
 from jetfleet_server.store.tables import Device
@@ -49,7 +49,7 @@ def label_device(device_id: str, change: LabelChange, server: Server) -> DeviceV
 @router.post("/devices/{device_id}/pins")
 def pin_device(device_id: str, request: PinRequest, server: Server, who: Operator) -> PinView:
     with server.database.write() as session:
-        rollout = standing.pin(session, server.files, devices.get_device(session, device_id), request, who)
+        rollout = overrides.pin(session, server.files, devices.get_device(session, device_id), request, who)
     server.controller.wake()
     return PinView(rollout=rollout)
 
@@ -57,7 +57,7 @@ def pin_device(device_id: str, request: PinRequest, server: Server, who: Operato
 @router.delete("/devices/{device_id}/pins", status_code=204)
 def unpin_device(device_id: str, server: Server, model: str = "") -> None:
     with server.database.write() as session:
-        standing.unpin(session, devices.get_device(session, device_id), model)
+        overrides.unpin(session, devices.get_device(session, device_id), model)
     server.controller.wake()
 
 

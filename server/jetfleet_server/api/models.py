@@ -6,7 +6,7 @@ from fastapi import APIRouter, Header, Request
 
 from jetfleet_protocol.names import Sha256
 from jetfleet_server.api.context import Operator, Server
-from jetfleet_server.fleet import pruning, registry, standing
+from jetfleet_server.fleet import overrides, pruning, registry
 from jetfleet_server.fleet.devices import all_reports
 from jetfleet_server.schemas import (
     CheckView,
@@ -66,7 +66,7 @@ def check_model(reference: str, server: Server) -> CheckView:
 @router.post("/models/{name}/undeploy")
 def undeploy_model(name: str, request: UndeployRequest, server: Server, who: Operator) -> UndeployView:
     with server.database.write() as session:
-        view = standing.undeploy(session, name, request.select, who, request.dry_run)
+        view = overrides.undeploy(session, name, request.select, who, request.dry_run)
     server.controller.wake()
     return view
 

@@ -6,10 +6,10 @@ from functools import cache
 from sqlmodel import Session, col, select
 
 from jetfleet_protocol.messages import SERVE, Position
-from jetfleet_protocol.status import SERVING
+from jetfleet_protocol.status import FAILED, SERVING, ModelStatus
 from jetfleet_server.fleet.devices import facts
 from jetfleet_server.rules.outcomes import SUCCEEDED
-from jetfleet_server.rules.rollout.state import BACK, ROLLED_BACK, ROLLING_BACK, Member, Seen
+from jetfleet_server.rules.rollout.state import BACK, CANCELLED, ROLLED_BACK, ROLLING_BACK, SKIPPED, Member, Seen
 from jetfleet_server.rules.selection import parse
 from jetfleet_server.rules.standing import Standing
 from jetfleet_server.store.tables import Assignment, Device, Fleet, ModelVersion, Pin, Rollout, Target
@@ -34,7 +34,26 @@ class Assignments:
             return 0
         owner, pin = self._rollout(row.rollout_id), self.pins.get(device.id)
         holds = bool(pin) if owner.is_pin else standing_of(owner).keeps(facts(device))
-        return owner.id if holds and not self._is_undone(owner.id) else 0
+        state = self._target(owner.id, device.id).state
+        unproven = (state == SKIPPED and owner.state == CANCELLED) or (state == FAILED and not self.has_engine(device))
+        return owner.id if holds and not (unproven or self._is_undone(owner.id)) else 0
+
+    def status(self, device: Device) -> ModelStatus | None:
+        return report.models.get(self._model) if (report := device.report()) else None
+
+    def has_engine(self, device: Device) -> bool:
+        return bool((status := self.status(device)) and status.engine)
+
+    def last_good(self, target: Target) -> Target:
+        """The one whose `previous` a rollback restores, past any that have themselves been rolled back."""
+        visited = {target.rollout_id}
+        while (earlier := target.previous_rollout_id) and self._is_undone(earlier):
+            candidate = self._target(earlier, target.device_id)
+            if candidate.previous_rollout_id in visited:
+                break
+            visited.add(earlier)
+            target = candidate
+        return target
 
     def seen(self, device: Device, rollout_id: int | None = None, generation: int = 0, in_full: bool = True) -> Seen:
         row, pin = self.rows.get(device.id), self.pins.get(device.id)
@@ -64,9 +83,9 @@ class Assignments:
         row = self.rows.get(device.id)
         if phase == BACK:
             if row and row.rollout_id == rollout.id:
-                self._restore(row, target, device)
+                self._restore(target, device)
         else:
-            if old.phase is None:
+            if old.phase is None and not old.unchanged:
                 self._remember_last_good(row, target, device)
                 new = new.but(unchanged=target.previous_version_id == rollout.version_id)
             self._set(device, rollout.version_id, rollout.id, phase, rollout.policy().window)
@@ -83,8 +102,8 @@ class Assignments:
         """What is assigned, if it has worked there; otherwise what that replaced."""
         target.previous_version_id = target.previous_rollout_id = None
         if row:
-            earlier = self._session.get_one(Target, (row.rollout_id, device.id))
-            status = report.models.get(self._model) if (report := device.report()) else None
+            earlier = self._target(row.rollout_id, device.id)
+            status = self.status(device)
             works = status is not None and status.engine and status.digest == self._digest(row.version_id)
             target.previous_version_id, target.previous_rollout_id = (
                 (row.version_id, row.rollout_id)
@@ -92,18 +111,18 @@ class Assignments:
                 else (earlier.previous_version_id, earlier.previous_rollout_id)
             )
 
-    def _restore(self, row: Assignment, target: Target, device: Device) -> None:
-        visited = {target.rollout_id}
-        # What it replaced may have been rolled back since, while this rollout owned the device.
-        while (earlier := target.previous_rollout_id) and earlier not in visited and self._is_undone(earlier):
-            visited.add(earlier)
-            target = self._session.get_one(Target, (earlier, device.id))
-        version, owner = target.previous_version_id, target.previous_rollout_id
-        if version and owner and owner not in visited and not self._session.get_one(ModelVersion, version).pruned:
-            self._set(device, version, owner, SERVE, None, rollback=True)
+    def _restore(self, target: Target, device: Device) -> None:
+        good = self.last_good(target)
+        if good.previous_version_id and self._session.get_one(ModelVersion, good.previous_version_id).pruned:
+            good = target  # a doubtful model is better than none
+        if good.previous_version_id and good.previous_rollout_id:
+            self._set(device, good.previous_version_id, good.previous_rollout_id, SERVE, None, rollback=True)
         else:
             self.remove([device])
         device.unsettled = True
+
+    def _target(self, rollout_id: int, device_id: str) -> Target:
+        return self._session.get_one(Target, (rollout_id, device_id))
 
     def _is_undone(self, rollout_id: int) -> bool:
         return self._rollout(rollout_id).state in (ROLLING_BACK, ROLLED_BACK)

@@ -1,11 +1,13 @@
 """A rollout's rows: read into what its rules take, and written back from what they give."""
 
+import time
+
 from sqlmodel import Session, col, select
 
 from jetfleet_protocol.status import FAILED
 from jetfleet_server.fleet.assignments import Assignments
 from jetfleet_server.rules.outcomes import SUCCEEDED
-from jetfleet_server.rules.rollout.state import UNDER_WAY, Member, Run, Seen, Turn
+from jetfleet_server.rules.rollout.state import BACK, UNDER_WAY, Member, Run, Seen, Turn
 from jetfleet_server.rules.wording import some
 from jetfleet_server.store.tables import Device, ModelVersion, Note, Rollout, Target, now
 
@@ -22,8 +24,11 @@ class Ledger:
         self.turn = Turn(rollout.run(), [target.member() for target, _ in self.rows.values()])
 
     def seen(self) -> dict[str, Seen]:
+        engaged = self._engaged()
         return {
-            name: self.assignments.seen(device, self.rollout.id, target.generation, in_full=target.open)
+            name: self.assignments.seen(device, self.rollout.id, target.generation, target.open)._replace(
+                engaged=name in engaged
+            )
             for name, (target, device) in self.rows.items()
         }
 
@@ -35,7 +40,9 @@ class Ledger:
                 target, device = self.rows[new.device]
                 new = self.assignments.apply(self.rollout, target, device, old, new)
                 target.store(new)
-                failed += [new] if new.state == FAILED != old.state else []
+                if new.state == FAILED != old.state:
+                    failed.append(new)
+                    device.unsettled = True  # if it has no model, an older rollout may have one for it
             members.append(new)
         self._note_failures(failed)
         if turn.run != self.turn.run:
@@ -45,6 +52,23 @@ class Ledger:
 
     def note(self, who: str, text: str) -> None:
         self._session.add(Note(rollout_id=self.rollout.id, who=who, text=text))
+
+    def _engaged(self) -> set[str]:
+        """Devices that are leaving an unproven version, or getting their first. That is what a rollback will need."""
+        query = (
+            select(Target, Rollout)
+            .join(Rollout, col(Rollout.id) == Target.rollout_id)
+            .join(ModelVersion)
+            .where(Target.open, ModelVersion.name == self.version.name, Rollout.id < self.rollout.id)
+        )
+        engaged = set()
+        for target, earlier in self._session.exec(query):
+            if target.device_id in self.rows and (member := target.member()).awaited(earlier.policy(), time.time()):
+                leaving = member.phase == BACK and (member.switching or member.serving_since is not None)
+                arriving = member.phase != BACK and earlier.state == SUCCEEDED
+                if leaving or (arriving and not self.assignments.has_engine(self.rows[member.device][1])):
+                    engaged.add(member.device)
+        return engaged
 
     def _note_failures(self, failed: list[Member]) -> None:
         kinds = {member.device: member.failure.kind.replace("_", " ") for member in failed if member.failure}

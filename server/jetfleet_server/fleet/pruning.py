@@ -1,11 +1,13 @@
 """Letting go of versions that nothing uses. Their rows stay, so that history reads true and numbers are not reused."""
 
+from functools import cache
+
 from sqlmodel import Session, col, delete, select
 
-from jetfleet_server.fleet.assignments import standing_of
+from jetfleet_server.fleet.assignments import Assignments, standing_of
 from jetfleet_server.fleet.devices import all_reports
 from jetfleet_server.fleet.registry import find_version, list_versions
-from jetfleet_server.fleet.standing import standing_rollouts
+from jetfleet_server.fleet.settling import standing_rollouts
 from jetfleet_server.rules.standing import is_covered
 from jetfleet_server.schemas import PruneRequest, PruneView
 from jetfleet_server.store.tables import Assignment, ModelFile, ModelVersion, Rollout, Target
@@ -44,8 +46,11 @@ def prune(session: Session, request: PruneRequest) -> tuple[PruneView, set[str]]
 def _in_use(session: Session) -> set[int | None]:
     """Assigned, last good, on the way to a device, or what a new device would get."""
     owns = (col(Target.rollout_id) == Assignment.rollout_id) & (col(Target.device_id) == Assignment.device_id)
-    assigned = session.exec(select(Assignment.version_id, Target.previous_version_id).join(Target, owns).distinct())
-    used = {number for pair in assigned for number in pair}
+    used: set[int | None] = set()
+    of_model = cache(lambda name: Assignments(session, name))
+    for assignment, target in session.exec(select(Assignment, Target).join(Target, owns)).all():
+        good = of_model(assignment.model).last_good(target)
+        used |= {assignment.version_id, target.previous_version_id, good.previous_version_id}
     used.update(
         session.exec(
             select(ModelVersion.id).join(Rollout).join(Target, col(Target.rollout_id) == Rollout.id).where(Target.open)

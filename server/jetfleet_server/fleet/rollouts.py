@@ -71,7 +71,10 @@ def command_rollout(session: Session, rollout_id: int, name: str, who: str) -> R
     ledger = Ledger(session, get_rollout(session, rollout_id))
     seen = ledger.seen()
     if name == "rollback":
-        _require_unpruned(session, [target for target, device in ledger.rows.values() if seen[device.id].owned])
+        _require_unpruned(
+            session,
+            [ledger.assignments.last_good(target) for target, device in ledger.rows.values() if seen[device.id].owned],
+        )
     try:
         turn = commands.command(name, ledger.turn, seen, time.time())
     except JetfleetError as error:

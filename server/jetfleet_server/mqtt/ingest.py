@@ -72,6 +72,7 @@ def _apply(session: Session, device: Device, kind: str, payload: bytes) -> list[
         device.held_epoch, device.held_generation = status.report.position or (0, 0)
         if (platform := status.report.platform) and platform.fingerprint != device.fingerprint:
             device.fingerprint, device.unsettled = platform.fingerprint, True
+        device.unsettled |= any(model.reverted for model in status.report.models.values())
         return [Ack(server_time=now(), status=status.serial)]
     batch, _ = decode(Records, payload)
     ack = Ack(server_time=now(), stream=batch.stream, sequence=store_records(session, device, batch))

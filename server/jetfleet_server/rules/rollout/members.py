@@ -1,7 +1,7 @@
 """One device's way through a rollout: queued, pending, soaking, and then an outcome."""
 
 from jetfleet_protocol.messages import BUILD, DOWNLOAD, SERVE, TRIAL
-from jetfleet_protocol.status import FAILED, REVERTED, SERVING, Failure, ModelStatus
+from jetfleet_protocol.status import FAILED, SERVING, Failure, ModelStatus
 from jetfleet_server.rules.outcomes import PENDING, QUEUED, SUCCEEDED, SUPERSEDED
 from jetfleet_server.rules.rollout.policy import Policy
 from jetfleet_server.rules.rollout.state import BACK, ROLLED_BACK, ROLLING_BACK, SKIPPED, SOAKING, Member, Seen
@@ -15,8 +15,7 @@ def follow(policy: Policy, digest: str, member: Member, seen: Seen, now: float) 
     if not member.open:
         return member
     if seen.able != (member.offline_since is None):
-        # Time spent offline is not held against it.
-        member = member.but(offline_since=None, since=now) if seen.able else member.but(offline_since=now)
+        member = _returned(member, now) if seen.able else member.but(offline_since=now)
     if member.phase == BACK:
         state = ROLLED_BACK if member.state == ROLLING_BACK else member.state
         return member.but(state=state, phase=None) if seen.restored or seen.outranked else member
@@ -36,6 +35,16 @@ def withdrawn(member: Member, state: str, now: float) -> Member:
     return member.but(state=state, phase=member.phase and BACK, since=now, excused=False)
 
 
+def _returned(member: Member, now: float) -> Member:
+    """Time spent offline counts neither towards its deadline nor towards its soak."""
+
+    def shifted(moment: float) -> float:
+        return moment + now - max(moment, member.offline_since or now)
+
+    serving_since = member.serving_since and shifted(member.serving_since)
+    return member.but(offline_since=None, since=shifted(member.since), serving_since=serving_since)
+
+
 def _by_status(policy: Policy, digest: str, member: Member, status: ModelStatus, now: float) -> Member:
     if _serves(status, digest):
         return _soak(policy, member, status, now)
@@ -43,7 +52,7 @@ def _by_status(policy: Policy, digest: str, member: Member, status: ModelStatus,
         return _failed(member, failure, now, in_service=True)
     update = status.update
     if update and update.state == FAILED and update.failure:
-        return _failed(member, update.failure, now, in_service=update.failure.kind == REVERTED)
+        return _failed(member, update.failure, now, in_service=status.reverted)
     if update and member.state == PENDING:
         return member.but(
             downloaded=member.downloaded or update.state in AFTER_DOWNLOAD,

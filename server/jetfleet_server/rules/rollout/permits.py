@@ -21,7 +21,7 @@ def permit(policy: Policy, run: Run, members: Sequence[Member], seen: Mapping[st
         may_start = seen[member.device].online and (in_wave or (run.state in MOVING and policy.builds_ahead))
         farthest = (TRIAL if policy.has_trial else SERVE) if in_wave and run.activated else BUILD
         if member.state == QUEUED:
-            if not (may_start and downloads > 0):
+            if not (may_start and downloads > 0) or seen[member.device].engaged:
                 continue
             downloads -= 1
             phase = DOWNLOAD if policy.max_builds else farthest

@@ -45,7 +45,7 @@ class Member(Value):
     downloaded: bool = False
     built: bool = False
     switching: bool = False
-    unchanged: bool = False  # it was serving this version already
+    unchanged: bool = False  # it has served this version before, and needs no trial
     excused: bool = False  # an operator has resumed in spite of it
     failure: Failure | None = None
 
@@ -81,6 +81,7 @@ class Seen(NamedTuple):
     owned: bool = False  # the assignment is this rollout's
     outranked: bool = False  # it is a later rollout's
     pinned: bool = False
+    engaged: bool = False  # an earlier rollout must first give it a good version
     restored: bool = False  # under that document, it serves what it is assigned
 
     @property

@@ -53,8 +53,13 @@ def roll_back(run: Run, members: Sequence[Member], seen: Mapping[str, Seen], now
 
 def stop(run: Run, members: Sequence[Member], now: float, state: str, reason: str) -> Turn:
     """Devices on which it has succeeded keep it."""
-    members = [withdrawn(member, CANCELLED, now) if member.state in UNDECIDED else member for member in members]
-    return Turn(run.become(state, now, reason), members)
+
+    def stopped(member: Member) -> Member:
+        if member.state == FAILED and state == CANCELLED:  # or an upgrade could yet put it in service
+            return withdrawn(member, FAILED, now)
+        return withdrawn(member, CANCELLED, now) if member.state in UNDECIDED else member
+
+    return Turn(run.become(state, now, reason), list(map(stopped, members)))
 
 
 def _steer(policy: Policy, run: Run, members: list[Member], seen: Mapping[str, Seen], now: float) -> Turn:
@@ -65,7 +70,7 @@ def _steer(policy: Policy, run: Run, members: list[Member], seen: Mapping[str, S
     if not undecided and not any(member.state in (SUCCEEDED, FAILED) for member in members):
         taken = any(member.state == SUPERSEDED for member in members)
         return Turn(run.become(SUPERSEDED if taken else CANCELLED, now, "It has no devices left."), members)
-    if run.state == PAUSED and run.wakes and awaited:
+    if run.state == PAUSED and run.wakes and any(member.wave <= run.wave for member in awaited):
         return Turn(run.become(RUNNING, now, "A device came online."), members)
     if run.state in (STAGED, AWAITING_APPROVAL) and now - run.since > OPERATOR_PATIENCE_S:
         return Turn(run.become(PAUSED, now, f"Nobody gave the word in {OPERATOR_PATIENCE_S // 86400} days."), members)
@@ -74,6 +79,8 @@ def _steer(policy: Policy, run: Run, members: list[Member], seen: Mapping[str, S
     if not run.activated:
         ready = all(member.built or member.state not in (QUEUED, PENDING) for member in awaited)
         built = sum(member.built for member in undecided)
+        if ready and not built and not any(member.state == SUCCEEDED for member in members):
+            return _with_no_success(policy, run, members, now)
         return Turn(
             run.become(STAGED, now, f"It is built and checked on {built} of {len(undecided)} devices.")
             if ready
@@ -92,14 +99,18 @@ def _at_gate(policy: Policy, run: Run, members: list[Member], seen: Mapping[str,
         doubted = tuple(member.device for member in members if gates.doubt(policy, member, now))
         return Turn(run.become(PAUSED, now, f"Inconclusive: {why}", doubted=doubted), members)
     if not any(member.state == SUCCEEDED for member in members):
-        if any(member.state == FAILED for member in members):
-            return stop(run, members, now, FAILED, "It worked on no device.")
-        if now - run.since > policy.deadline_s:
-            run = run.become(PAUSED, now, "No device has come online. It goes on when one does.", wakes=True)
-        return Turn(run, members)
+        return _with_no_success(policy, run, members, now)
     if not any(member.wave > run.wave and member.state in UNDECIDED for member in members):
         return Turn(run.become(SUCCEEDED, now, wave=run.last_wave), members)
     passed = f"Wave {run.wave + 1} passed its gate."
     if policy.approve:
         return Turn(run.become(AWAITING_APPROVAL, now, passed), members)
     return Turn(run.become(RUNNING, now, passed, wave=run.wave + 1), members)
+
+
+def _with_no_success(policy: Policy, run: Run, members: list[Member], now: float) -> Turn:
+    if any(member.state == FAILED for member in members):
+        return stop(run, members, now, FAILED, "It worked on no device.")
+    if now - run.since > policy.deadline_s:
+        run = run.become(PAUSED, now, "No device is getting anywhere. It goes on when one comes online.", wakes=True)
+    return Turn(run, members)

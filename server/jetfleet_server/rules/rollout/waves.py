@@ -5,7 +5,8 @@ import zlib
 from collections.abc import Mapping, Sequence, Set
 
 from jetfleet_protocol.status import FAILED
-from jetfleet_server.rules.outcomes import QUEUED, SUCCEEDED
+from jetfleet_server.rules.outcomes import SUCCEEDED
+from jetfleet_server.rules.rollout.gates import doubt
 from jetfleet_server.rules.rollout.policy import Policy, share_of
 from jetfleet_server.rules.rollout.state import SKIPPED, UNDECIDED, Member, Run, Seen, Turn
 
@@ -49,7 +50,7 @@ def with_canaries(policy: Policy, members: Sequence[Member], seen: Mapping[str, 
             or (
                 member.state in UNDECIDED
                 and not member.excused
-                and not (member.state == QUEUED and member.absent(policy, now))
+                and (not member.absent(policy, now) or doubt(policy, member, now))
             )
         )
     }

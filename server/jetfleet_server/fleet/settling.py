@@ -1,0 +1,81 @@
+"""Putting a device that is new, or has changed, into the rollouts that stand for it."""
+
+import time
+from collections import defaultdict
+
+from sqlmodel import Session, select
+
+from jetfleet_protocol.status import FAILED
+from jetfleet_server.fleet.assignments import Assignments, standing_of
+from jetfleet_server.fleet.devices import facts
+from jetfleet_server.rules.outcomes import PENDING, QUEUED, SUCCEEDED, SUPERSEDED
+from jetfleet_server.rules.rollout import waves
+from jetfleet_server.rules.rollout.state import SKIPPED
+from jetfleet_server.rules.selection import matches, parse
+from jetfleet_server.rules.standing import rollouts_for
+from jetfleet_server.store.tables import Device, Duty, ModelVersion, Removal, Rollout, Target
+
+
+def standing_rollouts(session: Session) -> dict[str, list[Rollout]]:
+    found = defaultdict(list)
+    for rollout, name in session.exec(select(Rollout, ModelVersion.name).join(ModelVersion).where(Rollout.standing)):
+        found[name].append(rollout)
+    return found
+
+
+def settle_devices(session: Session) -> None:
+    if not (devices := session.exec(select(Device).where(Device.unsettled)).all()):
+        return
+    standing = standing_rollouts(session)
+    for name in session.exec(select(ModelVersion.name).distinct()).all():
+        model = _Model(session, name, standing[name])
+        for device in devices:
+            model.reopen_if_reverted(device)
+            model.settle(device)
+    has_duties = session.exec(select(Duty)).first() is not None
+    for device in devices:
+        device.unsettled = False
+        device.generation += has_duties  # its next document has those that select it now
+
+
+class _Model:
+    def __init__(self, session: Session, name: str, rollouts: list[Rollout]) -> None:
+        self._session, self._assignments = session, Assignments(session, name)
+        self._rollouts = [(rollout, standing_of(rollout)) for rollout in rollouts]
+        removals = session.exec(select(Removal).where(Removal.model == name))
+        self._removals = [(parse(removal.selector), removal.after) for removal in removals]
+
+    def reopen_if_reverted(self, device: Device) -> None:
+        """A device's probation outlasts a soak, so a success can still turn into a failure."""
+        row, status = self._assignments.rows.get(device.id), self._assignments.status(device)
+        if row and status and status.reverted:
+            target = self._session.get_one(Target, (row.rollout_id, device.id))
+            if target.state == SUCCEEDED:
+                target.store(target.member().but(state=PENDING, since=time.time()))
+
+    def settle(self, device: Device) -> None:
+        if device.id in self._assignments.pins:
+            return
+        known, claim = facts(device), self._assignments.claim(device)
+        targets = {rollout.id: self._session.get(Target, (rollout.id, device.id)) for rollout, _ in self._rollouts}
+        untried = [rule for _, rule in self._rollouts if getattr(targets[rule.id], "state", None) != FAILED]
+        undeployed = max((after for terms, after in self._removals if matches(terms, known)), default=0)
+        wanted = rollouts_for(known, untried, max(claim, undeployed))
+        if undeployed and claim <= undeployed and not wanted and device.id in self._assignments.rows:
+            self._assignments.remove([device])
+        for rollout, rule in self._rollouts:
+            target = targets[rollout.id]
+            if rollout.id in wanted:
+                self._join(rollout, device, target, newest=rollout.id == wanted[0])
+            elif target and target.state == QUEUED and (rollout.id <= undeployed or not rule.keeps(known)):
+                target.store(target.member().but(state=SKIPPED))
+
+    def _join(self, rollout: Rollout, device: Device, target: Target | None, newest: bool) -> None:
+        """One that lost the device stays out for as long as a later one wants it."""
+        seen = self._assignments.seen(device, rollout.id)
+        returns = (SUCCEEDED, SKIPPED, SUPERSEDED) if newest else (SUCCEEDED, SKIPPED)
+        if target is None or (target.state in returns and not seen.owned):
+            member = waves.newcomer(device.id, rollout.run().last_wave, seen, time.time(), rollout.policy())
+            proven = target is not None and target.state == SUCCEEDED
+            self._session.add(target := target or Target.of(rollout.id, member))
+            target.store(member.but(unchanged=proven))
