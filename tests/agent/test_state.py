@@ -39,6 +39,19 @@ def test_a_full_outbox_drops_its_oldest(database):
     assert [record.sequence for record in outbox.oldest().records] == [16, 17, 18, 19, 20]
 
 
+def test_held_results_wait_for_one_commit_and_a_stream_that_is_dropped_whole_leaves_its_end(database):
+    earlier = Outbox(database, 1000)
+    for _ in range(3):
+        earlier.hold("result", {"score": float("nan")})
+    assert earlier.oldest() is None
+    earlier.flush()
+    assert [record.body for record in earlier.oldest().records] == [{"score": None}] * 3
+    later = Outbox(database, 1000)
+    for _ in range(20):
+        later.append("result", {"text": "x" * 89})
+    assert [(record.sequence, record.kind) for record in later.oldest().records] == [(3, "dropped")]
+
+
 def test_work_that_keeps_cutting_the_power_stops_until_the_conditions_change(database):
     for _ in range(5):
         Attempts(database, "same", "boot", 1).begin("build")

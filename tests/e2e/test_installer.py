@@ -40,7 +40,7 @@ done
 [ ! -d /run/systemd ] || mount -t tmpfs none /run/systemd
 mkdir /opt/a-python
 mount --bind "$PYTHON_HOME" /opt/a-python
-export LD_LIBRARY_PATH=/opt/a-python/lib
+export LD_LIBRARY_PATH=/opt/a-python/lib PIP_COMPILE=0
 """
 
 LIFE_OF_A_DEVICE = """

@@ -15,7 +15,7 @@ from jetfleet_protocol.signing import sign
 from tests.support import models
 from tests.support.fleet import run, wait_for
 from tests.support.models import X
-from tests.support.mqtt import Peer, as_device, authority, device_tls, in_the_servers_place
+from tests.support.mqtt import Peer, as_device, authority, connected, device_tls, in_the_servers_place
 
 
 def status(version):
@@ -40,6 +40,24 @@ def test_a_device_can_neither_read_nor_write_anothers_topics(site):
         own.publish(topics.up(victim.id, "fetch"), encode(Fetch(sha256="0" * 64, offset=0, length=1)))
         assert not [topic for topic, _ in own.until(topics.down(victim.id, "chunk")) if topic.endswith("forged")]
         assert own.session == session, "claiming its client id must not evict it"
+
+
+def test_a_reader_sees_records_and_nothing_else(fleet, tmp_path):
+    fleet.stop()
+    fleet.configure(readers=["grafana.eu"])
+    fleet.start()
+    tls = mutual_tls(fleet.home / "ca.crt", *(fleet.home / f"readers/grafana.eu.{end}" for end in ("crt", "key")))
+    with fleet.site(tmp_path) as site, connected(Peer(fleet.mqtt_port, tls, ["#"])) as reader:
+        device = site.enrolled_device()
+        with as_device(device) as own:
+            reader.publish(topics.up(device.id, "status"), status("forged"))
+            own.publish(topics.up(device.id, "status"), status("genuine"))
+            own.until(topics.down(device.id, "desired"))
+            marker = Record(sequence=5, kind="dropped", at=0, body={})
+            own.publish(topics.up(device.id, "records"), encode(Records(stream="s", sent_at=0, records=(marker,))))
+            assert len(reader.until(topics.up(device.id, "records"))) == 1
+        assert wait_for(lambda: device.view()["records_dropped"]) == 5
+        assert device.view()["agent_version"] == "genuine"
 
 
 def test_a_device_fetches_only_what_is_assigned_to_it(site, tmp_path):

@@ -14,7 +14,7 @@ import pytest
 from jetfleet_client import BadInput, Client, Unavailable, UnknownModel
 from jetfleet_client.channel import pack
 from jetfleet_client.connection import Connection
-from jetfleet_client.locations import inference_socket, short_address
+from jetfleet_client.locations import control_socket, inference_socket, short_address
 from jetfleet_runtime.serve import MAX_CONNECTIONS
 from tests.support import models
 from tests.support.cases import CASES, check_served
@@ -68,6 +68,17 @@ def test_a_session_is_filled_in_place_follows_a_swap_and_allocates_no_tensors(se
         served.client.session("other")
     with pytest.raises(BadInput, match="whole shapes"):
         served.client.session("s", {"z": (1, 4)})
+
+
+def test_requests_during_a_build_are_counted_but_not_timed(served):
+    served.switch("timed", served.versions[0], X)
+    with Connection(control_socket(str(served.folder)), 30) as control:
+        for building, answers in ((True, 25), (False, 50)):
+            control.call({"op": "sync", "building": building})
+            for _ in range(25):
+                served.client.infer("timed", X)
+            record = served.client.models()["timed"]
+            assert (record["answers"], record["latency_ms"] is None) == (answers, building)
 
 
 def test_a_client_that_is_killed_leaves_nothing_behind(served):

@@ -1,5 +1,6 @@
 """Real servers, brokers and agents as child processes, driven through their command lines."""
 
+import io
 import itertools
 import json
 import os
@@ -8,14 +9,21 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import psutil
+import pytest
 import tomli
 import tomli_w
 
+from jetfleet_agent.remote.enrol import enrol
+from jetfleet_agent.state.layout import Layout
 from jetfleet_client import Client
+from jetfleet_protocol.enrolment import EnrolmentToken
+from jetfleet_server.cli.main import main
 from jetfleet_server.demo.local_fleet import free_ports
 
 _numbers = itertools.count(1)
@@ -159,7 +167,9 @@ class Site:
 
     def enrolled_device(self, labels=None, **settings):
         device = self.new_device(**settings)
-        device.cli("enroll", self.token(labels=labels or {}), "--id", device.id)
+        (layout := Layout(device.state)).create()
+        token = EnrolmentToken.from_text(self.token(labels=labels or {}))
+        enrol(layout, Path(settings.get("host_root", "/")), token, device.id)
         return device
 
     def device(self, **settings):
@@ -190,13 +200,9 @@ class Site:
 
     def crowd(self, *settings):
         """Several devices, started side by side."""
-        devices = [self.new_device(**each) for each in settings]
+        devices = [self.enrolled_device(**each) for each in settings]
         with ThreadPoolExecutor() as pool:
-            list(
-                pool.map(
-                    lambda device: (device.cli("enroll", self.token(), "--id", device.id), device.start()), devices
-                )
-            )
+            list(pool.map(Device.start, devices))
         return devices
 
 
@@ -249,8 +255,18 @@ class Fleet(Daemon):
         for device in site.devices:
             assert "Traceback" not in device.log
 
-    def cli(self, *arguments, **options):
-        return run("jetfleet_server", *arguments, env=self.env, **options)
+    def cli(self, *arguments, status=0):
+        """In this process, which saves most of a second each time. `run` starts the real program."""
+        output, errors = io.StringIO(), io.StringIO()
+        with patch.dict(os.environ, self.env), patch("sys.argv", ["jetfleet", *map(str, arguments)]):
+            with redirect_stdout(output), redirect_stderr(errors), pytest.raises(SystemExit) as ended:
+                main()
+        code = ended.value.code
+        done = subprocess.CompletedProcess(arguments, code, output.getvalue(), errors.getvalue())
+        if isinstance(code, str):
+            done.returncode, done.stderr = 1, f"{done.stderr}{code}\n"
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
 
     def json(self, *arguments):
         return json.loads(self.cli(*arguments, "--json").stdout)

@@ -67,7 +67,7 @@ class Member(Value):
     def overdue(self, policy: Policy, now: float) -> bool:
         extra = policy.soak if self.state == SOAKING else WINDOW_WAIT_S if policy.window and self.built else 0
         started = self.open and self.state != QUEUED and not self.parked
-        return started and now - self.since > policy.deadline_s + extra
+        return started and (self.offline_since or now) - self.since > policy.deadline_s + extra
 
     def awaited(self, policy: Policy, now: float) -> bool:
         return self.open and not (self.excused or self.absent(policy, now) or self.overdue(policy, now))
