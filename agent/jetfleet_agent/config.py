@@ -4,6 +4,7 @@ import re
 import shlex
 from pathlib import Path
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
@@ -54,6 +55,10 @@ class Config(Settings):
         for name, address in sources.items():
             if not re.match(r"/|(https?|rtsps?)://[^\s/]+", address, re.I) or not address.isprintable():
                 raise ValueError(f"{name} must be a full path, or a URL that starts with http://, https:// or rtsp://")
+            try:
+                _ = urlsplit(address).port
+            except ValueError:
+                raise ValueError(f"{name} is no URL; in a password, write / as %2F, ? as %3F and # as %23") from None
         return sources
 
     @field_validator("python", "site", "plugins", "host_root")

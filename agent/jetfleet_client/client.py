@@ -53,7 +53,7 @@ class Client:
     def __init__(
         self,
         state_dir: "Optional[str | os.PathLike[str]]" = None,
-        timeout: float = 60.0,
+        timeout: Optional[float] = 60.0,
         reconnect_for: float = 5.0,
         spin: bool = True,
     ) -> None:
@@ -120,7 +120,12 @@ class Client:
             ) from None
         with lock:
             fcntl.flock(lock, fcntl.LOCK_SH)
-            yield
+            holder = os.getpid()
+            try:
+                yield
+            finally:
+                if os.getpid() == holder:  # closing is not enough, if a child was forked meanwhile
+                    fcntl.flock(lock, fcntl.LOCK_UN)
 
     def close(self) -> None:
         idle, self._idle = self._idle, []

@@ -26,10 +26,11 @@ class Reply(NamedTuple):
 class Connection:
     """Carries one request at a time."""
 
-    def __init__(self, path: str, timeout: float, spin: bool = False) -> None:
+    def __init__(self, path: str, timeout: Optional[float], spin: bool = False) -> None:
         self.channel = Channel(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         self.layouts: Dict[Any, Any] = {}  # for the client's requests, which are laid out once
-        self._timeout_ms, self._spin, self._last_wait_s = 1e3 * timeout, spin, LONGEST_SPIN_S
+        self._timeout_ms = None if timeout is None else 1e3 * timeout
+        self._spin, self._last_wait_s = spin, LONGEST_SPIN_S
         self._known: Tuple[bytes, Optional[Memory], Optional[Reply]] = (b"", None, None)
         try:
             self.channel.socket.settimeout(timeout)

@@ -1,7 +1,7 @@
 """A model run on a schedule by the device itself."""
 
 import re
-from datetime import timezone
+from datetime import datetime, timezone
 from typing import Any
 
 from pydantic import Field, model_validator
@@ -32,8 +32,8 @@ class Job(Reporting):
     def _one_schedule(self) -> "Job":
         if (self.every_s is None) == (self.cron is None):
             raise ValueError("give either --every or --cron")
-        if self.cron:
-            trigger_for(self)
+        if self.cron is not None and not trigger_for(self).get_next_fire_time(None, datetime.now(timezone.utc)):
+            raise ValueError("that cron line names a day that never comes")
         return self
 
 

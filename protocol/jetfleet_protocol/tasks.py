@@ -16,11 +16,16 @@ RAW, CLASSIFICATION = "raw", "classification"
 TASKS = (RAW, CLASSIFICATION, *DETECTORS)
 
 
+Corners = tuple[float, float, float, float]  # x1, y1, x2, y2
+Found = tuple[int, float, Corners | None]
+
+
 class Prediction(Value):
+    item: int | None = None  # of a batch of several
     index: int
     label: str
     score: float
-    box: tuple[float, float, float, float] | None = None  # x1, y1, x2, y2
+    box: Corners | None = None
 
 
 def predictions(
@@ -30,32 +35,49 @@ def predictions(
     placement: Placement | None,
     size: tuple[int, int] | None = None,
 ) -> list[Prediction] | None:
-    """What the first item of the batch shows, best first; None for raw tensors.
+    """Best first for each item of the batch; None for raw tensors.
 
-    With no placement, boxes are in the input's pixels. `size` is the input's, where that is not the usual one.
+    A placement means one picture, repeated to fill the batch. With none, boxes are in the input's pixels. `size` is the
+    input's, where that is not the usual one.
     """
-
-    def named(index: int, score: float, box: Sequence[float] | None = None) -> Prediction:
-        label = labels[index] if index < len(labels) else str(index)
-        corners = box and tuple(round(value, 1) for value in box)
-        return Prediction.model_validate({"index": index, "label": label, "score": round(score, 4), "box": corners})
-
     if task.kind not in TASKS or task.kind == RAW:
         return None
+    items_wanted = slice(1 if placement else None)
     try:
         if task.kind == CLASSIFICATION:
-            scores = probabilities(outputs, task.decoding.activation)[0]
-            best = np.argsort(-scores, kind="stable")[: task.decoding.max_results].tolist()
-            return [named(index, float(scores[index])) for index in best if scores[index] >= task.decoding.threshold]
-        found = detections(task, readings(task, outputs, size)[0])
+            found = [_best_classes(task, row) for row in probabilities(outputs, task.decoding.activation)[items_wanted]]
+        else:
+            found = [_boxes(task, reading, placement) for reading in readings(task, outputs, size)[items_wanted]]
     except Misfit as misfit:
         raise JetfleetError(
             f"The model's answer is not what {task.kind} gives, which is {misfit}.",
             "Push a version with samples like this input, so that the check covers it.",
         ) from None
-    corners = placement.to_source(found.corners) if placement else found.corners
+    return [
+        Prediction(
+            item=item if len(found) > 1 else None,
+            index=index,
+            label=labels[index] if index < len(labels) else str(index),
+            score=round(score, 4),
+            box=box,
+        )
+        for item, rows in enumerate(found)
+        for index, score, box in rows
+    ]
+
+
+def _best_classes(task: Task, scores: Array) -> list[Found]:
+    best = np.argsort(-scores, kind="stable")[: task.decoding.max_results].tolist()
+    return [
+        (index, float(scores[index]), None) for index in best if scores[index] >= task.decoding.threshold_for(index)
+    ]
+
+
+def _boxes(task: Task, reading: Reading, placement: Placement | None) -> list[Found]:
+    found = detections(task, reading)
+    corners = (placement.to_source(found.corners) if placement else found.corners).astype(np.float64).round(1)
     rows = zip(found.classes.tolist(), found.scores.tolist(), corners.tolist(), strict=True)
-    return [named(index, score, box) for index, score, box in rows if box[2] > box[0] and box[3] > box[1]]
+    return [(index, score, (x1, y1, x2, y2)) for index, score, (x1, y1, x2, y2) in rows if x2 > x1 and y2 > y1]
 
 
 def probabilities(outputs: Tensors, activation: Activation) -> Array:

@@ -34,6 +34,14 @@ def test_every_family_gives_the_same_boxes_in_source_pixels(kind):
     assert found(kind) == [("person", 0.9, (80, 40, 240, 240)), ("car", 0.8, (320, 80, 600, 280))]
 
 
+def test_every_item_of_a_batch_of_arrays_is_decoded():
+    task = Task(kind="classification", decoding=Decoding(max_results=1))
+    assert [(p.item, p.label) for p in predictions(task, {"y": np.eye(3)[1:]}, LABELS, None)] == [
+        (0, "bicycle"),
+        (1, "car"),
+    ]
+
+
 def test_yolov8_with_its_channels_last():
     assert found("yolov8", {"o": OUTPUTS["yolov8"]["output0"].transpose(0, 2, 1)}) == found("yolov8")
 

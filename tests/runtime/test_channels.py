@@ -11,11 +11,13 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from jetfleet_client import BadInput, Client, Unavailable, UnknownModel
-from jetfleet_client.channel import pack
+from jetfleet_agent.state.switch_lock import SwitchLock
+from jetfleet_client import BadInput, Client, Unavailable, UnknownModel, wire
+from jetfleet_client.channel import MAX_PACKET_BYTES, pack
 from jetfleet_client.connection import Connection
 from jetfleet_client.locations import control_socket, inference_socket, short_address
 from jetfleet_runtime.serve import MAX_CONNECTIONS
+from jetfleet_runtime.taps import Taps
 from tests.support import models
 from tests.support.cases import CASES, check_served
 from tests.support.fleet import wait_for
@@ -79,6 +81,31 @@ def test_requests_during_a_build_are_counted_but_not_timed(served):
                 served.client.infer("timed", X)
             record = served.client.models()["timed"]
             assert (record["answers"], record["latency_ms"] is None) == (answers, building)
+
+
+def test_taps_of_many_outputs_fit_one_packet_and_count_the_rest():
+    taps, outputs = Taps(), {f"StatefulPartitionedCall:{n}": wire.from_array(X["x"]) for n in range(40)}
+    taps.drain([], {"m": 1})
+    for _ in range(300):
+        taps.offer(("m", 1, "0" * 64), outputs, outputs, 1.0, from_agent=False)
+    header, tensors = taps.drain([], {})
+    assert len(pack(header, wire.layout_of(tensors))) < MAX_PACKET_BYTES
+    assert len(header["answers"]) + header["missed"]["m"] == 300
+
+
+def test_a_child_that_was_forked_during_a_hold_does_not_keep_it(tmp_path):
+    (tmp_path / "run").mkdir()
+    lock = SwitchLock(tmp_path / "run/switch.lock")
+    with Client(tmp_path).hold():
+        assert lock.held()
+        inherited = [
+            fd
+            for fd in map(int, os.listdir("/proc/self/fd"))
+            if "switch.lock" in os.path.realpath(f"/proc/self/fd/{fd}")
+        ]
+        child = subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=inherited)
+    with child:
+        assert (len(inherited), lock.held()) == (1, False)
 
 
 def test_a_client_that_is_killed_leaves_nothing_behind(served):

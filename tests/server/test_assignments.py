@@ -131,7 +131,7 @@ def test_dropping_out_neither_stretches_a_deadline_nor_serves_a_soak(fleet):
     fleet.connect("b", True)
     fleet.tick()
     assert fleet.state(rollout) == "running"
-    fleet.tick(300, 4)
+    fleet.tick(300, 6)
     assert fleet.state(rollout) == "paused"
 
 

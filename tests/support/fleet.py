@@ -258,9 +258,14 @@ class Fleet(Daemon):
     def cli(self, *arguments, status=0):
         """In this process, which saves most of a second each time. `run` starts the real program."""
         output, errors = io.StringIO(), io.StringIO()
-        with patch.dict(os.environ, self.env), patch("sys.argv", ["jetfleet", *map(str, arguments)]):
-            with redirect_stdout(output), redirect_stderr(errors), pytest.raises(SystemExit) as ended:
-                main()
+        with (
+            patch.dict(os.environ, self.env),
+            patch("sys.argv", ["jetfleet", *map(str, arguments)]),
+            redirect_stdout(output),
+            redirect_stderr(errors),
+            pytest.raises(SystemExit) as ended,
+        ):
+            main()
         code = ended.value.code
         done = subprocess.CompletedProcess(arguments, code, output.getvalue(), errors.getvalue())
         if isinstance(code, str):

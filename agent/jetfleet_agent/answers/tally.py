@@ -4,7 +4,6 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from jetfleet_agent.answers.desk import Desk, filtered
@@ -46,8 +45,10 @@ class Tally:
                 number, _, name = key.partition("/")
                 outputs[number][name] = wire.to_array(tensor)
             for index, answer in enumerate(header.get("answers", ())):
-                with suppress(JetfleetError, OSError):  # NaN in one answer must not cost the others
+                try:
                     self._take(answer, outputs[str(index)], wanted.get(answer["of"][0]))
+                except (JetfleetError, OSError):  # as when it holds NaN
+                    self._missed[answer["of"][0]] += answer["single"]
 
     def summarise(self) -> None:
         self.collect()
@@ -72,7 +73,8 @@ class Tally:
         record = self._desk.record(manifest, result, answer["shapes"][manifest.inputs[0].name], None)
         if (found := record["predictions"]) is not None:
             self._decoded[name, version] += 1
-            shown = found[:1] if manifest.task.kind == CLASSIFICATION else found
+            best_of_each_item = {prediction.get("item"): prediction for prediction in reversed(found)}.values()
+            shown = best_of_each_item if manifest.task.kind == CLASSIFICATION else found
             self._classes[name, version].update(prediction["label"] for prediction in shown)
         if answer["single"] and reporting and (single := filtered(record, reporting.min_score)):
             self._outbox.hold("result", single, age_s=time.monotonic() - answer["at"])

@@ -70,7 +70,7 @@ def read_request(body: bytes, head_length: int | None) -> tuple[Envelope, Tensor
             raise JetfleetError(
                 f"Input {given.name!r} needs {count * dtype.itemsize} bytes, and has {size} of {len(body) - at}."
             )
-        if values.size != count or max(given.shape, default=0) > 1 << 30:
+        if values.size != count or math.prod(filter(None, given.shape)) > 1 << 30:
             raise JetfleetError(f"Input {given.name!r} has {values.size} values, and its shape needs {count}.")
         arrays[given.name] = values.reshape(given.shape)
     if at != len(body):

@@ -41,6 +41,10 @@ class Source(ABC):
     def frames(self) -> Iterator[Frame]:
         """Those of this turn."""
 
+    def put_back(self) -> None:
+        """The last frame could not be run for now. Only a folder can offer it again."""
+        self.skipped += 1
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -53,7 +57,7 @@ class Folder(Source):
         self._seen: set[str] = set()
         with suppress(OSError, ValueError, TypeError):
             self._seen = set(json.loads(memory.read_bytes()))
-        self._saved = set(self._seen)
+        self._saved, self._last = set(self._seen), ""
 
     def frames(self) -> Iterator[Frame]:
         present = {}
@@ -70,6 +74,7 @@ class Folder(Source):
         self.skipped += len(new[:-MAX_BACKLOG])
         for key in new[-MAX_BACKLOG:]:
             self._seen.add(key)
+            self._last = key
             try:
                 with (self._path / present[key][1]).open("rb") as file:
                     content = file.read(MAX_FRAME_BYTES + 1)
@@ -79,6 +84,9 @@ class Folder(Source):
             yield Frame(_bounded(content), present[key][1].encode(errors="replace").decode())
         if time.monotonic() - self._saved_at > REMEMBER_INTERVAL_S:
             self.close()
+
+    def put_back(self) -> None:
+        self._seen.discard(self._last)
 
     def close(self) -> None:
         if self._seen != self._saved:

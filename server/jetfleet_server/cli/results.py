@@ -23,7 +23,7 @@ PAGE = 1000
 USUAL_LIMIT = 50
 COLUMNS = (
     *("time", "device", "stream", "sequence", "type", "job", "frame", "model", "version", "engine", "latency_ms"),
-    *("label", "score", "x1", "y1", "x2", "y2", "outputs"),
+    *("item", "label", "score", "x1", "y1", "x2", "y2", "outputs"),
     *("requests", "errors", "p50_ms", "p95_ms", "p99_ms", "decoded", "classes", "unreported", "frames", "skipped"),
 )
 
