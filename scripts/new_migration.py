@@ -8,8 +8,7 @@ from pathlib import Path
 from alembic.autogenerate import produce_migrations, render_python_code
 from alembic.migration import MigrationContext
 
-from jetfleet_server.store.database import MIGRATIONS, Database
-from jetfleet_server.store.tables import Table
+from jetfleet_server.store.database import MIGRATIONS, SCHEMA, Database
 
 TEMPLATE = '''"""{title}."""
 
@@ -29,7 +28,7 @@ PLAIN_TYPES = {"sqlmodel.sql.sqltypes.AutoString": "sa.String", "jetfleet_server
 
 def main(title: str) -> None:
     with tempfile.TemporaryDirectory() as scratch, Database(Path(scratch, "db")).engine.connect() as connection:
-        operations = produce_migrations(MigrationContext.configure(connection), Table.metadata).upgrade_ops
+        operations = produce_migrations(MigrationContext.configure(connection), SCHEMA).upgrade_ops
     if operations is None or operations.is_empty():
         sys.exit("The migrations already match the tables.")
     body = "\n".join(

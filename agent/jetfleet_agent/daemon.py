@@ -21,6 +21,7 @@ from jetfleet_agent.reporter import Reporter
 from jetfleet_agent.runtime.launcher import Launcher
 from jetfleet_agent.runtime.serving import ServingProcess
 from jetfleet_agent.runtime.watch import PlatformWatch
+from jetfleet_agent.sensors.sampler import GLANCE_INTERVAL_S
 from jetfleet_agent.state.attempts import Attempts
 from jetfleet_agent.state.cache import Cache
 from jetfleet_agent.state.credentials import Credentials
@@ -75,6 +76,7 @@ def run_agent(
         scheduler.add_job(cache.repair, "interval", seconds=config.probe_interval_s)
         scheduler.add_job(tally.collect, "interval", seconds=1)
         scheduler.add_job(outbox.flush, "interval", seconds=config.results_flush_s)
+        scheduler.add_job(reporter.sampler.glance, "interval", seconds=GLANCE_INTERVAL_S)
         first_sample = datetime.now(timezone.utc) + timedelta(seconds=0.2)
         telemetry = scheduler.add_job(
             reporter.sample, "interval", seconds=_telemetry_interval(documents.current), next_run_time=first_sample

@@ -92,7 +92,9 @@ class Reconciler:
             self._serving.observe(building=True)
         underway = [job.underway() for job in (self._downloads.job, self._builds.job) if job]
         self._reporter.note_crashes(observed.serving)
-        self._reporter.report(desired, summarise(desired, observed, steps, underway))
+        active = {slot.engine.build for slot in observed.slots.values()}
+        cache = self._cache.status(active, int(self._config.cache_limit_mb * (1 << 20)))
+        self._reporter.report(desired, summarise(desired, observed, steps, underway), cache)
         if any(self._act(step) for step in steps):
             self._untidy = True
             return 0

@@ -3,24 +3,27 @@
 import time
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from jetfleet_agent.answers.tally import Tally
 from jetfleet_agent.config import Config
 from jetfleet_agent.host.doctor import gather_facts
-from jetfleet_agent.host.telemetry import Sampler
 from jetfleet_agent.jobs.runs import Jobs
 from jetfleet_agent.remote.requests import Requests
 from jetfleet_agent.remote.uplink import Uplink
 from jetfleet_agent.rules.diagnosis import diagnose
+from jetfleet_agent.rules.loads import loads
 from jetfleet_agent.rules.pacing import Told, paced
 from jetfleet_agent.rules.steps import Serving
 from jetfleet_agent.runtime.watch import PlatformWatch
+from jetfleet_agent.sensors.sampler import Sampler
 from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.outbox import Outbox
 from jetfleet_agent.state.snapshot import Snapshot
 from jetfleet_protocol.messages import Desired, Report
 from jetfleet_protocol.program import installed_version
-from jetfleet_protocol.status import ModelStatus
+from jetfleet_protocol.status import CacheStatus, ModelStatus
+from jetfleet_protocol.telemetry import TELEMETRY
 
 CAPABILITIES = (*Requests.ACTIONS, "rebuild", "phases", "jobs")
 
@@ -40,14 +43,18 @@ class Reporter:
         self._layout, self._config, self._device = layout, config, device
         self._watch, self._tally, self._jobs, self._outbox, self._uplink = watch, tally, jobs, outbox, uplink
         self.local_url: str | None = None
-        self._sampler = Sampler(config.host_root, layout.root)
+        self.sampler = Sampler(config.host_root, layout.root)
+        self._models: dict[str, ModelStatus] = {}
+        self._usages: list[dict[str, Any]] = []
+        self._sampled_at, self._built = time.monotonic(), False
         self._version = installed_version()
         self._crashes: dict[str, int] = {}
         self._told: dict[str, Told] = {}
         self._written: Snapshot | None = None
 
-    def report(self, desired: Desired | None, models: dict[str, ModelStatus]) -> None:
-        watch, uplink = self._watch, self._uplink
+    def report(self, desired: Desired | None, models: dict[str, ModelStatus], cache: CacheStatus) -> None:
+        watch, uplink, self._models = self._watch, self._uplink, models
+        self._built |= any(m.update and m.update.state in ("building", "checking") for m in models.values())
         facts = gather_facts(self._config.host_root, self._layout.root, watch.probed)
         self._told = paced(models, desired, self._told, time.monotonic())
         report = Report(
@@ -58,6 +65,7 @@ class Reporter:
             models={name: s.model_copy(update={"health": self._told[name].health}) for name, s in models.items()},
             findings=diagnose(replace(facts, clock_error_s=uplink.clock_error_s, needs_reboot=watch.needs_reboot)),
             needs_reboot=watch.needs_reboot,
+            cache=cache,
             jobs=self._jobs.statuses(),
             local_url=self.local_url,
         )
@@ -78,9 +86,18 @@ class Reporter:
                 self._outbox.event("crashed", text, model=name, version=loaded.version)
 
     def sample(self) -> None:
-        self._outbox.hold("telemetry", self._sampler.sample())
-        self.summarise_usage()
+        sample = self.sampler.sample()
+        self._summarise()
+        usages, built, since = self._usages, self._built, self._sampled_at
+        self._usages, self._built, self._sampled_at = [], False, time.monotonic()
+        more = {"models": loads(self._models, usages, self._sampled_at - since), "building": built or None}
+        self._outbox.append(TELEMETRY, sample.model_copy(update=more).model_dump(exclude_defaults=True))
 
     def summarise_usage(self) -> None:
+        """Before the serving process or the agent ends."""
+        self._summarise()
+        self._outbox.flush()
+
+    def _summarise(self) -> None:
         self._jobs.summarise()
-        self._tally.summarise()
+        self._usages += self._tally.summarise()

@@ -9,7 +9,7 @@ from jetfleet_protocol.encoding import Message, Value
 from jetfleet_protocol.jobs import Job, JobStatus, Reporting
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.names import Name, Sha256
-from jetfleet_protocol.status import Finding, ModelStatus, Platform
+from jetfleet_protocol.status import CacheStatus, Finding, ModelStatus, Platform
 
 MAX_CHUNK_BYTES = 256 << 10
 MAX_RECORDS = 500
@@ -107,6 +107,7 @@ class Report(Value):
     jobs: dict[Name, JobStatus] = Field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
     needs_reboot: bool = False
+    cache: CacheStatus | None = None
     local_url: str | None = None
 
 

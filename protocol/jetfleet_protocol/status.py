@@ -62,6 +62,24 @@ class Finding(Value):
     remedy: str
 
 
+class CachedEngine(Value):
+    model: str  # the version that it was first built for
+    precision: str
+    size: int
+    built_at: datetime
+    fingerprint: str
+    active: bool
+
+
+class CacheStatus(Value):
+    """Model files and engines together."""
+
+    size: int
+    limit: int
+    files: int
+    engines: tuple[CachedEngine, ...] = ()  # the latest
+
+
 class Failure(Value):
     kind: str
     cause: str

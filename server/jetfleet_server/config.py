@@ -8,9 +8,11 @@ from typing import Annotated
 from pydantic import Field, field_validator
 
 from jetfleet_protocol.enrolment import Endpoint
+from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.messages import DEFAULT_TELEMETRY_INTERVAL_S
 from jetfleet_protocol.names import Name
-from jetfleet_protocol.textfiles import Settings
+from jetfleet_protocol.textfiles import Settings, read_settings
+from jetfleet_server.store.home import Home
 
 Port = Annotated[int, Field(gt=0, lt=65536)]
 
@@ -20,9 +22,12 @@ class Config(Settings):
     bind: str = "0.0.0.0"
     https_port: Port = 8443
     mqtt_port: Port = 8883
+    http_port: Port | None = None  # on loopback only, for a proxy or a tunnel
+    dashboard_url: str | None = Field(default=None, pattern=r"^https?://[^\s/?#]+/?$")
     mosquitto: Path | None = None
     telemetry_interval_s: float = Field(default=DEFAULT_TELEMETRY_INTERVAL_S, ge=0.1)
     keep_days: float = Field(default=30, gt=0)
+    notice_wait_s: float = Field(default=60, ge=0)
     readers: tuple[Name, ...] = ()
     intake_memory_mb: int | None = Field(default=None, gt=0)
     intake_deadline_s: float = Field(default=1800, gt=0)
@@ -45,9 +50,19 @@ class Config(Settings):
         return f"https://{Endpoint(host=self.hosts[0], port=self.https_port)}"
 
     @property
+    def dashboard(self) -> str:
+        return (self.dashboard_url or self.url).rstrip("/")
+
+    @property
     def own_address(self) -> str:
         """Where this machine reaches its own listeners."""
         return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.bind, self.bind)
+
+
+def load_config(home: Home) -> Config:
+    if not (home.config.exists() and home.database.exists()):
+        raise JetfleetError(f"{home.root} holds no server.", "Run `jetfleet server init` first, or give its --dir.")
+    return read_settings(home.config, Config)
 
 
 def is_address(host: str) -> bool:

@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import ExitStack, closing
 from datetime import timezone
+from functools import partial
 from pathlib import Path
 
 import uvicorn
@@ -18,12 +19,13 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.link import mutual_tls
 from jetfleet_protocol.program import notify_systemd
 from jetfleet_protocol.storage import exclusive
-from jetfleet_protocol.textfiles import read_settings
 from jetfleet_server.api.app import create_app
-from jetfleet_server.config import Config
+from jetfleet_server.config import Config, load_config
 from jetfleet_server.controller import Controller
 from jetfleet_server.fleet.push import Pushes
-from jetfleet_server.fleet.records import expire_records
+from jetfleet_server.health.watch import Watch
+from jetfleet_server.health.webhooks import deliver_due, make_notices
+from jetfleet_server.housekeeping import tidy
 from jetfleet_server.mqtt.broker import Broker
 from jetfleet_server.mqtt.chunks import Chunks
 from jetfleet_server.mqtt.documents import Dispatcher, set_telemetry_interval
@@ -43,9 +45,7 @@ HOUSEKEEPING_INTERVAL_S = 30
 
 
 def run_server(home: Home, stop: threading.Event) -> None:
-    if not (home.config.exists() and home.database.exists()):
-        raise JetfleetError(f"{home.root} holds no server.", "Run `jetfleet server init` first, or give its --dir.")
-    config = read_settings(home.config, Config)
+    config = load_config(home)
     home.create()
     with ExitStack() as stack:
         stack.enter_context(exclusive(home.run / "server.lock", "server"))
@@ -77,17 +77,26 @@ def run_server(home: Home, stop: threading.Event) -> None:
         def keep_house() -> None:
             ingest.drop_silent(config.telemetry_interval_s)
             files.drop_stale_uploads()
-            with database.write() as session:
-                expire_records(session, config.keep_days)
+            tidy(database, config.keep_days)
 
-        scheduler = BackgroundScheduler(timezone=timezone.utc)
-        scheduler.add_job(keep_house, "interval", seconds=HOUSEKEEPING_INTERVAL_S, misfire_grace_time=None)
+        def announce() -> None:
+            with database.write() as session:
+                make_notices(session, config.notice_wait_s, config.dashboard)
+
+        watch = Watch(database)
+        scheduler = BackgroundScheduler(timezone=timezone.utc, job_defaults={"misfire_grace_time": None})
+        scheduler.add_job(keep_house, "interval", seconds=HOUSEKEEPING_INTERVAL_S)
+        for job in (watch.round_if_due, announce, partial(deliver_due, database)):
+            scheduler.add_job(job, "interval", seconds=1)
         scheduler.start()
         stack.callback(scheduler.shutdown)
 
         pushes = Pushes(config, database, files)
-        services = Services(config, database, authority, files, pushes, broker, questions, controller)
-        _serve_https(stack, create_app(services), https, listener)
+        services = Services(config, database, authority, files, pushes, broker, gateway, questions, controller, watch)
+        app = create_app(services)
+        _serve(stack, app, https, listener)
+        if config.http_port:
+            _serve(stack, app, stack.enter_context(_listen("127.0.0.1", config.http_port, "http_port")), None)
         log.info("Ready at %s, with MQTT on port %d", config.url, config.mqtt_port)
         notify_systemd("READY=1")
         controller.run(stop)
@@ -114,12 +123,13 @@ def _await_broker(config: Config, broker: Broker) -> None:
     raise JetfleetError(f"Mosquitto does not start: {broker.last_words}", "It needs Mosquitto 2.0 or later.")
 
 
-def _serve_https(stack: ExitStack, app: FastAPI, listening: socket.socket, listener: tuple[Path, Path]) -> None:
+def _serve(stack: ExitStack, app: FastAPI, listening: socket.socket, listener: tuple[Path, Path] | None) -> None:
     listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
     settings = uvicorn.Config(
         app,
-        ssl_certfile=str(listener[0]),
-        ssl_keyfile=str(listener[1]),
+        ssl_certfile=str(listener[0]) if listener else None,
+        ssl_keyfile=str(listener[1]) if listener else None,
+        proxy_headers=listener is None,
         log_config=None,
         log_level="warning",
         lifespan="off",

@@ -7,6 +7,10 @@ class Denied(JetfleetError):
     status = 401
 
 
+class Forbidden(JetfleetError):
+    status = 403
+
+
 class NotFound(JetfleetError):
     status = 404
 

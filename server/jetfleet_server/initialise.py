@@ -1,19 +1,21 @@
 """`jetfleet server init`: keys, database, settings and the first operator."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 import tomli_w
 
 from jetfleet_protocol.enrolment import Endpoint
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.storage import write_atomically
+from jetfleet_server.access_schemas import OperatorRequest
 from jetfleet_server.config import Config
-from jetfleet_server.fleet.access import create_operator_token
+from jetfleet_server.errors import NotFound
+from jetfleet_server.fleet.operators import create_operator, revoke_operator
 from jetfleet_server.operator_config import OperatorConfig
 from jetfleet_server.store.authority import Authority
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.home import Home
-from jetfleet_server.store.tables import Fleet
+from jetfleet_server.store.tables import AuditEntry, Fleet
 
 
 def initialise(home: Home, config: Config) -> None:
@@ -29,8 +31,19 @@ def initialise(home: Home, config: Config) -> None:
     with closing(Database(home.database)) as database, database.write() as session:
         if session.get(Fleet, 1) is None:
             session.add(Fleet(telemetry_interval_s=config.telemetry_interval_s))
-        token = create_operator_token(session, "admin")
-    url = f"https://{Endpoint(host=config.own_address, port=config.https_port)}"
-    OperatorConfig(url=url, ca=home.ca, token=token).save(home.operator)
+    renew_admin(home, config)
     # Last, so that an init that was cut short can be run again.
     write_atomically(home.config, tomli_w.dumps(config.model_dump(mode="json", exclude_none=True)).encode())
+
+
+def renew_admin(home: Home, config: Config) -> None:
+    """Whoever can read the server's folder has its keys anyway."""
+    with closing(Database(home.database)) as database, database.write() as session:
+        with suppress(NotFound):
+            revoke_operator(session, "admin", even_the_last=True)
+        token = create_operator(session, OperatorRequest(name="admin", role="admin")).token or ""
+        session.add(
+            AuditEntry(who="admin", address="", action="A new token, made on the server", detail="", status=200)
+        )
+    url = f"https://{Endpoint(host=config.own_address, port=config.https_port)}"
+    OperatorConfig(url=url, ca=home.ca, token=token).save(home.operator)

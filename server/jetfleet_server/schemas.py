@@ -9,7 +9,7 @@ from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.jobs import Job, JobStatus, Reporting
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.names import Name
-from jetfleet_protocol.status import Failure, Finding, ModelStatus, Platform
+from jetfleet_protocol.status import CacheStatus, Failure, Finding, ModelStatus, Platform
 from jetfleet_protocol.textfiles import Settings
 from jetfleet_server.rules.rollout.policy import Policy
 from jetfleet_server.version_settings import VersionSettings
@@ -97,6 +97,7 @@ class DeviceView(Value):
 
 class DeviceDetail(DeviceView):
     enrolled_at: datetime
+    cache: CacheStatus | None
     assigned: dict[str, int]
     pins: list[str]  # model names, or * for all
     records_dropped: int

@@ -7,7 +7,9 @@ from sqlmodel import Session, select
 from jetfleet_server.config import Config
 from jetfleet_server.controller import Controller
 from jetfleet_server.fleet.push import Pushes
+from jetfleet_server.health.watch import Watch
 from jetfleet_server.mqtt.broker import Broker
+from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.mqtt.questions import Questions
 from jetfleet_server.store.authority import Authority
 from jetfleet_server.store.database import Database
@@ -23,8 +25,10 @@ class Services:
     files: Files
     pushes: Pushes
     broker: Broker
+    gateway: Gateway
     questions: Questions
     controller: Controller
+    watch: Watch
 
 
 def revocation_list(session: Session, authority: Authority) -> bytes:

@@ -6,14 +6,13 @@ from alembic.migration import MigrationContext
 from cryptography import x509
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_server.store.database import Database
-from jetfleet_server.store.tables import Table
+from jetfleet_server.store.database import SCHEMA, Database
 from tests.support.fleet import run
 
 
 def test_the_migrations_make_exactly_the_tables(tmp_path):
     with closing(Database(tmp_path / "db")) as database, database.engine.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), Table.metadata) == []
+        assert compare_metadata(MigrationContext.configure(connection), SCHEMA) == []
 
 
 def test_a_database_from_a_newer_release_is_refused(tmp_path):

@@ -50,17 +50,18 @@ class Tally:
                 except (JetfleetError, OSError):  # as when it holds NaN
                     self._missed[answer["of"][0]] += answer["single"]
 
-    def summarise(self) -> None:
+    def summarise(self) -> list[dict[str, Any]]:
+        """Returns the counts and latencies, by version."""
         self.collect()
         with self._lock:
-            for usage in self._serving.drain_usage():
+            for usage in (usages := self._serving.drain_usage()):
                 key, more = (usage["model"], usage["version"]), {}
                 if decoded := self._decoded.pop(key, 0):
                     more = {"decoded": decoded, "classes": dict(self._classes.pop(key).most_common(MAX_CLASSES))}
                 if missed := self._missed.pop(usage["model"], 0):
                     more["unreported"] = missed
                 self._outbox.hold("result", {"type": "summary", **usage, **more})
-        self._outbox.flush()
+        return usages
 
     def _take(self, answer: dict[str, Any], outputs: dict[str, Any], reporting: Reporting | None) -> None:
         name, version, engine = answer["of"]

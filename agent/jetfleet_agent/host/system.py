@@ -84,12 +84,17 @@ def temperatures(root: Path) -> dict[str, float]:
     """Degrees Celsius by zone, without zones that are powered down or, like the PMIC, show a constant."""
     zones = {}
     for zone in root.glob("sys/class/thermal/thermal_zone*"):
-        name = re.sub(r"[-_]therm(al)?$", "", read(zone / "type").lower())
+        name = zone_name(read(zone / "type"))
         with suppress(ValueError):
             degrees = int(read(zone / "temp")) / 1000
             if name and not name.startswith("pmic") and degrees > OFFLINE_ZONE_C:
                 zones[name] = degrees
     return zones
+
+
+def zone_name(kind: str) -> str:
+    """The same on every release, and as jetson-stats has it: CPU-therm and cpu-thermal are both cpu."""
+    return "thermal" if kind == "thermal-fan-est" else re.sub(r"[-_]therm(al)?$", "", kind.lower())
 
 
 def local_time() -> datetime:

@@ -28,7 +28,7 @@ def enrol(layout: Layout, host_root: Path, token: EnrolmentToken, chosen_id: str
         device=checked_name(chosen_id, "device id") if chosen_id else _default_id(serial),
         id_was_chosen=bool(chosen_id),
         serial=serial,
-        signing_request=_signing_request(pending_key),
+        signing_request=signing_request(pending_key),
     )
     ca = fetch_ca(token.url, token.ca_fingerprint)
     with reaching(token.url):
@@ -51,7 +51,7 @@ def _default_id(serial: str | None) -> str:
     return re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname()).lstrip("._-")[:64] or "device"
 
 
-def _signing_request(path: Path) -> str:
+def signing_request(path: Path) -> str:
     if not path.exists():
         pem = ec.generate_private_key(ec.SECP256R1()).private_bytes(
             serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()

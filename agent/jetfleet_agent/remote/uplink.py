@@ -167,6 +167,7 @@ class Uplink:
     def _on_ack(self, payload: bytes) -> None:
         ack, _ = decode(Ack, payload)
         self.clock_error_s = time.time() - ack.server_time.timestamp()
+        self._outbox.set_time(ack.server_time.timestamp())
         # A repeated batch is acknowledged twice, and only the first may set the next one off.
         news = ack.stream and ack.sequence and self._outbox.acknowledge(ack.stream, ack.sequence)
         with self._changed:

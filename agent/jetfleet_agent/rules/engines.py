@@ -18,6 +18,7 @@ class PassedCheck(Value):
 class Engine(Value):
     build: str  # random; a rebuild can give the very same bytes
     key: str
+    built_for: str = ""
     rebuild: int
     fingerprint: str
     plan: str  # SHA-256

@@ -20,11 +20,14 @@ from jetfleet_agent.rules.failures import Failed
 from jetfleet_agent.state.database import Database, EngineRow, FileRow
 from jetfleet_agent.state.layout import Layout
 from jetfleet_protocol.manifest import File
+from jetfleet_protocol.status import CachedEngine, CacheStatus
 from jetfleet_protocol.storage import BLOCK_BYTES, move_durably, sha256_of, write_atomically
 
 log = logging.getLogger(__name__)
 
 RESERVED_BYTES = 64 << 20  # so that the agent can still record and report
+SHOWN = {"precision", "size", "built_at", "fingerprint"}
+SHOWN_ENGINES = 12
 
 
 class Cache:
@@ -32,6 +35,7 @@ class Cache:
         self._layout, self._database = layout, database
         self._lock = threading.RLock()
         self._contents: tuple[frozenset[str], tuple[Engine, ...]] | None = None
+        self._file_bytes = 0
         self.repair()
         self._uses = itertools.count(1 + max((item.used for item in self._items()), default=0))
 
@@ -40,11 +44,23 @@ class Cache:
         with self._lock:
             if self._contents is None:
                 with self._database.transaction() as session:
+                    self._file_bytes = sum(session.exec(select(FileRow.size)))
                     self._contents = (
                         frozenset(session.exec(select(FileRow.sha256))),
                         tuple(map(Engine.model_validate_json, session.exec(select(EngineRow.record)))),
                     )
             return self._contents
+
+    def status(self, active: Set[str], limit_bytes: int) -> CacheStatus:
+        with self._lock:
+            (files, engines), file_bytes = self.contents(), self._file_bytes
+        latest = sorted(engines, key=lambda engine: (engine.build in active, engine.built_at), reverse=True)
+        shown = tuple(
+            CachedEngine(model=engine.built_for, active=engine.build in active, **engine.model_dump(include=SHOWN))
+            for engine in latest[:SHOWN_ENGINES]
+        )
+        size = file_bytes + sum(engine.size for engine in engines)
+        return CacheStatus(size=size, limit=limit_bytes, files=len(files), engines=shown)
 
     def path(self, file: File) -> Path:
         return self._layout.files / file.sha256

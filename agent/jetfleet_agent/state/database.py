@@ -52,6 +52,7 @@ class OutboxRow(Table, table=True):
     at: float
     boot: str
     uptime: float
+    certain: bool = False  # `at` is by the server's clock
     body: str
 
 

@@ -7,13 +7,15 @@ import secrets
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from pydantic_core import to_json
 from sqlalchemy.exc import OperationalError
-from sqlmodel import Session, col, delete, func, insert, select
+from sqlmodel import Session, col, delete, func, insert, select, update
 
 from jetfleet_agent.host.system import boot_id
+from jetfleet_agent.rules.dating import Boot, true_starts
 from jetfleet_agent.state.database import Database, OutboxRow
 from jetfleet_protocol.messages import DROPPED, MAX_RECORDS, Record, Records
 
@@ -34,6 +36,7 @@ class Outbox:
         self._stream = secrets.token_hex(8)
         self._sequence = itertools.count(1)
         self._boot = boot_id()
+        self._booted_at: float | None = None  # by the server's clock
         self._held: list[dict[str, Any]] = []
         self._lock = threading.Lock()
         with database.transaction() as session:
@@ -51,7 +54,8 @@ class Outbox:
             if len(text) > MAX_BODY_BYTES:
                 log.error("Dropped a %s of over %d KiB", kind, MAX_BODY_BYTES >> 10)
                 return
-            self._held.append(row | {"at": time.time() - age_s, "boot": self._boot, "uptime": _uptime() - age_s})
+            when = {"at": self._now() - age_s, "uptime": _uptime() - age_s, "certain": self._booted_at is not None}
+            self._held.append(row | when | {"boot": self._boot})
         if len(self._held) >= MAX_RECORDS:
             self.flush()
 
@@ -75,12 +79,24 @@ class Outbox:
         log.info("%s", message)
         self.append("event", {"event": event, "message": message, **details})
 
+    def set_time(self, server_time: float) -> None:
+        """The first time, date again what was recorded by the device's own clock."""
+        booted_at = server_time - _uptime()
+        if first := self._booted_at is None:
+            self.flush()
+            with suppress(OperationalError), self._database.transaction() as session:
+                self._date(session, booted_at, time.time() - server_time)
+        self._booted_at = booted_at
+        if first:
+            self.on_append()
+
     def oldest(self) -> Records | None:
+        """Those of earlier boots wait until the server has told the time."""
         with self._database.transaction() as session:
             rows = session.exec(select(OutboxRow).order_by(col(OutboxRow.id)).limit(MAX_RECORDS)).all()
-        if not rows:
+        if not rows or (rows[0].boot != self._boot and self._booted_at is None):
             return None
-        now, uptime, size, records = time.time(), _uptime(), 0, []
+        now, uptime, size, records = self._now(), _uptime(), 0, []
         for row in itertools.takewhile(lambda row: row.stream == rows[0].stream, rows):
             # Within one boot the age is certain, however the clock has been set since.
             at = now - (uptime - row.uptime) if row.boot == self._boot else row.at
@@ -98,6 +114,20 @@ class Outbox:
             session.exec(delete(OutboxRow).where(done))
             self._bytes -= freed
         return freed > 0
+
+    def _now(self) -> float:
+        return time.time() if self._booted_at is None else self._booted_at + _uptime()
+
+    def _date(self, session: Session, booted_at: float, clock_error_s: float) -> None:
+        last_of_each = select(func.max(OutboxRow.id)).where(OutboxRow.boot != self._boot).group_by(OutboxRow.boot)
+        rows = session.exec(
+            select(OutboxRow).where(col(OutboxRow.id).in_(last_of_each)).order_by(col(OutboxRow.id))
+        ).all()
+        boots = [Boot(row.at - row.uptime, row.uptime, row.certain) for row in rows]
+        starts = dict(zip([row.boot for row in rows], true_starts(boots, booted_at, clock_error_s), strict=True))
+        for boot, start in (starts | {self._boot: booted_at}).items():
+            undated = update(OutboxRow).where(col(OutboxRow.boot) == boot, ~col(OutboxRow.certain))
+            session.exec(undated.values(at=start + OutboxRow.uptime, certain=True))
 
     def _make_room(self, session: Session, size: int) -> int:
         """An earlier run's last record is emptied and kept, or the server would never see the gap before it."""

@@ -71,6 +71,7 @@ class Workshop:
             engine = Engine(
                 build=secrets.token_hex(8),
                 key=key,
+                built_for=manifest.reference,
                 rebuild=step.rebuild,
                 fingerprint=found.platform.fingerprint,
                 plan=plan,

@@ -5,9 +5,11 @@ from typing import Annotated
 from fastapi import Depends, Path, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
+from jetfleet_server.api import audit
 from jetfleet_server.errors import Denied
-from jetfleet_server.fleet.access import operator_name
+from jetfleet_server.fleet.operators import operator_with, require_role
 from jetfleet_server.services import Services
+from jetfleet_server.store.tables import OperatorToken
 
 _bearer = HTTPBearer(auto_error=False)
 
@@ -21,11 +23,26 @@ Server = Annotated[Services, Depends(_services)]
 RowId = Annotated[int, Path(ge=0, lt=1 << 62)]
 
 
-def operator(server: Server, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> str:
+def caller(server: Server, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> OperatorToken:
     if bearer is None:
         raise Denied("This needs an operator token.", "Send it as a bearer token, or run `jetfleet login`.")
     with server.database.read() as session:
-        return operator_name(session, bearer.credentials)
+        return operator_with(session, bearer.credentials)
 
 
-Operator = Annotated[str, Depends(operator)]
+Caller = Annotated[OperatorToken, Depends(caller)]
+
+
+async def by_method(request: Request, server: Server, token: Caller) -> str:
+    """Anyone may read. A change is logged, even one that is then refused, and needs an operator."""
+    if request.method != "GET":
+        await audit.begin(request, server.database, token.name)
+        require_role(token, "operator")
+    return token.name
+
+
+Operator = Annotated[str, Depends(by_method)]
+
+
+async def admin(_: Operator, token: Caller) -> None:
+    require_role(token, "admin")

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Query, Request
 
 from jetfleet_protocol.names import Name
-from jetfleet_server.api.context import Operator, Server
+from jetfleet_server.api.context import Caller, Operator, Server
 from jetfleet_server.fleet import devices, overrides
+from jetfleet_server.fleet.operators import require_role
 from jetfleet_server.rules.platforms import by_platform
 from jetfleet_server.schemas import DeviceDetail, DeviceView, LabelChange, PinRequest, PinView, PlatformView
 from jetfleet_server.store.tables import Device
@@ -63,8 +64,9 @@ def unpin_device(device_id: str, server: Server, model: str = "") -> None:
 
 @router.get("/devices/{device_id}/logs")
 async def device_logs(
-    device: NamedDevice, server: Server, model: Name | None = None, timeout: Timeout = 60
+    device: NamedDevice, server: Server, token: Caller, model: Name | None = None, timeout: Timeout = 60
 ) -> dict[str, str]:
+    require_role(token, "operator")  # it costs the device's bandwidth
     reply, _ = await server.questions.ask(device, "logs", model, timeout)
     return {title: str(text) for title, text in reply.body.items()}
 

@@ -13,17 +13,12 @@ from jetfleet_protocol.enrolment import (
     Identity,
 )
 from jetfleet_protocol.signing import public_key_text
-from jetfleet_server.api.context import Operator, Server
+from jetfleet_server.api.context import Server
 from jetfleet_server.fleet import access
 from jetfleet_server.schemas import TokenRequest, TokenView
 from jetfleet_server.services import revocation_list
 
 public, tokens = APIRouter(), APIRouter()
-
-
-@tokens.get("/whoami")
-def whoami(operator: Operator) -> dict[str, str]:
-    return {"name": operator}
 
 
 @tokens.post("/enrolment-tokens")

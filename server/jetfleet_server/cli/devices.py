@@ -1,6 +1,6 @@
 """`jetfleet device` and `jetfleet platforms`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -11,6 +11,7 @@ from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AnswerLimit, AsJson, Device, Select, Wait, WaitLimit, group
 from jetfleet_server.cli.output import ago, clock, pairs, print_fields, print_json, print_table, say
 from jetfleet_server.cli.rollouts import finish
+from jetfleet_server.rules.descriptions import vital_signs
 from jetfleet_server.rules.outcomes import SUCCEEDED
 from jetfleet_server.rules.wording import counted, some
 from jetfleet_server.schemas import (
@@ -67,7 +68,7 @@ def show(device_id: Device, as_json: AsJson = False) -> None:
         "Labels": pairs(device.labels),
         "Platform": device.platform,
         "Agent": device.agent_version,
-        "Health": _health(device.telemetry),
+        "Health": ", ".join(f"{name} {text}" for name, text in vital_signs(device.telemetry).items()),
         "Assigned": ", ".join(f"{name}:{version}" for name, version in device.assigned.items()),
         "Pinned": ", ".join(device.pins).replace("*", "every model"),
         "Dropped": (device.records_dropped and f"{counted(device.records_dropped, 'record')} did not fit the outbox")
@@ -190,15 +191,3 @@ def _model_lines(name: str, status: ModelStatus) -> str:
     if failure := status.update and status.update.failure:
         lines += [f"{failure.cause} ({counted(failure.attempts, 'attempt')})", failure.remedy]
     return "\n  ".join(lines)
-
-
-def _health(telemetry: dict[str, Any]) -> str:
-    forms = {
-        "cpu_percent": "CPU {}%",
-        "memory_available_mb": "{} MiB of memory free",
-        "disk_free_mb": "{} MiB of disk free",
-    }
-    parts = [form.format(telemetry[name]) for name, form in forms.items() if name in telemetry]
-    if zones := telemetry.get("temperatures_c"):
-        parts.append(f"{max(zones.values())} C")
-    return ", ".join(parts)

@@ -9,12 +9,12 @@ from rich.filesize import decimal
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import TensorSpec, format_shape
 from jetfleet_protocol.textfiles import validated
-from jetfleet_server.cli import versions
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.jobs import report
 from jetfleet_server.cli.options import AsJson, Select, group
 from jetfleet_server.cli.output import ago, clock, note, print_fields, print_json, print_table, say
 from jetfleet_server.cli.push import push
+from jetfleet_server.rules import version_words
 from jetfleet_server.rules.parsing import NO
 from jetfleet_server.rules.wording import counted, some
 from jetfleet_server.schemas import CheckView, PruneRequest, PruneView, UndeployRequest, UndeployView, VersionView
@@ -43,7 +43,7 @@ def list_models(
             v.precision,
             decimal(v.size),
             v.manifest.task.kind,
-            versions.evidence(v.manifest.proof),
+            version_words.evidence(v.manifest.proof),
             len(v.devices),
             ago(v.created_at),
         )
@@ -74,14 +74,14 @@ def show(reference: Reference, as_json: AsJson = False) -> None:
             "Size": decimal(version.size),
             "Precision": version.precision + ", or fp32 where that fails" * manifest.fp32_retry,
             "DLA core": manifest.recipe.dla_core,
-            "Variants": "\n".join(map(versions.variant_text, manifest.variants)),
-            "Task": versions.task_text(task),
-            "Pictures": task.preprocessing and versions.preprocessing_text(task.preprocessing),
+            "Variants": "\n".join(map(version_words.variant_text, manifest.variants)),
+            "Task": version_words.task_text(task),
+            "Pictures": task.preprocessing and version_words.preprocessing_text(task.preprocessing),
             "Inputs": _tensors(manifest.inputs),
             "Outputs": _tensors(manifest.outputs),
             "Profiles": "\n".join(profiles),
-            "Check": versions.evidence(manifest.proof),
-            "Tolerance": "\n".join(map(versions.comparator_text, manifest.proof.comparators)),
+            "Check": version_words.evidence(manifest.proof),
+            "Tolerance": "\n".join(map(version_words.comparator_text, manifest.proof.comparators)),
             "Warnings": "\n".join(version.warnings),
         }
     )
@@ -90,7 +90,7 @@ def show(reference: Reference, as_json: AsJson = False) -> None:
             device,
             s.precision,
             s.verdict,
-            versions.errors_text(s),
+            version_words.errors_text(s),
             f"{s.latency_ms} ms",
             " ".join(s.notes),
         )

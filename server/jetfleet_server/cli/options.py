@@ -27,8 +27,9 @@ def share(text: str) -> float:
     return float(found[1]) / (100 if found[2] else 1)
 
 
-def duration(help: str, default: str, panel: str | None = None) -> Any:
-    return typer.Option(parser=seconds, metavar="TIME", help=help, show_default=default, rich_help_panel=panel)
+def duration(help: str, default: str, panel: str | None = None, flag: str | None = None) -> Any:
+    flags = [flag] if flag else []
+    return typer.Option(*flags, parser=seconds, metavar="TIME", help=help, show_default=default, rich_help_panel=panel)
 
 
 def group(help: str) -> typer.Typer:

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from jetfleet_protocol.program import printable
+from jetfleet_server.rules.wording import since
 
 UNBOUNDED_WIDTH = 10_000
 COLOURS = {
@@ -79,11 +80,7 @@ def _cell(value: object) -> Text:
 
 
 def ago(moment: datetime | None) -> str:
-    if moment is None:
-        return "never"
-    seconds = max(0, int((datetime.now(timezone.utc) - moment).total_seconds()))
-    unit, name = next(pair for pair in ((86400, "d"), (3600, "h"), (60, "min"), (1, "s")) if max(seconds, 1) >= pair[0])
-    return f"{seconds // unit} {name} ago"
+    return since(moment, datetime.now(timezone.utc))
 
 
 def clock(moment: datetime) -> str:

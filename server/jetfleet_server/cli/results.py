@@ -10,12 +10,12 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from jetfleet_protocol.manifest import format_shape
 from jetfleet_protocol.program import printable
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, duration
 from jetfleet_server.cli.output import clock, print_json, print_table, say
+from jetfleet_server.rules.descriptions import result_model, result_text
 from jetfleet_server.schemas import RecordFilter, RecordView
 
 FOLLOW_INTERVAL_S = 1
@@ -104,19 +104,4 @@ def _cell(value: Any) -> Any:
 
 def _row(result: RecordView) -> tuple[str, ...]:
     body = result.model_extra or {}
-    if body.get("type") == "summary":
-        latency = f", median {body['p50_ms']} ms, p99 {body.get('p99_ms')} ms" if "p50_ms" in body else ""
-        classes = ", ".join(f"{count} {label}" for label, count in list(body.get("classes", {}).items())[:3])
-        text = f"{body.get('requests')} requests, {body.get('errors')} errors{latency}"
-        text += f"; in {body.get('decoded')} of them: {classes}" if classes else ""
-    elif body.get("type") == "job":
-        text = f"{body.get('frames')} frames, {body.get('skipped')} skipped, {body.get('errors')} errors"
-    elif body.get("predictions") is not None:
-        text = ", ".join(f"{p['label']} {p['score']:.2f}" for p in body["predictions"][:3]) or "nothing found"
-    else:
-        text = ", ".join(
-            f"{name} {t.get('values') or format_shape(t['shape'])}" for name, t in body.get("outputs", {}).items()
-        )
-    origin = " ".join(str(body[key]) for key in ("job", "frame") if key in body)
-    model = ":".join(str(body[key]) for key in ("model", "version") if key in body)
-    return clock(result.time), result.device, model, f"{origin}: {text}" if origin else text
+    return clock(result.time), result.device, result_model(body), result_text(body)

@@ -1,6 +1,5 @@
 """A rollout, and the plan for one, laid out for a terminal."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -8,21 +7,16 @@ from rich.console import Group, RenderableType
 from rich.filesize import decimal
 
 from jetfleet_protocol.program import printable
-from jetfleet_protocol.status import SMOKE_ONLY
 from jetfleet_server.cli.output import clock, fields, table
-from jetfleet_server.cli.versions import errors_text
 from jetfleet_server.cli.waiting import activity, explain, progress, tally
-from jetfleet_server.rules.rollout.policy import Policy
+from jetfleet_server.rules.descriptions import in_service, policy_terms
 from jetfleet_server.rules.rollout.state import UNDER_WAY
-from jetfleet_server.rules.wording import counted, lasting, some
+from jetfleet_server.rules.version_words import errors_text
+from jetfleet_server.rules.wording import counted, some
 from jetfleet_server.schemas import PlannedDevice, PlanView, RolloutView, TargetView
 
 SHOWN_DEVICES = 20
 SHOWN_NOTES = 12
-
-
-def caveat(verdict: str) -> str:
-    return "Its check is smoke_only: without real samples it can miss wrong answers." * (verdict == SMOKE_ONLY)
 
 
 def next_steps(rollout: RolloutView) -> str:
@@ -40,7 +34,7 @@ def whole(rollout: RolloutView, every_device: bool = False) -> RenderableType:
         "Rollout": f"{rollout.id}, of {rollout.model}:{rollout.version}",
         "Selection": (rollout.select or "all devices") + ", and any that match later" * rollout.standing,
         "State": "\n".join(filter(None, [f"{rollout.state}: {tally(rollout)}", rollout.reason, next_steps(rollout)])),
-        **_policy(rollout.policy, rollout.verdict),
+        **policy_terms(rollout.policy, rollout.verdict),
     }
     by_wave: dict[int, Counter[str]] = defaultdict(Counter)
     for target in rollout.devices:
@@ -90,37 +84,14 @@ def plan(plan: PlanView) -> RenderableType:
         "To send": f"at most {decimal(sum(device.bytes for device in plan.devices))}",
         "Pinned": some([device.device for device in plan.devices if not device.wave]),
         "No canary online": "\n".join(sorted(no_canary)) if plan.policy.waves else None,
-        **_policy(plan.policy, plan.verdict),
+        **policy_terms(plan.policy, plan.verdict),
     }
     return _spaced([fields(head), table(["wave", "platform", "devices", "offline", "to send", "ids"], rows)])
 
 
-def _policy(policy: Policy, verdict: str) -> dict[str, object]:
-    gates = [
-        f"{policy.max_failures} may fail",
-        policy.has_trial and f"soak {lasting(policy.soak)}",
-        policy.min_requests and f"at least {policy.min_requests} requests",
-        policy.has_trial and f"errors up by at most {policy.error_rate_limit * 100:g}%",
-        policy.slowdown_limit < math.inf and f"at most {policy.slowdown_limit:g}x slower",
-        policy.approve and "approval between waves",
-    ]
-    return {
-        "Check": caveat(verdict) or verdict,
-        "Gates": ", ".join(gate for gate in gates if isinstance(gate, str)),
-        "Switches": ", ".join(
-            filter(None, ["once activated" * policy.stage, policy.window and f"{policy.window}, device time"])
-        ),
-    }
-
-
 def _row(rollout: RolloutView, target: TargetView) -> tuple[object, ...]:
     status = target.status if target.status and target.status.version == rollout.version else None
-    health, figures = status.health if status else None, []
-    if health and health.requests:
-        figures.append(f"{health.errors} of {health.requests} failed")
-    if health and (times := health.latencies):
-        figures.append(f"{times[0]:.3g} to {times[1]:.3g} ms")
-    return target.device, target.wave, target.state, errors_text(status), ", ".join(figures), activity(target)
+    return target.device, target.wave, target.state, errors_text(status), in_service(status), activity(target)
 
 
 def _spaced(parts: Sequence[RenderableType | None]) -> RenderableType:

@@ -12,6 +12,7 @@ from jetfleet_server.cli.models import Reference
 from jetfleet_server.cli.options import AsJson, Select, Wait, WaitLimit, duration, group, share
 from jetfleet_server.cli.output import ago, note, print_json, print_picture, print_table, say
 from jetfleet_server.cli.waiting import conclude, follow, tally
+from jetfleet_server.rules.descriptions import caveat
 from jetfleet_server.rules.outcomes import SUCCEEDED
 from jetfleet_server.rules.rollout.policy import Policy
 from jetfleet_server.rules.rollout.state import PAUSED, ROLLED_BACK, ROLLING_BACK, STAGED, UNDER_WAY
@@ -102,8 +103,8 @@ def start(
         rollout = api.post(RolloutView, "rollouts", body=request)
         in_waves = f" in {rollout.waves} waves" if rollout.waves > 1 else ""
         (note if as_json else say)(f"{rollout.title} started, to {counted(len(rollout.devices), 'device')}{in_waves}.")
-        if caveat := pictures.caveat(rollout.verdict):
-            note(f"warning: {caveat}")
+        if warning := caveat(rollout.verdict):
+            note(f"warning: {warning}")
         finish(api, rollout, SUCCEEDED if wait else None, timeout, as_json)
 
 

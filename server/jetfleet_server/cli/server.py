@@ -14,7 +14,7 @@ from jetfleet_protocol.program import start_logging, stop_on_signals
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.options import group
 from jetfleet_server.cli.output import say
-from jetfleet_server.config import Config
+from jetfleet_server.config import Config, load_config
 from jetfleet_server.store.home import Home, default_home
 
 app = group("Set up and run the control server.")
@@ -80,6 +80,17 @@ def run(folder: Folder) -> None:
 
     start_logging()
     run_server(Home(folder), stop)
+
+
+@app.command()
+def admin(folder: Folder) -> None:
+    """Replace the token called admin, as when it is lost or leaked. The server may be running."""
+    with needing_server_extra():
+        from jetfleet_server.initialise import renew_admin
+
+    home = Home(folder)
+    renew_admin(home, load_config(home))
+    say(f"The new token is in {home.operator}. The old one no longer works.")
 
 
 def demo(

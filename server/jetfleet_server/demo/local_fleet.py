@@ -39,9 +39,15 @@ class LocalFleet:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self.operator_file = folder / "operator.toml"
         if not self._home.config.exists():
-            https, mqtt = free_ports(2)
+            https, mqtt, http = free_ports(3)
             config = Config(
-                hosts=("127.0.0.1",), bind="127.0.0.1", https_port=https, mqtt_port=mqtt, telemetry_interval_s=5
+                hosts=("127.0.0.1",),
+                bind="127.0.0.1",
+                https_port=https,
+                mqtt_port=mqtt,
+                http_port=http,
+                dashboard_url=f"http://127.0.0.1:{http}",
+                telemetry_interval_s=5,  # no browser knows the demo's CA
             )
             initialise(self._home, config)
         self.api = Api(read_settings(self._home.operator, OperatorConfig))

@@ -74,8 +74,9 @@ def _exhibit(folder: Path) -> exhibits.Exhibit:
 
 def _stay(fleet: LocalFleet) -> None:
     program = shlex.quote(str(Path(sys.executable).with_name("jetfleet")))
+    say(f"\nThis link signs you in to the dashboard:\n  {fleet.api.post(dict[str, str], 'sign-in-links')['url']}")
     say("\nThe fleet runs until Ctrl-C. In another terminal, try:")
-    say(f"  export JETFLEET_CONFIG={shlex.quote(str(fleet.operator_file))}\n  {program} device show device-1")
+    say(f"  export JETFLEET_CONFIG={shlex.quote(str(fleet.operator_file))}\n  {program} status")
     while True:
         time.sleep(3600)
 

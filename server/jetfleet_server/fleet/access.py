@@ -1,6 +1,5 @@
-"""Operator tokens and enrolment. The database holds only the digests of secrets."""
+"""Enrolment. The database holds only the digests of its tokens."""
 
-import hashlib
 import secrets
 from datetime import timedelta
 
@@ -9,28 +8,16 @@ from sqlmodel import Session, select
 from jetfleet_protocol.enrolment import EnrolmentRequest
 from jetfleet_server.errors import Conflict, Denied
 from jetfleet_server.fleet.devices import checked_labels, get_device
+from jetfleet_server.fleet.operators import digest_of_secret
 from jetfleet_server.schemas import TokenRequest
 from jetfleet_server.store.authority import Authority, certifies, requested_key
-from jetfleet_server.store.tables import Device, EnrolmentGrant, OperatorToken, RevokedCertificate, now
-
-
-def create_operator_token(session: Session, name: str) -> str:
-    secret = f"jfo_{secrets.token_urlsafe(32)}"
-    session.add(OperatorToken(digest=_digest(secret), name=name))
-    return secret
-
-
-def operator_name(session: Session, secret: str) -> str:
-    token = session.get(OperatorToken, _digest(secret))
-    if token is None:
-        raise Denied("The server does not know this operator token.", "Run `jetfleet login` with one that it issued.")
-    return token.name
+from jetfleet_server.store.tables import Device, EnrolmentGrant, RevokedCertificate, now
 
 
 def create_grant(session: Session, request: TokenRequest) -> tuple[str, EnrolmentGrant]:
     secret = secrets.token_urlsafe(24)
     grant = EnrolmentGrant(
-        digest=_digest(secret),
+        digest=digest_of_secret(secret),
         labels=checked_labels(request.labels),
         uses_left=request.uses,
         replaces=request.replaces and get_device(session, request.replaces).id,
@@ -42,7 +29,7 @@ def create_grant(session: Session, request: TokenRequest) -> tuple[str, Enrolmen
 
 def enrol(session: Session, authority: Authority, request: EnrolmentRequest) -> tuple[Device, str | None]:
     """The device, and, if it takes the place of an earlier one, whether that is "online" or "offline"."""
-    grant = session.get(EnrolmentGrant, _digest(request.secret))
+    grant = session.get(EnrolmentGrant, digest_of_secret(request.secret))
     renew = "Make a new one with `jetfleet token create`."
     if grant is None:
         raise Denied("The server does not know this enrolment token.", renew)
@@ -61,7 +48,8 @@ def enrol(session: Session, authority: Authority, request: EnrolmentRequest) -> 
     else:
         _require_right_to_replace(device, grant, request)
         session.add(RevokedCertificate(certificate=device.certificate))
-        device.session, device.report_json, device.held_epoch, device.held_generation = None, None, 0, 0
+        device.session = device.report_json = device.fingerprint = None
+        device.held_epoch = device.held_generation = 0
     device.labels, device.unsettled = grant.labels | device.labels, True
     device.serial, device.certificate = request.serial, authority.issue(device.id, key)
     session.add(device)
@@ -83,7 +71,3 @@ def _require_right_to_replace(device: Device, grant: EnrolmentGrant, request: En
         f"A device called {device.id} is already enrolled{' and online' if device.online else ''}.",
         f"Choose another id with --id, or take its place with `jetfleet token create --replace {device.id}`.",
     )
-
-
-def _digest(secret: str) -> str:
-    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()

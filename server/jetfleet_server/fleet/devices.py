@@ -12,7 +12,7 @@ from jetfleet_server.errors import NotFound
 from jetfleet_server.fleet.records import list_records
 from jetfleet_server.rules import selection
 from jetfleet_server.schemas import MAX_LABELS, DeviceDetail, DeviceView, RecordFilter, TargetView
-from jetfleet_server.store.tables import Assignment, Device, Fleet, ModelVersion, Pin, Rollout, Stream, Target
+from jetfleet_server.store.tables import Assignment, Device, Fleet, ModelVersion, Pin, Rollout, Target
 
 RECENT_EVENTS = 20
 REPORTED_FIELDS = ("platform", "local_url", "models", "jobs", "findings", "needs_reboot", "agent_version")
@@ -31,7 +31,29 @@ def all_devices(session: Session) -> list[Device]:
 
 
 def all_reports(session: Session) -> dict[str, Report]:
-    return {device.id: report for device in all_devices(session) if (report := device.report())}
+    rows = session.exec(select(Device.id, Device.report_json).order_by(col(Device.id)))
+    return {device: Report.model_validate_json(report) for device, report in rows if report}
+
+
+def all_labels(session: Session) -> dict[str, Mapping[str, str]]:
+    return dict(session.exec(select(Device.id, Device.labels)).all())
+
+
+def all_facts(session: Session) -> dict[str, selection.Facts]:
+    """The fingerprint covers every fact of a platform, so one report is read for each."""
+    one_of_each = (
+        select(func.min(Device.id)).where(col(Device.report_json).is_not(None)).group_by(col(Device.fingerprint))
+    )
+    examples = session.exec(select(Device).where(col(Device.id).in_(one_of_each)))
+    of_platform = {
+        example.fingerprint: selection.facts_of("", {}, r.platform) for example in examples if (r := example.report())
+    }
+    rows = session.exec(select(Device.id, Device.labels, Device.fingerprint).order_by(col(Device.id)))
+    return {name: {**labels, **of_platform.get(fingerprint, {}), "id": name} for name, labels, fingerprint in rows}
+
+
+def select_ids(session: Session, selectors: Sequence[str]) -> list[str]:
+    return selection.select(selectors, all_facts(session))
 
 
 def facts(device: Device) -> selection.Facts:
@@ -39,8 +61,8 @@ def facts(device: Device) -> selection.Facts:
 
 
 def select_devices(session: Session, selectors: Sequence[str]) -> list[Device]:
-    devices = {device.id: device for device in all_devices(session)}
-    return [devices[chosen] for chosen in selection.select(selectors, {name: facts(d) for name, d in devices.items()})]
+    chosen = set(select_ids(session, selectors))
+    return [device for device in all_devices(session) if device.id in chosen]
 
 
 def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
@@ -89,9 +111,10 @@ def device_detail(session: Session, device: Device) -> DeviceDetail:
     return DeviceDetail(
         **dict(device_view(device)),
         enrolled_at=device.enrolled_at,
+        cache=report.cache if (report := device.report()) else None,
         assigned=dict(session.exec(assigned).all()),
         pins=[pin or "*" for pin in session.exec(select(Pin.model).where(Pin.device_id == device.id))],
-        records_dropped=session.exec(select(func.sum(Stream.dropped)).where(Stream.device_id == device.id)).one() or 0,
+        records_dropped=device.records_dropped,
         events=list_records(session, "event", RecordFilter(device=device.id, limit=RECENT_EVENTS)),
     )
 

@@ -1,50 +1,61 @@
-"""Telemetry, results and events: stored exactly once, listed, and expired."""
+"""Telemetry, results and events: stored exactly once, and listed."""
 
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timezone
 from typing import Any
 
-from sqlmodel import Session, col, delete, func, insert, select
+from pydantic import ValidationError
+from sqlmodel import Session, col, func, insert, select
 
-from jetfleet_protocol.messages import DROPPED, Records
+from jetfleet_protocol.messages import Record, Records
+from jetfleet_protocol.telemetry import TELEMETRY, Telemetry
 from jetfleet_server.schemas import RecordFilter, RecordView
 from jetfleet_server.store.tables import Device, StoredRecord, Stream, now
 
-EXPIRED_AT_ONCE = 20_000
+KEPT_KINDS = ("result", "event")  # as they come; telemetry is rolled up
 
 
 def store_records(session: Session, device: Device, batch: Records) -> int:
-    """Store what is new, and return the sequence number to acknowledge."""
+    """Store what is new, count what is missing or unusable, and return the sequence number to acknowledge."""
     stream = session.get(Stream, (device.id, batch.stream)) or Stream(device_id=device.id, id=batch.stream)
-    received, rows = now(), []
+    received, rows, last = now(), [], stream.sequence
     for record in batch.records:
-        if record.sequence <= stream.sequence:
+        if record.sequence <= last:
             continue
-        stream.dropped += record.sequence - stream.sequence - (record.kind != DROPPED)
-        stream.sequence = record.sequence
-        if record.kind == DROPPED:
-            continue
+        last = record.sequence
         # Only a record's age is taken from the device, whose clock may be anywhere.
         age_s = max(0.0, batch.sent_at - record.at)
         at = datetime.fromtimestamp(max(0.0, received.timestamp() - age_s), timezone.utc)
-        model = record.body.get("model")
-        rows.append(
-            {
-                "device_id": device.id,
-                "kind": record.kind,
-                "model": model if isinstance(model, str) else None,
-                "stream": stream.id,
-                "sequence": record.sequence,
-                "at": at,
-                "received_at": received,
-                "body": record.body,
-            }
-        )
-        if record.kind == "telemetry":
-            device.telemetry = record.body | {"time": at.isoformat()}
+        if record.kind in KEPT_KINDS or (record.kind == TELEMETRY and _take_sample(device, record, at)):
+            model = record.body.get("model")
+            rows.append(
+                {
+                    "device_id": device.id,
+                    "kind": record.kind,
+                    "model": model if isinstance(model, str) else None,
+                    "stream": stream.id,
+                    "sequence": record.sequence,
+                    "at": at,
+                    "received_at": received,
+                    "body": record.body,
+                }
+            )
+    if dropped := last - stream.sequence - len(rows):
+        device.records_dropped, device.dropped_at = min(1 << 62, device.records_dropped + dropped), received
+    stream.sequence, stream.heard_at = last, received
     session.add(stream)
     if rows:
         session.connection().execute(insert(StoredRecord), rows)
-    return stream.sequence
+    return last
+
+
+def _take_sample(device: Device, record: Record, at: datetime) -> bool:
+    try:
+        sample = Telemetry.model_validate(record.body)
+    except ValidationError:
+        return False
+    device.telemetry = sample.model_dump(exclude_none=True) | {"time": at.isoformat()}
+    device.vitals_json = device.vitals().after(sample, at.timestamp()).model_dump_json()
+    return True
 
 
 def list_records(session: Session, kind: str, wanted: RecordFilter) -> list[RecordView]:
@@ -71,8 +82,3 @@ def list_records(session: Session, kind: str, wanted: RecordFilter) -> list[Reco
         )
         for row in rows
     ]
-
-
-def expire_records(session: Session, keep_days: float) -> None:
-    old = select(StoredRecord.id).where(StoredRecord.received_at < now() - timedelta(days=keep_days))
-    session.exec(delete(StoredRecord).where(col(StoredRecord.id).in_(old.limit(EXPIRED_AT_ONCE))))

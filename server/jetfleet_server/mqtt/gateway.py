@@ -4,6 +4,7 @@ import logging
 import queue
 import ssl
 import threading
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -32,10 +33,11 @@ class Worker:
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
-    def put(self, arrival: Arrival) -> None:
-        if arrival[1] == LINK_CHANGED or self._put_bytes - self._taken_bytes < MAX_WAITING_BYTES:
+    def put(self, arrival: Arrival) -> bool:
+        if fits := arrival[1] == LINK_CHANGED or self._put_bytes - self._taken_bytes < MAX_WAITING_BYTES:
             self._put_bytes += len(arrival[2]) + ENTRY_BYTES
             self._queue.put(arrival)
+        return fits
 
     def close(self) -> None:
         self._queue.put(None)
@@ -60,6 +62,8 @@ class Worker:
 class Gateway:
     def __init__(self, endpoint: Endpoint, tls: ssl.SSLContext) -> None:
         self.connected = threading.Event()
+        self.received: Counter[str] = Counter()
+        self.shed = 0
         self._routes: dict[str, Worker] = {}
         self._link = Link(
             topics.SERVER_IDENTITY,
@@ -95,7 +99,8 @@ class Gateway:
     def _on_message(self, topic: str, payload: bytes) -> None:
         kind = topics.kind_of(topic)
         if kind != LINK_CHANGED and kind in self._routes:
-            self._routes[kind].put((topics.device_of(topic), kind, payload))
+            self.received[kind] += 1
+            self.shed += not self._routes[kind].put((topics.device_of(topic), kind, payload))
 
     def _on_change(self, connected: bool) -> None:
         self._routes[LINK_CHANGED].put(("", LINK_CHANGED, b""))

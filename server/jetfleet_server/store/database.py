@@ -14,8 +14,10 @@ from sqlalchemy.exc import DatabaseError
 from sqlmodel import Session, create_engine
 
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_server.store.health_tables import Alert
 
 MIGRATIONS = Path(__file__).parent / "migrations"
+SCHEMA = Alert.metadata  # shared by all tables; this import is the one that defines the last of them
 
 
 class Database:

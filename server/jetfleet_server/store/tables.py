@@ -9,6 +9,7 @@ from sqlmodel import Field, SQLModel
 
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import SERVE, Position, Report
+from jetfleet_server.rules.alerts.vitals import Vitals
 from jetfleet_server.rules.operators import Survey
 from jetfleet_server.rules.rollout.policy import Policy
 from jetfleet_server.rules.rollout.state import Member, Run
@@ -48,7 +49,31 @@ class Fleet(Table, table=True):
 class OperatorToken(Table, table=True):
     digest: str = Field(primary_key=True)
     name: str
+    role: str
     created_at: datetime = Field(default_factory=now, sa_type=Utc)
+    expires_at: datetime | None = Field(default=None, sa_type=Utc)
+    revoked_at: datetime | None = Field(default=None, sa_type=Utc)
+
+
+class Visit(Table, table=True):
+    """A browser that is signed in, or a link that signs one in."""
+
+    digest: str = Field(primary_key=True)
+    token: str = Field(foreign_key="operatortoken.digest")
+    is_link: bool
+    expires_at: datetime = Field(sa_type=Utc)
+
+
+class AuditEntry(Table, table=True):
+    __table_args__ = RISING_IDS
+
+    id: int = Field(default=None, primary_key=True)
+    time: datetime = Field(default_factory=now, sa_type=Utc, index=True)
+    who: str
+    address: str
+    action: str
+    detail: str
+    status: int | None = None
 
 
 class EnrolmentGrant(Table, table=True):
@@ -74,6 +99,9 @@ class Device(Table, table=True):
     fingerprint: str | None = None
     unsettled: bool = Field(default=True, index=True)  # standing rollouts may now select it
     telemetry: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
+    vitals_json: str = "{}"
+    records_dropped: int = 0
+    dropped_at: datetime | None = Field(default=None, sa_type=Utc)
 
     @property
     def online(self) -> bool:
@@ -85,6 +113,9 @@ class Device(Table, table=True):
 
     def report(self) -> Report | None:
         return Report.model_validate_json(self.report_json) if self.report_json else None
+
+    def vitals(self) -> Vitals:
+        return Vitals.model_validate_json(self.vitals_json)
 
 
 class RevokedCertificate(Table, table=True):
@@ -231,11 +262,15 @@ class Stream(Table, table=True):
     device_id: str = Field(primary_key=True, foreign_key="device.id")
     id: str = Field(primary_key=True)
     sequence: int = 0
-    dropped: int = 0
+    heard_at: datetime = Field(default_factory=now, sa_type=Utc)
 
 
 class StoredRecord(Table, table=True):
-    __table_args__ = (Index("records_of_device", "device_id", "kind", "id"), RISING_IDS)
+    __table_args__ = (
+        Index("records_of_device", "device_id", "kind", "id"),
+        Index("records_by_age", "kind", "received_at"),
+        RISING_IDS,
+    )
 
     id: int = Field(default=None, primary_key=True)
     device_id: str = Field(foreign_key="device.id")
@@ -244,5 +279,5 @@ class StoredRecord(Table, table=True):
     stream: str
     sequence: int
     at: datetime = Field(sa_type=Utc)
-    received_at: datetime = Field(sa_type=Utc, index=True)
+    received_at: datetime = Field(sa_type=Utc)
     body: dict[str, Any] = Field(sa_type=JSON)

@@ -2,9 +2,7 @@
 
 from alembic import context
 
-from jetfleet_server.store.tables import Table
+from jetfleet_server.store.database import SCHEMA
 
-context.configure(
-    connection=context.config.attributes["connection"], target_metadata=Table.metadata, render_as_batch=True
-)
+context.configure(connection=context.config.attributes["connection"], target_metadata=SCHEMA, render_as_batch=True)
 context.run_migrations()

@@ -9,6 +9,32 @@ down_revision = None
 
 def upgrade() -> None:
     op.create_table(
+        "alertrule",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("kind", sa.String(), nullable=False),
+        sa.Column("selector", sa.String(), nullable=False),
+        sa.Column("threshold", sa.Float(), nullable=True),
+        sa.Column("after_s", sa.Float(), nullable=True),
+        sa.Column("off", sa.Boolean(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "auditentry",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("time", sa.DateTime(), nullable=False),
+        sa.Column("who", sa.String(), nullable=False),
+        sa.Column("address", sa.String(), nullable=False),
+        sa.Column("action", sa.String(), nullable=False),
+        sa.Column("detail", sa.String(), nullable=False),
+        sa.Column("status", sa.Integer(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+        sqlite_autoincrement=True,
+    )
+    with op.batch_alter_table("auditentry", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_auditentry_time"), ["time"], unique=False)
+
+    op.create_table(
         "device",
         sa.Column("id", sa.String(), nullable=False),
         sa.Column("labels", sa.JSON(), nullable=False),
@@ -24,6 +50,9 @@ def upgrade() -> None:
         sa.Column("fingerprint", sa.String(), nullable=True),
         sa.Column("unsettled", sa.Boolean(), nullable=False),
         sa.Column("telemetry", sa.JSON(), nullable=False),
+        sa.Column("vitals_json", sa.String(), nullable=False),
+        sa.Column("records_dropped", sa.Integer(), nullable=False),
+        sa.Column("dropped_at", sa.DateTime(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
     )
     with op.batch_alter_table("device", schema=None) as batch_op:
@@ -76,7 +105,10 @@ def upgrade() -> None:
         "operatortoken",
         sa.Column("digest", sa.String(), nullable=False),
         sa.Column("name", sa.String(), nullable=False),
+        sa.Column("role", sa.String(), nullable=False),
         sa.Column("created_at", sa.DateTime(), nullable=False),
+        sa.Column("expires_at", sa.DateTime(), nullable=True),
+        sa.Column("revoked_at", sa.DateTime(), nullable=True),
         sa.PrimaryKeyConstraint("digest"),
     )
     op.create_table(
@@ -101,6 +133,82 @@ def upgrade() -> None:
         sa.Column("certificate", sa.String(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
+    op.create_table(
+        "silence",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("kind", sa.String(), nullable=True),
+        sa.Column("selector", sa.String(), nullable=False),
+        sa.Column("until", sa.DateTime(), nullable=False),
+        sa.Column("who", sa.String(), nullable=False),
+        sa.Column("reason", sa.String(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "webhook",
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("url", sa.String(), nullable=False),
+        sa.Column("secret", sa.String(), nullable=False),
+        sa.Column("last_error", sa.String(), nullable=True),
+        sa.Column("delivered_at", sa.DateTime(), nullable=True),
+        sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
+        "alert",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("device_id", sa.String(), nullable=False),
+        sa.Column("kind", sa.String(), nullable=False),
+        sa.Column("subject", sa.String(), nullable=False),
+        sa.Column("message", sa.String(), nullable=False),
+        sa.Column("fired_at", sa.DateTime(), nullable=False),
+        sa.Column("cleared_at", sa.DateTime(), nullable=True),
+        sa.Column("silenced", sa.Boolean(), nullable=False),
+        sa.Column("announced", sa.Boolean(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["device_id"],
+            ["device.id"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+        sqlite_autoincrement=True,
+    )
+    with op.batch_alter_table("alert", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_alert_announced"), ["announced"], unique=False)
+        batch_op.create_index(batch_op.f("ix_alert_cleared_at"), ["cleared_at"], unique=False)
+        batch_op.create_index(batch_op.f("ix_alert_device_id"), ["device_id"], unique=False)
+
+    op.create_table(
+        "delivery",
+        sa.Column("id", sa.Integer(), nullable=False),
+        sa.Column("webhook", sa.String(), nullable=False),
+        sa.Column("notice", sa.String(), nullable=False),
+        sa.Column("body", sa.String(), nullable=False),
+        sa.Column("attempts", sa.Integer(), nullable=False),
+        sa.Column("created_at", sa.DateTime(), nullable=False),
+        sa.Column("due_at", sa.DateTime(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["webhook"],
+            ["webhook.name"],
+        ),
+        sa.PrimaryKeyConstraint("id"),
+        sqlite_autoincrement=True,
+    )
+    with op.batch_alter_table("delivery", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_delivery_webhook"), ["webhook"], unique=False)
+
+    op.create_table(
+        "hour",
+        sa.Column("device_id", sa.String(), nullable=False),
+        sa.Column("start", sa.DateTime(), nullable=False),
+        sa.Column("figures", sa.JSON(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["device_id"],
+            ["device.id"],
+        ),
+        sa.PrimaryKeyConstraint("device_id", "start"),
+    )
+    with op.batch_alter_table("hour", schema=None) as batch_op:
+        batch_op.create_index(batch_op.f("ix_hour_start"), ["start"], unique=False)
+
     op.create_table(
         "modelfile",
         sa.Column("sha256", sa.String(), nullable=False),
@@ -175,7 +283,7 @@ def upgrade() -> None:
     )
     with op.batch_alter_table("storedrecord", schema=None) as batch_op:
         batch_op.create_index(batch_op.f("ix_storedrecord_kind"), ["kind"], unique=False)
-        batch_op.create_index(batch_op.f("ix_storedrecord_received_at"), ["received_at"], unique=False)
+        batch_op.create_index("records_by_age", ["kind", "received_at"], unique=False)
         batch_op.create_index("records_of_device", ["device_id", "kind", "id"], unique=False)
 
     op.create_table(
@@ -183,12 +291,24 @@ def upgrade() -> None:
         sa.Column("device_id", sa.String(), nullable=False),
         sa.Column("id", sa.String(), nullable=False),
         sa.Column("sequence", sa.Integer(), nullable=False),
-        sa.Column("dropped", sa.Integer(), nullable=False),
+        sa.Column("heard_at", sa.DateTime(), nullable=False),
         sa.ForeignKeyConstraint(
             ["device_id"],
             ["device.id"],
         ),
         sa.PrimaryKeyConstraint("device_id", "id"),
+    )
+    op.create_table(
+        "visit",
+        sa.Column("digest", sa.String(), nullable=False),
+        sa.Column("token", sa.String(), nullable=False),
+        sa.Column("is_link", sa.Boolean(), nullable=False),
+        sa.Column("expires_at", sa.DateTime(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["token"],
+            ["operatortoken.digest"],
+        ),
+        sa.PrimaryKeyConstraint("digest"),
     )
     op.create_table(
         "assignment",

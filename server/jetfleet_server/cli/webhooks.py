@@ -1,0 +1,60 @@
+"""`jetfleet webhook`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from jetfleet_protocol.names import checked_name
+from jetfleet_protocol.textfiles import validated
+from jetfleet_server.cli.client import Api
+from jetfleet_server.cli.options import AsJson, group
+from jetfleet_server.cli.output import ago, note, print_json, print_table, say
+from jetfleet_server.health_schemas import WebhookRequest, WebhookView
+
+app = group("Send alerts to Slack, or to a program of your own.")
+
+
+@app.command()
+def add(
+    name: str,
+    url: Annotated[str, typer.Argument(help="Where notices are posted; - reads it from standard input.")],
+    as_json: AsJson = False,
+) -> None:
+    """Add a webhook, and print the secret that its notices are signed with."""
+    values = {"name": checked_name(name, "webhook's name"), "url": sys.stdin.read(4096) if url == "-" else url}
+    with Api() as api:
+        made = api.post(WebhookView, "webhooks", body=validated(WebhookRequest, values, "Options"))
+    if as_json:
+        print_json(made)
+    else:
+        say(made.secret or "")
+        note(f"That secret is not shown again; Slack does not need it.\nNext: jetfleet webhook test {name}")
+
+
+@app.command("list")
+def list_webhooks(as_json: AsJson = False) -> None:
+    """List webhooks, with the notices that wait for each."""
+    with Api() as api:
+        views = api.get(list[WebhookView], "webhooks")
+    if as_json:
+        print_json(views)
+        return
+    rows = [(hook.name, hook.host, ago(hook.delivered_at), hook.waiting, hook.last_error) for hook in views]
+    print_table(["name", "host", "last delivery", "waiting", "error"], rows, "None. `jetfleet webhook add` makes one.")
+
+
+@app.command()
+def test(name: str) -> None:
+    """Send a test notice now."""
+    with Api() as api:
+        api.send("POST", "webhooks", name, "tests")
+    say(f"{name} took the test.")
+
+
+@app.command()
+def remove(name: str) -> None:
+    """Remove a webhook, and the notices that wait for it."""
+    with Api() as api:
+        api.send("DELETE", "webhooks", name)
+    say(f"{name} is removed.")

@@ -1,0 +1,88 @@
+"""A device's history as SVG paths."""
+
+import math
+from collections.abc import Iterator, Sequence
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from jetfleet_server.health_schemas import History, Point
+
+WIDTH, HEIGHT = 600, 100
+GAP_STEPS = 2.5
+OF_DEVICE = {
+    "gpu_percent": ("GPU", "%"),
+    "cpu_percent": ("CPU", "%"),
+    "hottest_c": ("Hottest zone", "°C"),
+    "power_w": ("Power", "W"),
+    "memory_available_mb": ("Memory free", "MiB"),
+    "disk_free_mb": ("Disk free", "MiB"),
+    "gpu_mhz": ("GPU clock", "MHz"),
+    "fan_percent": ("Fan", "%"),
+    "swap_used_mb": ("Swap used", "MiB"),
+    "throttled": ("Throttled", ""),
+}
+OF_MODEL = {"per_second": ("requests", "a second"), "p50_ms": ("latency", "ms"), "error_percent": ("errors", "%")}
+DULL_AT_ZERO = ("swap_used_mb", "throttled", "error_percent")
+
+
+class Chart(NamedTuple):
+    title: str
+    latest: str
+    top: str
+    span: str
+    line: str  # of the means
+    band: str  # from the lowest to the highest
+
+
+def charts(history: History) -> list[Chart]:
+    """The models' first."""
+    models = sorted({name.partition("/")[0] for name in history.series if "/" in name})
+    titles = {
+        f"{model}/{key}": (f"{model} {title}", unit) for model in models for key, (title, unit) in OF_MODEL.items()
+    }
+    return [
+        _chart(title, unit, points, history)
+        for name, (title, unit) in (titles | OF_DEVICE).items()
+        if (points := history.series.get(name)) and (any(p.high for p in points) or not name.endswith(DULL_AT_ZERO))
+    ]
+
+
+def _chart(title: str, unit: str, points: Sequence[Point], history: History) -> Chart:
+    low, high = min(point.low for point in points), max(point.high for point in points)
+    top = max(100, high) if unit == "%" else _round_up(high)
+
+    def place(time: datetime, value: float) -> str:
+        x = WIDTH * (time - history.start) / (history.end - history.start)
+        return f"{x:.1f} {HEIGHT * (1 - max(0, value) / top):.1f}"
+
+    line = band = ""
+    for run in _unbroken(points, history):
+        line += "M" + "L".join(place(point.time, point.mean) for point in run) + "h0"  # so a lone point is a dot
+        outline = [place(point.time, point.high) for point in run] + [place(p.time, p.low) for p in reversed(run)]
+        band += "M" + "L".join(outline) + "Z"
+    latest = f"{_figure(points[-1].mean)} {unit}" if unit else "yes" if points[-1].high else "no"
+    return Chart(title, latest, _figure(top), f"{_figure(low)} to {_figure(high)} {unit}".strip(), line, band)
+
+
+def _unbroken(points: Sequence[Point], history: History) -> Iterator[list[Point]]:
+    """No line is drawn across a time for which there is no sample."""
+    run: list[Point] = []
+    for point in points:
+        if run:
+            step_s = max(history.step_s, 3600 * (run[-1].time < history.hourly_before))
+            if point.time - run[-1].time > timedelta(seconds=GAP_STEPS * step_s):
+                yield run
+                run = []
+        run.append(point)
+    yield run
+
+
+def _round_up(value: float) -> float:
+    if value <= 0:
+        return 1
+    magnitude = 10.0 ** math.floor(math.log10(max(value, 1e-6)))
+    return next(step * magnitude for step in (1, 1.5, 2, 3, 4, 5, 6, 8, 10, 20) if step * magnitude >= value)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

@@ -1,0 +1,27 @@
+"""The dashboard's place in the application."""
+
+from pathlib import Path
+from urllib.parse import urlencode
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import RedirectResponse
+from fastapi.staticfiles import StaticFiles
+
+from jetfleet_server.dashboard import alert_pages, device_pages, model_pages, visitors
+from jetfleet_server.dashboard.rendering import page
+
+
+def add_to(app: FastAPI) -> None:
+    app.include_router(visitors.router, include_in_schema=False)
+    for pages in (device_pages, model_pages, alert_pages):
+        app.include_router(pages.router, include_in_schema=False, dependencies=[Depends(visitors.signed_in)])
+    app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
+
+
+def refusal(request: Request, status: int, cause: str, remedy: str) -> Response:
+    if status == 401:
+        here = f"{request.url.path}?{request.url.query}".rstrip("?") if request.method == "GET" else "/"
+        return RedirectResponse("/sign-in" + f"?{urlencode({'then': here})}" * (here != "/"), 303)
+    if "openapi" in remedy:
+        cause, remedy = "There is no such page.", ""
+    return page(request, "refusal", status, cause=cause, remedy=remedy)

@@ -1,0 +1,1 @@
+"""The fleet's health: history, alerts, webhooks and metrics."""

@@ -1,0 +1,102 @@
+"""The server and every device as Prometheus reads them. An offline device has no gauges but its presence."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+from sqlmodel import Session, col, func, select
+
+from jetfleet_protocol.program import installed_version
+from jetfleet_protocol.status import SERVING
+from jetfleet_protocol.telemetry import Telemetry
+from jetfleet_server.health.alerts import firing_alerts
+from jetfleet_server.health.observing import fresh_sample
+from jetfleet_server.health.webhooks import list_webhooks
+from jetfleet_server.mqtt.gateway import Gateway
+from jetfleet_server.rules.selection import PLATFORM_FACTS, facts_of
+from jetfleet_server.store.tables import Device, Fleet, Rollout
+
+MIB = 1 << 20
+SENSORS = {  # Prometheus takes base units
+    "cpu_percent": ("cpu_ratio", 0.01),
+    "gpu_percent": ("gpu_ratio", 0.01),
+    "gpu_mhz": ("gpu_clock_hertz", 1e6),
+    "memory_total_mb": ("memory_total_bytes", MIB),
+    "memory_available_mb": ("memory_available_bytes", MIB),
+    "swap_total_mb": ("swap_total_bytes", MIB),
+    "swap_used_mb": ("swap_used_bytes", MIB),
+    "disk_total_mb": ("disk_total_bytes", MIB),
+    "disk_free_mb": ("disk_free_bytes", MIB),
+    "power_w": ("power_watts", 1),
+    "fan_percent": ("fan_ratio", 0.01),
+    "throttled": ("throttled", 1),
+    "uptime_s": ("uptime_seconds", 1),
+}
+
+Reading = tuple[str, float | None, Mapping[str, str]]
+
+
+class _Readings(Collector):
+    def __init__(self, readings: Iterable[Reading]) -> None:
+        self._readings = readings
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for name, value, labels in (reading for reading in self._readings if reading[1] is not None):
+            if name not in families:
+                stem, kind = name.removesuffix("_total"), "counter" if name.endswith("_total") else "gauge"
+                families[name] = Metric(f"jetfleet_{stem}", stem.replace("_", " ").capitalize(), kind)
+            families[name].add_sample(f"jetfleet_{name}", dict(labels), value or 0)
+        return families.values()
+
+
+def exposition(session: Session, gateway: Gateway) -> bytes:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(_Readings(_of_fleet(session, gateway)))
+    return generate_latest(registry)
+
+
+def _of_fleet(session: Session, gateway: Gateway) -> Iterator[Reading]:
+    yield "server_info", 1, {"version": installed_version()}
+    yield "broker_connected", gateway.connected.is_set(), {}
+    yield from (("messages_received_total", count, {"kind": kind}) for kind, count in dict(gateway.received).items())
+    yield "messages_shed_total", gateway.shed, {}
+    for state, count in session.exec(select(Rollout.state, func.count()).group_by(col(Rollout.state))):
+        yield "rollouts", count, {"state": state}
+    yield from (("webhook_waiting_notices", hook.waiting, {"webhook": hook.name}) for hook in list_webhooks(session))
+    for alert in firing_alerts(session):
+        labels = alert.model_dump(include={"device", "kind", "subject", "severity"})
+        yield "alert_firing", 1, labels | {"silenced": str(alert.silenced).lower()}
+    interval_s, now = session.get_one(Fleet, 1).telemetry_interval_s, time.time()
+    for device in session.exec(select(Device).execution_options(yield_per=200)):
+        for name, value, more in _of_device(device, fresh_sample(device, interval_s, now)):
+            yield name, value, {"device": device.id, **more}
+
+
+def _of_device(device: Device, sample: Telemetry | None) -> Iterator[Reading]:
+    report = device.report()
+    facts = facts_of(device.id, {}, report.platform if report else None)
+    info = {name: facts[name] for name in PLATFORM_FACTS if name in facts}
+    info |= {f"label_{key.replace('.', '_').replace('-', '_')}": value for key, value in device.labels.items()}
+    yield "device_info", 1, info
+    yield "device_online", device.online, {}
+    yield "device_last_seen_timestamp_seconds", device.last_seen.timestamp() if device.last_seen else None, {}
+    yield "device_records_dropped_total", device.records_dropped, {}
+    for name, status in report.models.items() if report and device.online else ():
+        yield "model_serving", status.state == SERVING, {"model": name}
+        yield "model_version", status.version if status.engine else None, {"model": name}
+    if sample is None:
+        return
+    yield "device_telemetry_info", 1, {"source": sample.source or "", "power_mode": sample.power_mode or ""}
+    for field, (name, factor) in SENSORS.items():
+        yield f"device_{name}", (value := getattr(sample, field)) and round(value * factor, 6), {}
+    yield from (("device_temperature_celsius", c, {"zone": zone}) for zone, c in (sample.temperatures_c or {}).items())
+    for name, track in device.vitals().tracks.items():
+        yield "model_requests_total", track.requests, {"model": name}
+        yield "model_errors_total", track.errors, {"model": name}
+    for name, load in sample.models.items():
+        yield "model_latency_median_seconds", load.p50_ms and load.p50_ms / 1000, {"model": name}
+        yield "model_latency_p99_seconds", load.p99_ms and load.p99_ms / 1000, {"model": name}

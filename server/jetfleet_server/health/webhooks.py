@@ -1,0 +1,155 @@
+"""Notices: made from alerts, kept until each webhook has taken them, and signed as Standard Webhooks says."""
+
+import base64
+import hmac
+import logging
+import secrets
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from functools import partial
+
+import httpx
+from pydantic_core import to_json
+from sqlmodel import Session, col, delete, func, select, update
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_server.errors import Conflict, NotFound
+from jetfleet_server.fleet.devices import all_labels
+from jetfleet_server.health.alerts import alert_view
+from jetfleet_server.health_schemas import WebhookRequest, WebhookView
+from jetfleet_server.rules.alerts.notices import grouped, headline, is_ripe
+from jetfleet_server.store.database import Database
+from jetfleet_server.store.health_tables import Alert, Delivery, Webhook
+from jetfleet_server.store.tables import now
+
+log = logging.getLogger(__name__)
+
+MAX_WEBHOOKS = 20
+TIMEOUT_S = 10
+LONGEST_DELAY_S = 900
+GIVE_UP_AFTER = timedelta(hours=24)
+SECRET_PREFIX = "whsec_"
+
+
+def add_webhook(session: Session, request: WebhookRequest) -> WebhookView:
+    try:
+        url = httpx.URL(request.url.strip())
+        sound = url.scheme in ("http", "https") and bool(url.host) and (url.port or 0) < 65536
+    except (httpx.InvalidURL, ValueError):
+        sound = False
+    if not sound:
+        raise JetfleetError(
+            "A webhook's address must be a URL that starts with https:// or http://.", "Copy all of it."
+        )
+    if session.get(Webhook, request.name):
+        raise Conflict(f"There is already a webhook called {request.name}.", "Remove it first, or choose another name.")
+    if len(list_webhooks(session)) >= MAX_WEBHOOKS:
+        raise JetfleetError(f"There may be at most {MAX_WEBHOOKS} webhooks.", "Remove one.")
+    secret = SECRET_PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()
+    session.add(Webhook(name=request.name, url=str(url), secret=secret))
+    return WebhookView(name=request.name, host=url.host, secret=secret)
+
+
+def get_webhook(session: Session, name: str) -> Webhook:
+    if webhook := session.get(Webhook, name):
+        return webhook
+    raise NotFound(f"There is no webhook {name!r}.", "`jetfleet webhook list` shows them.")
+
+
+def remove_webhook(session: Session, name: str) -> None:
+    session.exec(delete(Delivery).where(col(Delivery.webhook) == name))
+    session.delete(get_webhook(session, name))
+
+
+def list_webhooks(session: Session) -> list[WebhookView]:
+    waiting = dict(session.exec(select(Delivery.webhook, func.count()).group_by(col(Delivery.webhook))).all())
+    return [
+        WebhookView(
+            host=httpx.URL(row.url).host, waiting=waiting.get(row.name, 0), **row.model_dump(exclude={"secret"})
+        )
+        for row in session.exec(select(Webhook).order_by(col(Webhook.name)))
+    ]
+
+
+def make_notices(session: Session, quiet_s: float, dashboard_url: str) -> None:
+    """One for each kind that has fired, and one for each that has cleared."""
+    to_fire = col(Alert.cleared_at).is_(None) & ~col(Alert.announced) & ~col(Alert.silenced)
+    news = defaultdict(list)
+    for alert in session.exec(
+        select(Alert).where(to_fire | (col(Alert.announced) & col(Alert.cleared_at).is_not(None)))
+    ):
+        news[alert.kind, alert.announced].append(alert)
+    # Clearings first, or an alert that has come back would be the last heard of as cleared.
+    for (kind, cleared), alerts in sorted(news.items(), key=lambda item: not item[0][1]):
+        overtaken = cleared and bool({a.device_id for a in alerts} & {a.device_id for a in news.get((kind, False), ())})
+        if overtaken or is_ripe([(a.cleared_at or a.fired_at).timestamp() for a in alerts], quiet_s, time.time()):
+            (group,) = grouped([alert_view(alert) for alert in alerts], all_labels(session))
+            text = headline(group, cleared, f"{dashboard_url}/alerts")
+            body = _body("alerts.cleared" if cleared else "alerts.fired", text, group)
+            notice = secrets.token_hex(12)
+            session.add_all(
+                Delivery(webhook=n, notice=notice, body=body) for n in session.exec(select(Webhook.name)).all()
+            )
+            for alert in alerts:
+                alert.announced = not cleared
+
+
+def deliver_due(database: Database) -> None:
+    """Side by side, so that a dead receiver delays no other."""
+    with database.read() as session:
+        names = session.exec(select(Delivery.webhook).distinct()).all()
+    if names:
+        with ThreadPoolExecutor(len(names)) as pool:
+            list(pool.map(partial(_deliver_next, database), names))
+
+
+def send_test(webhook: Webhook) -> None:
+    text = f"This is a test of the jetfleet webhook {webhook.name}."
+    if error := _post(webhook, secrets.token_hex(12), _body("test", text, None)):
+        raise JetfleetError(
+            f"{webhook.name} did not take the test: {error}.", "Check its address and the receiver's log."
+        )
+
+
+def _deliver_next(database: Database, name: str) -> None:
+    """In order, and one a turn, which is also as fast as Slack takes them."""
+    with database.read() as session:
+        oldest = select(Delivery, Webhook).join(Webhook).where(Webhook.name == name).order_by(col(Delivery.id))
+        found = session.exec(oldest.limit(1)).first()
+    if not found or found[0].due_at > now():
+        return
+    delivery, webhook = found
+    error, it = _post(webhook, delivery.notice, delivery.body), col(Delivery.id) == delivery.id
+    with database.write() as session:
+        outcome = {"last_error": error} if error else {"last_error": None, "delivered_at": now()}
+        session.exec(update(Webhook).where(col(Webhook.name) == name).values(outcome))
+        if error and now() - delivery.created_at < GIVE_UP_AFTER:
+            delay = timedelta(seconds=min(LONGEST_DELAY_S, 2 ** min(delivery.attempts, 16)))
+            session.exec(update(Delivery).where(it).values(attempts=delivery.attempts + 1, due_at=now() + delay))
+        else:
+            session.exec(delete(Delivery).where(it))
+    if error and error != webhook.last_error:
+        log.warning("Webhook %s is tried again for a day: %s", name, error)
+
+
+def _body(kind: str, text: str, data: object) -> str:
+    return to_json({"type": kind, "timestamp": now(), "text": text, "mrkdwn": False, "data": data}).decode()
+
+
+def _post(webhook: Webhook, notice: str, body: str) -> str | None:
+    """What went wrong, without the address. The answer's body is never read, and no redirect is followed."""
+    stamp, key = str(int(time.time())), base64.b64decode(webhook.secret.removeprefix(SECRET_PREFIX))
+    signature = base64.b64encode(hmac.digest(key, f"{notice}.{stamp}.{body}".encode(), "sha256")).decode()
+    headers = {
+        "content-type": "application/json",
+        "webhook-id": notice,
+        "webhook-timestamp": stamp,
+        "webhook-signature": f"v1,{signature}",
+    }
+    try:
+        with httpx.stream("POST", webhook.url, content=body, headers=headers, timeout=TIMEOUT_S) as response:
+            return None if response.is_success else f"it answered {response.status_code}"
+    except (httpx.HTTPError, UnicodeError) as error:
+        return str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__

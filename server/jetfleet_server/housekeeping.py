@@ -1,0 +1,39 @@
+"""Rolling up and expiring, so that the database stops growing."""
+
+from datetime import timedelta
+
+from sqlalchemy.orm import aliased
+from sqlmodel import Session, col, delete, select
+
+from jetfleet_server.fleet.records import KEPT_KINDS
+from jetfleet_server.health.history import roll_up
+from jetfleet_server.store.database import Database
+from jetfleet_server.store.health_tables import Alert, Hour, Silence
+from jetfleet_server.store.tables import AuditEntry, StoredRecord, Stream, Visit, now
+
+EXPIRED_AT_ONCE = 20_000
+MAX_ROUNDS = 50
+AUDIT_KEPT = timedelta(days=400)
+
+
+def tidy(database: Database, keep_days: float) -> None:
+    """In short transactions, so that devices are not kept waiting."""
+    for _ in range(MAX_ROUNDS):
+        with database.write() as session:
+            if not (roll_up(session) | _expire(session, keep_days)):
+                return
+
+
+def _expire(session: Session, keep_days: float) -> bool:
+    cutoff, later = now() - timedelta(days=keep_days), aliased(Stream)
+    session.exec(delete(Hour).where(col(Hour.start) < cutoff))
+    session.exec(delete(Alert).where(col(Alert.cleared_at) < cutoff, ~col(Alert.announced)))
+    session.exec(delete(Silence).where(col(Silence.until) < now()))
+    session.exec(delete(AuditEntry).where(col(AuditEntry.time) < min(cutoff, now() - AUDIT_KEPT)))
+    session.exec(delete(Visit).where(col(Visit.expires_at) < now()))
+    # A device's last stream stays: it may repeat an unacknowledged batch of that one, however long it was away.
+    has_later = select(later.id).where(later.device_id == Stream.device_id, later.heard_at > Stream.heard_at).exists()
+    session.exec(delete(Stream).where(col(Stream.heard_at) < cutoff, has_later))
+    old = select(StoredRecord.id).where(col(StoredRecord.kind).in_(KEPT_KINDS), StoredRecord.received_at < cutoff)
+    gone = session.exec(delete(StoredRecord).where(col(StoredRecord.id).in_(old.limit(EXPIRED_AT_ONCE))))
+    return gone.rowcount == EXPIRED_AT_ONCE

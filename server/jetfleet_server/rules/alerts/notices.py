@@ -1,0 +1,67 @@
+"""Many alerts of one kind as one message."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from html import escape
+
+from jetfleet_server.health_schemas import AlertGroup, AlertView
+from jetfleet_server.rules.alerts.kinds import KINDS
+from jetfleet_server.rules.wording import counted, some
+
+LONGEST_WAIT_FACTOR = 5
+NAMED_DEVICES = 100
+
+Labels = Mapping[str, Mapping[str, str]]  # by device
+
+
+def is_ripe(times: Sequence[float], quiet_s: float, now: float) -> bool:
+    """The broker notices dead devices one by one, so a notice waits until no more join it."""
+    return now - max(times) >= quiet_s or now - min(times) >= LONGEST_WAIT_FACTOR * quiet_s
+
+
+def grouped(alerts: Sequence[AlertView], labels: Labels) -> list[AlertGroup]:
+    """The worst first."""
+    by_kind = defaultdict(list)
+    for alert in alerts:
+        by_kind[alert.kind].append(alert)
+    groups = []
+    for kind in (kind for kind in KINDS if kind in by_kind):
+        devices = sorted({alert.device for alert in by_kind[kind]})
+        first = min(by_kind[kind], key=lambda alert: (alert.device, alert.subject))
+        groups.append(
+            AlertGroup(
+                kind=kind,
+                title=first.title,
+                severity=first.severity,
+                count=len(devices),
+                devices=devices[:NAMED_DEVICES],
+                where=where(devices, labels),
+                example=first.message,
+                remedy=first.remedy,
+                since=min(alert.fired_at for alert in by_kind[kind]),
+            )
+        )
+    return groups
+
+
+def where(devices: Sequence[str], labels: Labels) -> str:
+    """The label that most of these devices have, and that says most about them."""
+    theirs = Counter(pair for device in devices for pair in labels.get(device, {}).items())
+    common = {pair for pair, count in theirs.items() if count > max(1, len(devices) / 2)}
+    everyones = Counter(pair for own in labels.values() for pair in own.items() if pair in common)
+    telling = [pair for pair in sorted(common) if theirs[pair] / len(devices) > 1.5 * everyones[pair] / len(labels)]
+    if not telling:
+        return ""
+    key, value = best = max(telling, key=lambda pair: theirs[pair] ** 2 / everyones[pair])
+    return f"{theirs[best]} of the {everyones[best]} with {key}={value}"
+
+
+def headline(group: AlertGroup, cleared: bool, link: str) -> str:
+    """As Slack reads it. Escaping keeps a device's words from becoming a link or a mention."""
+    who = group.devices[0] if group.count == 1 else counted(group.count, "device")
+    lines = [f"{'Cleared' if cleared else group.severity.capitalize()}: {group.title}, on {who}."]
+    if group.count > 1:
+        lines.append(f"{group.where + ': ' if group.where else ''}{some(group.devices, total=group.count)}")
+    if not cleared:
+        lines += [group.example if group.count == 1 else f"{group.devices[0]}: {group.example}", group.remedy]
+    return escape("\n".join([*lines, link]), quote=False)
