@@ -3,6 +3,7 @@
 import argparse
 import math
 import random
+import signal
 import statistics
 import tempfile
 import time
@@ -66,6 +67,7 @@ def main() -> None:
     parser.add_argument("--devices", type=int, default=1000)
     parser.add_argument("--stay", action="store_true", help="keep running, and print the operator's file")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as scratch:
         folder, (port,) = Path(scratch), free_ports(1)
         fleet = Fleet(folder)

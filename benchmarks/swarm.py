@@ -89,6 +89,9 @@ class Simulated:
             self.report = report
             self._announce()
 
+    def plug_in(self) -> None:
+        self.unplugged, self.failures = False, 0
+
     def connect(self) -> None:
         session, endpoint = secrets.token_hex(8), random.choice(self.identity.endpoints)
 
@@ -222,8 +225,7 @@ class Swarm:
             while self._calls:
                 index, action = self._calls.popleft()
                 action(self.devices[index])
-                if index in self._sockets:
-                    self._step(index)
+                self._step(index)
             for _ in range(50):
                 if self._timers and self._timers[0][0] <= time.monotonic():
                     due, index = heapq.heappop(self._timers)

@@ -83,11 +83,13 @@ def run(
 ) -> None:
     """Run the agent, and the serving process, until SIGINT or SIGTERM."""
     from jetfleet_agent.config import load_config
+    from jetfleet_agent.host.memory import spare_memory
     from jetfleet_agent.runtime.discovery import remembered_runtime
     from jetfleet_agent.runtime.launcher import Launcher
     from jetfleet_agent.runtime.serving import ServingProcess
     from jetfleet_agent.state.credentials import Credentials
 
+    spare_memory()
     layout = Layout(state_dir)
     Credentials(layout).identity()
     layout.create()

@@ -11,6 +11,7 @@ from apscheduler.triggers.interval import IntervalTrigger
 from jetfleet_agent.answers.desk import Desk
 from jetfleet_agent.answers.tally import Tally
 from jetfleet_agent.config import Config
+from jetfleet_agent.host.memory import give_back_memory
 from jetfleet_agent.host.system import boot_id
 from jetfleet_agent.http.server import serve_http
 from jetfleet_agent.jobs.runs import Jobs
@@ -77,6 +78,7 @@ def run_agent(
         scheduler.add_job(tally.collect, "interval", seconds=1)
         scheduler.add_job(outbox.flush, "interval", seconds=config.results_flush_s)
         scheduler.add_job(reporter.sampler.glance, "interval", seconds=GLANCE_INTERVAL_S)
+        scheduler.add_job(give_back_memory, "interval", seconds=20)
         first_sample = datetime.now(timezone.utc) + timedelta(seconds=0.2)
         telemetry = scheduler.add_job(
             reporter.sample, "interval", seconds=_telemetry_interval(documents.current), next_run_time=first_sample

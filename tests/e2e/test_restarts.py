@@ -7,7 +7,7 @@ import psutil
 from tests.support import models
 from tests.support.fleet import wait_for
 from tests.support.models import X
-from tests.support.mqtt import Valve
+from tests.support.valve import Valve
 
 
 def test_a_download_resumes_after_a_reset_and_after_the_agent_is_killed(site, tmp_path):

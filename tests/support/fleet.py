@@ -4,12 +4,13 @@ import io
 import itertools
 import json
 import os
+import sqlite3
 import ssl
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -110,6 +111,10 @@ class Device(Daemon):
         """What `jetfleet-agent status` reads, for when the server is down."""
         path = self.state / "run/status.json"
         return json.loads(path.read_text())["report"] if path.exists() else {"models": {}}
+
+    def unsent(self):
+        with closing(sqlite3.connect(self.state / "agent.db")) as database:
+            return database.execute("SELECT count(*) FROM outboxrow").fetchone()[0]
 
     def model(self, name):
         return self.view()["models"].get(name) or {}
@@ -216,9 +221,10 @@ class Fleet(Daemon):
         self.configure(telemetry_interval_s=1)
         self.operator = tomli.loads((self.home / "operator.toml").read_text())
         self.env = {"JETFLEET_CONFIG": str(self.home / "operator.toml")}
+        self.tls = ssl.create_default_context(cafile=self.operator["ca"])
         self.http = httpx.Client(
             base_url=f"{self.operator['url']}/api/v1",
-            verify=ssl.create_default_context(cafile=self.operator["ca"]),
+            verify=self.tls,
             headers={"Authorization": f"Bearer {self.operator['token']}", "Connection": "close"},
             timeout=60,
         )

@@ -1,12 +1,10 @@
-"""Speaking to the test's own broker with a certificate that its server issued, and a link that can be held up."""
+"""Speaking to the test's own broker with a certificate that its server issued."""
 
 import queue
-import socket
-import threading
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from jetfleet_protocol import topics
-from jetfleet_protocol.enrolment import Endpoint, Identity
+from jetfleet_protocol.enrolment import Endpoint
 from jetfleet_protocol.link import Link, mutual_tls
 from jetfleet_protocol.textfiles import read_settings
 from jetfleet_server.config import Config
@@ -65,55 +63,3 @@ def in_the_servers_place(fleet):
         connected(Peer(fleet.mqtt_port, tls, [topics.up("+")])) as peer,
     ):
         yield peer
-
-
-class Valve:
-    """A TCP proxy on loopback that lets only so many bytes through towards the device."""
-
-    def __init__(self, port, allowance=float("inf")):
-        self.allowance, self.passed = allowance, 0
-        self._target, self._closed, self._sockets = port, threading.Event(), []
-        self._listener = socket.create_server(("127.0.0.1", 0))
-
-    def __enter__(self):
-        self._acceptor = threading.Thread(target=self._accept)
-        self._acceptor.start()
-        return self
-
-    def __exit__(self, *_):
-        self._closed.set()
-        with self._listener:
-            self._listener.shutdown(socket.SHUT_RDWR)
-            self._acceptor.join()
-        self.cut()
-
-    def route(self, device):
-        path = device.state / "identity/identity.json"
-        endpoints = (Endpoint(host="127.0.0.1", port=self._listener.getsockname()[1]),)
-        identity = Identity.model_validate_json(path.read_text())
-        path.write_text(identity.model_copy(update={"endpoints": endpoints}).model_dump_json())
-
-    def cut(self):
-        sockets, self._sockets = self._sockets, []
-        for end in sockets:
-            with suppress(OSError), end:
-                end.shutdown(socket.SHUT_RDWR)
-
-    def _accept(self):
-        with suppress(OSError):
-            while True:
-                near, far = self._listener.accept()[0], socket.socket()
-                self._sockets += [near, far]
-                far.connect(("127.0.0.1", self._target))
-                for arguments in ((near, far, False), (far, near, True)):
-                    threading.Thread(target=self._pump, args=arguments, daemon=True).start()
-
-    def _pump(self, source, sink, metered):
-        with suppress(OSError):
-            while data := source.recv(65536):
-                while metered and self.passed > self.allowance and sink.fileno() >= 0:
-                    self._closed.wait(0.02)
-                sink.sendall(data)
-                self.passed += len(data) * metered
-        with suppress(OSError):
-            sink.shutdown(socket.SHUT_RDWR)

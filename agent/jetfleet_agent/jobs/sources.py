@@ -9,8 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import httpx
-
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.storage import write_atomically
 
@@ -94,47 +92,10 @@ class Folder(Source):
             self._saved, self._saved_at = set(self._seen), time.monotonic()
 
 
-class Snapshot(Source):
-    def __init__(self, address: str) -> None:
-        url = httpx.URL(address)
-        self._url, self._credentials = url.copy_with(userinfo=b""), (url.username, url.password)
-        self._http = httpx.Client(timeout=TIMEOUT_S, trust_env=False, auth=self._credentials if url.username else None)
-
-    def frames(self) -> Iterator[Frame]:
-        try:
-            content = self._fetch()
-        except httpx.HTTPError as error:  # its text can hold the address, and that a secret
-            status = (
-                f"HTTP {error.response.status_code}"
-                if isinstance(error, httpx.HTTPStatusError)
-                else type(error).__name__
-            )
-            raise JetfleetError(
-                f"The snapshot failed: {status}.", "Check the camera, and its URL in agent.toml."
-            ) from None
-        yield Frame(content)
-
-    def close(self) -> None:
-        self._http.close()
-
-    def _fetch(self) -> bytes:
-        deadline, content = time.monotonic() + TIMEOUT_S, bytearray()
-        with self._http.stream("GET", self._url) as response:
-            wants_digest = response.headers.get("www-authenticate", "").lower().startswith("digest")
-            if wants_digest and self._credentials[0] and not isinstance(self._http.auth, httpx.DigestAuth):
-                self._http.auth = httpx.DigestAuth(*self._credentials)  # as many cameras do
-                return self._fetch()
-            for block in response.raise_for_status().iter_bytes():
-                content += block
-                if len(content) > MAX_FRAME_BYTES or time.monotonic() > deadline:
-                    raise JetfleetError(
-                        "The snapshot does not end.", "Give the camera's URL for a still, not a stream."
-                    )
-        return bytes(content)
-
-
 def open_source(address: str, memory: Path, stays_open: bool) -> Source:
     if address.lower().startswith(("http://", "https://")):
+        from jetfleet_agent.jobs.snapshots import Snapshot  # httpx would be a tenth of an idle agent's memory
+
         return Snapshot(address)
     if address.startswith("/") and not Path(address).exists():
         raise JetfleetError(f"{address} does not exist.", "Create it, or correct agent.toml.")

@@ -42,7 +42,9 @@ async def _detail(request: Request) -> str:
         with suppress(ValueError, RecursionError):
             if isinstance(body := json.loads(await request.body()), dict):
                 told = {
-                    key: value for key, value in body.items() if key not in SECRET_FIELDS and value not in ([], None)
+                    key: value
+                    for key, value in body.items()
+                    if key not in SECRET_FIELDS and value not in ([], {}, None) and value is not False
                 }
                 return json.dumps(dict(sorted(told.items(), key=lambda item: len(str(item[1])))))
     return request.url.query

@@ -1,6 +1,8 @@
 """A device's history as SVG paths."""
 
+import itertools
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -49,7 +51,7 @@ def charts(history: History) -> list[Chart]:
 
 def _chart(title: str, unit: str, points: Sequence[Point], history: History) -> Chart:
     low, high = min(point.low for point in points), max(point.high for point in points)
-    top = max(100, high) if unit == "%" else _round_up(high)
+    top = max(100, high) if unit == "%" else _round_up(1.1 * high)
 
     def place(time: datetime, value: float) -> str:
         x = WIDTH * (time - history.start) / (history.end - history.start)
@@ -61,15 +63,19 @@ def _chart(title: str, unit: str, points: Sequence[Point], history: History) -> 
         outline = [place(point.time, point.high) for point in run] + [place(p.time, p.low) for p in reversed(run)]
         band += "M" + "L".join(outline) + "Z"
     latest = f"{_figure(points[-1].mean)} {unit}" if unit else "yes" if points[-1].high else "no"
-    return Chart(title, latest, _figure(top), f"{_figure(low)} to {_figure(high)} {unit}".strip(), line, band)
+    span = " to ".join(dict.fromkeys(map(_figure, (low, high))))
+    return Chart(title, latest, _figure(top) if top < 1e4 else f"{top / 1000:g}k", span, line, band)
 
 
 def _unbroken(points: Sequence[Point], history: History) -> Iterator[list[Point]]:
     """No line is drawn across a time for which there is no sample."""
     run: list[Point] = []
+    # The interval may have been another when these were taken.
+    gaps = [(later.time - earlier.time).total_seconds() for earlier, later in itertools.pairwise(points)]
+    usual_s = max(history.step_s, statistics.median_low(gaps or [0]) if len(gaps) > 3 else 0)
     for point in points:
         if run:
-            step_s = max(history.step_s, 3600 * (run[-1].time < history.hourly_before))
+            step_s = max(usual_s, 3600 * (run[-1].time < history.hourly_before))
             if point.time - run[-1].time > timedelta(seconds=GAP_STEPS * step_s):
                 yield run
                 run = []

@@ -23,13 +23,13 @@ from jetfleet_server.health.history import history
 from jetfleet_server.health.overview import fleet_status
 from jetfleet_server.rules.alerts.kinds import KINDS
 from jetfleet_server.schemas import RecordFilter
-from jetfleet_server.store.tables import Device, ModelVersion
+from jetfleet_server.store.tables import Device, ModelVersion, now
 
 router = APIRouter()
 
 PAGE_ROWS = 50
 LOG_TIMEOUT_S = 30
-RANGES = {1: "1 hour", 24: "1 day", 168: "1 week", 720: "30 days"}
+RANGES = {0.1: "6 min", 1: "1 hour", 24: "1 day", 168: "1 week", 720: "30 days"}
 
 
 @router.get("/")
@@ -57,13 +57,13 @@ def overview(
 
 @router.get("/devices/{device_id}")
 def device_page(
-    request: Request, server: Server, device: NamedDevice, hours: Annotated[int, Query(ge=0, le=24_000)] = 0
+    request: Request, server: Server, device: NamedDevice, hours: Annotated[float, Query(ge=0, le=24_000)] = 0
 ) -> Response:
     with server.database.read() as session:
         detail, alerts = devices.device_detail(session, device), firing_alerts(session, [device.id])
-        is_new = (device.last_seen or device.enrolled_at).timestamp() - device.enrolled_at.timestamp() < 3600
-        hours = hours or (1 if is_new and device.online else 24)
-        drawn = charts(history(session, device.id, hours))
+        known_h = (now() - device.enrolled_at).total_seconds() / 3600
+        hours = hours or next((span for span in (0.1, 1) if known_h < span), 24)
+        drawn = charts(history(session, device.id, max(0.1, hours)))
     return page(request, "device", device=detail, alerts=alerts, charts=drawn, hours=hours, ranges=RANGES)
 
 

@@ -44,6 +44,7 @@ def observe_fleet(session: Session, now: float) -> Iterator[tuple[str, Facts, Ob
         observed = Observed(
             online=device.online,
             report=report,
+            last_seen=device.last_seen,
             sample=fresh_sample(device, interval_s, now),
             vitals=device.vitals(),
             assigned=assigned[device.id],

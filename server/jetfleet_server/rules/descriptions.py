@@ -101,7 +101,7 @@ def _result_text(body: Mapping[str, Any]) -> str:
     if body.get("type") == "summary":
         latency = f", median {body['p50_ms']} ms, p99 {body.get('p99_ms')} ms" if "p50_ms" in body else ""
         classes = ", ".join(f"{count} {label}" for label, count in list(body.get("classes", {}).items())[:3])
-        text = f"{body.get('requests')} requests, {body.get('errors')} errors{latency}"
+        text = f"{counted(body['requests'], 'request')}, {counted(body['errors'], 'error')}{latency}"
         text += f"; in {body.get('decoded')} of them: {classes}" if classes else ""
     elif body.get("type") == "job":
         text = f"{body.get('frames')} frames, {body.get('skipped')} skipped, {body.get('errors')} errors"

@@ -1,6 +1,7 @@
 """What is wrong with one device at this moment."""
 
 from collections.abc import Iterator, Mapping, Set
+from datetime import datetime
 from typing import NamedTuple
 
 from jetfleet_protocol.messages import Report
@@ -43,6 +44,7 @@ class Observed(NamedTuple):
     assigned: Mapping[str, Wanted] = {}  # what it is free to switch to
     undone: Mapping[str, Update] = {}  # recent failures that a rollback has taken out of its report
     dropped_at: float | None = None
+    last_seen: datetime | None = None
 
 
 class Verdict(NamedTuple):
@@ -67,7 +69,8 @@ def examine(device: Observed, limits: Mapping[str, Limit], firing: Set[Key], now
 
 def _over_time(device: Observed, limits: Mapping[str, Limit], now: float) -> Iterator[tuple[Key, str]]:
     if not device.online:
-        yield Key("offline"), "It is offline." if device.report else "It has not connected since it was enrolled."
+        seen = device.last_seen
+        yield Key("offline"), f"Last seen on {seen:%Y-%m-%d at %H:%M} UTC." if seen else "It has never connected."
     boots = sum(now - start < HOUR_S for _, start in device.vitals.boots)
     if boots >= limits["reboot_loop"].threshold:
         yield Key("reboot_loop"), f"It has booted {boots} times within an hour."

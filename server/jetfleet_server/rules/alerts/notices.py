@@ -10,6 +10,7 @@ from jetfleet_server.rules.wording import counted, some
 
 LONGEST_WAIT_FACTOR = 5
 NAMED_DEVICES = 100
+NAMES_SAY_MORE = 3
 
 Labels = Mapping[str, Mapping[str, str]]  # by device
 
@@ -47,7 +48,7 @@ def grouped(alerts: Sequence[AlertView], labels: Labels) -> list[AlertGroup]:
 def where(devices: Sequence[str], labels: Labels) -> str:
     """The label that most of these devices have, and that says most about them."""
     theirs = Counter(pair for device in devices for pair in labels.get(device, {}).items())
-    common = {pair for pair, count in theirs.items() if count > max(1, len(devices) / 2)}
+    common = {pair for pair, count in theirs.items() if count > max(NAMES_SAY_MORE, len(devices) / 2)}
     everyones = Counter(pair for own in labels.values() for pair in own.items() if pair in common)
     telling = [pair for pair in sorted(common) if theirs[pair] / len(devices) > 1.5 * everyones[pair] / len(labels)]
     if not telling:
