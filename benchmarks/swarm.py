@@ -28,8 +28,8 @@ from jetfleet_agent.remote.enrol import signing_request
 from jetfleet_agent.remote.uplink import Repeater
 from jetfleet_protocol import topics
 from jetfleet_protocol.encoding import Message, decode, encode
-from jetfleet_protocol.enrolment import EnrolmentResponse, EnrolmentToken
-from jetfleet_protocol.link import KEEPALIVE_S, mutual_tls, reconnect_delay
+from jetfleet_protocol.enrolment import KEEPALIVE_S, EnrolmentResponse, EnrolmentToken
+from jetfleet_protocol.link import mutual_tls, reconnect_delay
 from jetfleet_protocol.manifest import File
 from jetfleet_protocol.messages import (
     BUILD,

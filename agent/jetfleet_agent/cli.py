@@ -92,7 +92,7 @@ def run(
     spare_memory()
     layout = Layout(state_dir)
     Credentials(layout).identity()
-    layout.create()
+    layout.create(may_be_read_only=True)
     config = load_config(layout.config)
     start_logging()
     stop = stop_on_signals()
@@ -116,7 +116,7 @@ def serve(state_dir: StateDir) -> None:
     from jetfleet_agent.runtime.launcher import Launcher, child_environment
 
     layout = Layout(state_dir)
-    layout.create()
+    layout.create(may_be_read_only=True)
     config = load_config(layout.config)
     launcher = Launcher(layout.run, config)
     runtime = remembered_runtime(layout.platform, config)
@@ -154,6 +154,7 @@ def doctor(state_dir: StateDir, as_json: AsJson = False) -> None:
     """Name what is wrong with this device, and the remedy. Exit status 1 means that something stops it working."""
     from jetfleet_agent.config import load_config
     from jetfleet_agent.host.doctor import broker_error, gather_facts
+    from jetfleet_agent.host.system import module_serial
     from jetfleet_agent.rules.diagnosis import diagnose
     from jetfleet_agent.runtime.discovery import discover, remembered
     from jetfleet_agent.runtime.launcher import Launcher
@@ -166,11 +167,18 @@ def doctor(state_dir: StateDir, as_json: AsJson = False) -> None:
         found = discover(Launcher(Path(scratch), config), config, remembered(layout.platform))
     facts = gather_facts(config.host_root, layout.root, found)
     enrolled = facts.writable and credentials.enrolled
-    findings = list(diagnose(replace(facts, broker_error=broker_error(credentials) if enrolled else None)))
+    if enrolled:
+        clone = credentials.clone_of(module_serial(config.host_root))
+        facts = replace(facts, broker_error=broker_error(credentials, config), clone_of=clone)
+    findings = list(diagnose(facts))
     if enrolled and (snapshot := read_snapshot(layout)) and snapshot.running and snapshot.report:
         # Only the running agent knows the server's time, and what the serving process has loaded.
         known = {finding.code for finding in findings}
-        findings += [f for f in snapshot.report.findings if f.code in {"wrong_clock", "needs_reboot"} - known]
+        findings += [
+            f
+            for f in snapshot.report.findings
+            if f.code in {"wrong_clock", "needs_reboot", "cloned", "volatile"} - known
+        ]
     if as_json:
         body = {"platform": found.platform.model_dump(), "findings": [finding.model_dump() for finding in findings]}
         print(json.dumps(body | {"enrolled": enrolled, "python": found.runtime.python}, indent=2))

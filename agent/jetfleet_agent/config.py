@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
+from jetfleet_protocol.enrolment import KEEPALIVE_S, Endpoint
 from jetfleet_protocol.names import Name
 from jetfleet_protocol.textfiles import Settings, read_settings
 
@@ -41,6 +42,8 @@ class Config(Settings):
     cache_limit_mb: float = Field(default=4096, ge=0)
     outbox_limit_mb: float = Field(default=32, gt=0)
     results_flush_s: float = Field(default=10, gt=0)
+    broker: str | None = None
+    keepalive_s: int = Field(default=KEEPALIVE_S, ge=5, le=1200)
     http: bool = True
     http_port: int | None = Field(default=None, ge=0, lt=65536)
     models: dict[Name, ModelConfig] = Field(default_factory=dict)
@@ -48,6 +51,11 @@ class Config(Settings):
 
     def for_model(self, name: str) -> ModelConfig:
         return self.models.get(name) or ModelConfig()
+
+    @field_validator("broker")
+    @classmethod
+    def _endpoint(cls, broker: str) -> str:
+        return str(Endpoint.from_text(broker))
 
     @field_validator("sources")
     @classmethod

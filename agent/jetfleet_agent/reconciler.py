@@ -3,6 +3,9 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
+
+from sqlalchemy.exc import OperationalError
 
 from jetfleet_agent.config import Config
 from jetfleet_agent.host.system import local_time
@@ -30,7 +33,7 @@ from jetfleet_agent.state.slots import Slots
 from jetfleet_agent.state.switch_lock import SwitchLock
 from jetfleet_agent.work.executor import Executor
 from jetfleet_agent.work.lane import Job, Lane
-from jetfleet_protocol.program import notify_systemd
+from jetfleet_protocol.program import Rarely, notify_systemd
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +59,9 @@ class Reconciler:
         self._config, self._documents, self._cache, self._slots = config, documents, cache, slots
         self._attempts, self._watch, self._serving = attempts, watch, serving
         self._executor, self._reporter, self._lock = executor, reporter, lock
-        self._woken = threading.Event()
+        self._woken, self._rarely = threading.Event(), Rarely()
         self._downloads, self._builds = Lane(executor.execute, self.wake), Lane(executor.execute, self.wake)
+        self.before_turn: Callable[[], None] = lambda: None
         self._untidy = True
         self._restarted: dict[str, float] = {}
 
@@ -69,7 +73,11 @@ class Reconciler:
             self._woken.clear()
             pause = IDLE_S
             try:
+                self.before_turn()
                 pause = self._turn()
+            except (OSError, OperationalError) as error:
+                if self._rarely(cause := str(getattr(error, "orig", error))):
+                    log.error("The state folder fails: %s", cause)
             except Exception:
                 log.exception("The agent's loop failed, and goes on")
             notify_systemd("WATCHDOG=1")

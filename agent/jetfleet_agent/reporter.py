@@ -17,10 +17,11 @@ from jetfleet_agent.rules.pacing import Told, paced
 from jetfleet_agent.rules.steps import Serving
 from jetfleet_agent.runtime.watch import PlatformWatch
 from jetfleet_agent.sensors.sampler import Sampler
+from jetfleet_agent.state.database import Database
 from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.outbox import Outbox
 from jetfleet_agent.state.snapshot import Snapshot
-from jetfleet_protocol.messages import Desired, Report
+from jetfleet_protocol.messages import SHORT, Desired, Report
 from jetfleet_protocol.program import installed_version
 from jetfleet_protocol.status import CacheStatus, ModelStatus
 from jetfleet_protocol.telemetry import TELEMETRY
@@ -39,10 +40,13 @@ class Reporter:
         jobs: Jobs,
         outbox: Outbox,
         uplink: Uplink,
+        database: Database,
     ) -> None:
         self._layout, self._config, self._device = layout, config, device
         self._watch, self._tally, self._jobs, self._outbox, self._uplink = watch, tally, jobs, outbox, uplink
         self.local_url: str | None = None
+        self.is_clone = False
+        self._database = database
         self.sampler = Sampler(config.host_root, layout.root)
         self._models: dict[str, ModelStatus] = {}
         self._usages: list[dict[str, Any]] = []
@@ -56,6 +60,13 @@ class Reporter:
         watch, uplink, self._models = self._watch, self._uplink, models
         self._built |= any(m.update and m.update.state in ("building", "checking") for m in models.values())
         facts = gather_facts(self._config.host_root, self._layout.root, watch.probed)
+        facts = replace(
+            facts,
+            clock_error_s=uplink.clock_error_s,
+            needs_reboot=watch.needs_reboot,
+            clone_of=self._device if self.is_clone or uplink.stands_back else None,
+            volatile=self._database.in_memory,
+        )
         self._told = paced(models, desired, self._told, time.monotonic())
         report = Report(
             agent_version=self._version,
@@ -63,11 +74,13 @@ class Reporter:
             position=desired.position if desired else None,
             platform=watch.adopted.platform,
             models={name: s.model_copy(update={"health": self._told[name].health}) for name, s in models.items()},
-            findings=diagnose(replace(facts, clock_error_s=uplink.clock_error_s, needs_reboot=watch.needs_reboot)),
+            findings=diagnose(facts),
             needs_reboot=watch.needs_reboot,
             cache=cache,
             jobs=self._jobs.statuses(),
             local_url=self.local_url,
+            trusted_keys=tuple(key[:SHORT] for key in uplink.trusted_keys),
+            trust=uplink.trust,
         )
         uplink.announce(report)
         snapshot = Snapshot(

@@ -1,7 +1,8 @@
-"""The one exchange that a device makes over HTTPS: a token and a signing request for a certificate."""
+"""What a device says over HTTPS: a token and a signing request for a certificate; or that it is a clone."""
 
 import base64
 import hashlib
+import re
 import ssl
 import zlib
 
@@ -11,14 +12,23 @@ from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.names import Name
 
+KEEPALIVE_S = 60
 TOKEN_PREFIX = "jf1_"
 CA_PATH = "/api/v1/ca"
 ENROL_PATH = "/api/v1/enrolments"
+CLONES_PATH = "/api/v1/clones"
 
 
 class Endpoint(Value):
     host: str
     port: int
+
+    @classmethod
+    def from_text(cls, text: str) -> "Endpoint":
+        found = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([A-Za-z0-9._-]{1,253})):([0-9]{1,5})", text.strip())
+        if not found or not 0 < int(found[3]) < 65536:
+            raise ValueError(f"{text[:80]!r} must be HOST:PORT, with an IPv6 address in brackets")
+        return cls(host=found[1] or found[2], port=int(found[3]))
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -72,8 +82,31 @@ class Identity(Value):
     device: Name
     trusted_keys: tuple[str, ...]
     endpoints: tuple[Endpoint, ...] = Field(min_length=1)
+    https_port: int = 8443
+    serial: str | None = None  # of the module that enrolled
+
+
+class Trust(Value):
+    """What a signed document may replace of a device's identity."""
+
+    trusted_keys: tuple[str, ...] = Field(min_length=1)
+    endpoints: tuple[Endpoint, ...] = Field(min_length=1)
+    https_port: int
+    authority: str
+    certificate: str | None = None  # for the key that it has
+
+
+class CloneReport(Value):
+    device: Name
+    serial: Name
+    signature: str = Field(default="", pattern="^([0-9a-f]{2}){0,80}$")
+
+    @property
+    def signed_bytes(self) -> bytes:
+        return f"jetfleet clone\n{self.device} {self.serial}".encode()
 
 
 class EnrolmentResponse(Value):
     identity: Identity
     certificate: str
+    authority: str  # after a rotation, newer than the token's

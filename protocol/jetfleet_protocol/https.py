@@ -46,7 +46,7 @@ def raise_refusal(response: httpx.Response) -> None:
 def fetch_ca(url: str, fingerprint: str) -> str:
     """Get the CA over a connection that cannot be verified yet. The fingerprint is what vouches for it."""
     with reaching(url):
-        response = httpx.get(url + CA_PATH, verify=False, timeout=60)
+        response = httpx.get(url + CA_PATH, params={"fingerprint": fingerprint}, verify=False, timeout=60)
     raise_refusal(response)
     try:
         # Only the bytes that were hashed are trusted, not whatever else the text held.

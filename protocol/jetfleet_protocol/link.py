@@ -23,11 +23,10 @@ from paho.mqtt.client import Client, MQTTMessage, MQTTv5
 from paho.mqtt.enums import CallbackAPIVersion
 from paho.mqtt.reasoncodes import ReasonCode
 
-from jetfleet_protocol.enrolment import Endpoint
+from jetfleet_protocol.enrolment import KEEPALIVE_S, Endpoint
 
 log = logging.getLogger(__name__)
 
-KEEPALIVE_S = 60
 CONNECT_TIMEOUT_S = 20
 STABLE_AFTER_S = 10
 MAX_QUEUED_BYTES = 32 << 20
@@ -58,15 +57,18 @@ class Link:
         on_change: Callable[[bool], None],
         will: Callable[[str], tuple[str, bytes]] | None = None,
         longest_delay_s: float = 60,
+        keepalive_s: int = KEEPALIVE_S,
     ) -> None:
         self.session: str | None = None  # new for each connection; None while offline
         self.last_error: str | None = None
-        self._client_id, self._endpoints, self._tls = client_id, endpoints, tls
+        self.endpoint: Endpoint | None = None  # the last that worked
+        self._client_id, self._endpoints, self._tls, self._keepalive_s = client_id, endpoints, tls, keepalive_s
+        self._away_until = 0.0
         self._subscriptions, self._will, self._longest_delay_s = subscriptions, will, longest_delay_s
         self._on_message, self._on_change = on_message, on_change
         self._urgent: deque[tuple[str, bytes]] = deque()
         self._bulk: deque[tuple[str, bytes]] = deque()
-        self._queued_bytes = 0
+        self.queued_bytes = 0
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._wake_reader, self._wake_writer = socket.socketpair()
@@ -88,12 +90,24 @@ class Link:
         """Queue a message, unless offline or full. Bulk goes last and may fill only half of the queue."""
         size = len(payload) + QUEUE_ENTRY_BYTES
         with self._lock:
-            if self.session is None or self._queued_bytes + size > MAX_QUEUED_BYTES // (2 if bulk else 1):
+            if self.session is None or self.queued_bytes + size > MAX_QUEUED_BYTES // (2 if bulk else 1):
                 return False
             (self._bulk if bulk else self._urgent).append((topic, payload))
-            self._queued_bytes += size
+            self.queued_bytes += size
         self._wake()
         return True
+
+    def reroute(self, endpoints: Sequence[Endpoint], tls: ssl.SSLContext) -> None:
+        """For the next connection."""
+        self._endpoints, self._tls = endpoints, tls
+
+    def stay_away(self, seconds: float) -> None:
+        self._away_until = time.monotonic() + seconds
+        self._wake()
+
+    @property
+    def away(self) -> bool:
+        return time.monotonic() < self._away_until
 
     def _wake(self) -> None:
         with suppress(OSError):
@@ -102,7 +116,8 @@ class Link:
     def _stay_connected(self) -> None:
         failures = 0
         while not self._closing.is_set():
-            endpoint = self._endpoints[failures % len(self._endpoints)]
+            endpoints = sorted(self._endpoints, key=lambda endpoint: endpoint != self.endpoint)
+            endpoint = endpoints[failures % len(endpoints)]
             started = time.monotonic()
             try:
                 self._converse(endpoint)
@@ -114,7 +129,9 @@ class Link:
             was_stable = self.session is not None and time.monotonic() - started > STABLE_AFTER_S
             self._set_session(None)
             failures = 0 if was_stable else failures + 1
-            self._closing.wait(reconnect_delay(failures, self._longest_delay_s))
+            self._closing.wait(
+                max(reconnect_delay(failures, self._longest_delay_s), self._away_until - time.monotonic())
+            )
 
     def _set_session(self, session: str | None) -> None:
         if session == self.session:
@@ -123,14 +140,14 @@ class Link:
             self.session = session
             self._urgent.clear()
             self._bulk.clear()
-            self._queued_bytes = 0
+            self.queued_bytes = 0
         if session:
             self.last_error = None
         self._call(self._on_change, session is not None)
 
     def _converse(self, endpoint: Endpoint) -> None:
-        client = self._new_client(secrets.token_hex(8))
-        client.connect(endpoint.host, endpoint.port, KEEPALIVE_S, clean_start=True)
+        client = self._new_client(secrets.token_hex(8), endpoint)
+        client.connect(endpoint.host, endpoint.port, self._keepalive_s, clean_start=True)
         connection = client.socket()
         if not isinstance(connection, ssl.SSLSocket):
             raise ConnectionError("the broker closed the connection; it may not accept this certificate")
@@ -140,7 +157,7 @@ class Link:
             selector.register(self._wake_reader, selectors.EVENT_READ)
             selector.register(connection, selectors.EVENT_READ)
             deadline = time.monotonic() + CONNECT_TIMEOUT_S
-            while not self._closing.is_set():
+            while not (self._closing.is_set() or self.away):
                 self._hand_over(client)
                 if client.loop_misc() or client.socket() is None:
                     raise ConnectionError("the connection was lost" if self.session else "the broker refused us")
@@ -162,12 +179,13 @@ class Link:
                 if not queue:
                     return
                 topic, payload = queue.popleft()
-                self._queued_bytes -= len(payload) + QUEUE_ENTRY_BYTES
+                self.queued_bytes -= len(payload) + QUEUE_ENTRY_BYTES
             client.publish(topic, payload)
 
-    def _new_client(self, session: str) -> Client:
+    def _new_client(self, session: str, endpoint: Endpoint) -> Client:
         def on_connect(client: Client, _data: Any, _flags: Any, reason: ReasonCode, _properties: Any) -> None:
             if not reason.is_failure:
+                self.endpoint = endpoint
                 client.subscribe([(topic, 0) for topic in self._subscriptions])
 
         def on_message(_client: Client, _data: Any, message: MQTTMessage) -> None:

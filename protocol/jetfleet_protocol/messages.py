@@ -6,13 +6,16 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import Field
 
 from jetfleet_protocol.encoding import Message, Value
-from jetfleet_protocol.jobs import Job, JobStatus, Reporting
+from jetfleet_protocol.enrolment import Trust
+from jetfleet_protocol.jobs import MAX_JOBS, Job, JobStatus, Reporting
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.names import Name, Sha256
-from jetfleet_protocol.status import CacheStatus, Finding, ModelStatus, Platform
+from jetfleet_protocol.status import CacheStatus, Finding, ModelStatus, Platform, Told
+from jetfleet_protocol.telemetry import MAX_MODELS
 
 MAX_CHUNK_BYTES = 256 << 10
 MAX_RECORDS = 500
+SHORT = 16  # characters by which a key or a digest is named in a report
 DROPPED = "dropped"  # the kind of a record that only marks where a stream ended
 DEFAULT_TELEMETRY_INTERVAL_S = 300
 
@@ -24,9 +27,9 @@ Seconds = Annotated[float, Field(ge=0, lt=1e10)]
 
 
 class Position(NamedTuple):
-    """Orders a device's documents. A restored server takes a higher epoch."""
+    """Orders a device's documents. A restored server takes a higher epoch for it."""
 
-    epoch: Counter
+    epoch: Annotated[int, Field(ge=0, lt=1 << 60)]
     generation: Counter
 
 
@@ -51,6 +54,7 @@ class Desired(Message):
     models: tuple[Assignment, ...]
     jobs: tuple[Job, ...] = ()
     reporting: tuple[Reporting, ...] = ()
+    trust: Trust | None = None
     telemetry_interval_s: float = Field(default=DEFAULT_TELEMETRY_INTERVAL_S, ge=0.1)
 
 
@@ -69,6 +73,8 @@ class Ack(Message):
     status: int | None = None
     stream: str | None = None
     sequence: int | None = None
+    show_document: bool = False  # a restored server wants to see what it signed
+    stand_back: str | None = None  # a run that shares its identity with an older one
 
 
 class Chunk(Message):
@@ -96,26 +102,35 @@ class Request(Message):
 # From a device.
 
 
-class Report(Value):
+class Report(Told):
     """What a device observes."""
 
     agent_version: str
     capabilities: tuple[str, ...]
     position: Position | None = None
     platform: Platform | None = None
-    models: dict[Name, ModelStatus] = Field(default_factory=dict)
-    jobs: dict[Name, JobStatus] = Field(default_factory=dict)
+    models: dict[Name, ModelStatus] = Field(default_factory=dict, max_length=MAX_MODELS)
+    jobs: dict[Name, JobStatus] = Field(default_factory=dict, max_length=MAX_JOBS)
     findings: tuple[Finding, ...] = ()
     needs_reboot: bool = False
     cache: CacheStatus | None = None
     local_url: str | None = None
+    trusted_keys: tuple[Name, ...] = Field(default=(), max_length=8)  # the start of each
+    trust: str | None = None  # the start of the digest of the last that it has put in place
 
 
 class Status(Message):
     kind: ClassVar[str] = "status"
     session: Name  # new for each connection
+    run: Name | None = None  # new for each start of the agent
     serial: Counter
     report: Report
+
+
+class Held(Message):
+    """Carries the device's signed document as its attachment."""
+
+    kind: ClassVar[str] = "held"
 
 
 class Offline(Message):

@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
@@ -38,6 +39,20 @@ def start_logging() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     for chatty in ("alembic", "apscheduler", "httpx"):
         logging.getLogger(chatty).setLevel(logging.ERROR)
+
+
+class Rarely:
+    """Lets each cause be told once a minute, and ten causes at most, so that a flood fills no log."""
+
+    def __init__(self) -> None:
+        self._told_at: dict[str, float] = {}
+
+    def __call__(self, cause: str) -> bool:
+        now = time.monotonic()
+        self._told_at = {other: at for other, at in self._told_at.items() if now - at < 60}
+        if due := cause not in self._told_at and len(self._told_at) < 10:
+            self._told_at[cause] = now
+        return due
 
 
 def on_first_signal(action: Callable[[], None], *more_signals: signal.Signals) -> None:

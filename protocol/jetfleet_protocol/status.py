@@ -1,11 +1,13 @@
 """What a device observes about itself. States are plain text, so that an older server can show a newer one."""
 
-from datetime import datetime
+from datetime import datetime, timezone
+from typing import Annotated
 
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.manifest import Release
+from jetfleet_protocol.telemetry import Amount, Count
 
 SERVING = "serving"
 FAILED = "failed"
@@ -14,7 +16,18 @@ VERIFIED = "verified"
 SMOKE_ONLY = "smoke_only"
 
 
-class Platform(Value):
+Moment = Annotated[
+    AwareDatetime, Field(ge=datetime(1900, 1, 1, tzinfo=timezone.utc), lt=datetime(9000, 1, 1, tzinfo=timezone.utc))
+]
+
+
+class Told(Value):
+    """The server computes with what a device tells it, so every figure and text is bounded."""
+
+    model_config = Value.model_config | {"str_max_length": 4000}
+
+
+class Platform(Told):
     """What decides whether an engine can run. Devices with equal fingerprints build alike."""
 
     fingerprint: str
@@ -23,7 +36,7 @@ class Platform(Value):
     version: str | None = None
     gpu: str | None = None
     compute_capability: str | None = None
-    sm_count: int | None = None
+    sm_count: Count | None = None
     module: str | None = None
     l4t: str | None = None
     jetpack: str | None = None
@@ -53,7 +66,7 @@ class Platform(Value):
         return f"{self.hardware}{jetpack}, {self.software}"
 
 
-class Finding(Value):
+class Finding(Told):
     """Something wrong with a device itself."""
 
     code: str
@@ -62,39 +75,39 @@ class Finding(Value):
     remedy: str
 
 
-class CachedEngine(Value):
+class CachedEngine(Told):
     model: str  # the version that it was first built for
     precision: str
-    size: int
-    built_at: datetime
+    size: Count
+    built_at: Moment
     fingerprint: str
     active: bool
 
 
-class CacheStatus(Value):
+class CacheStatus(Told):
     """Model files and engines together."""
 
-    size: int
-    limit: int
-    files: int
+    size: Count
+    limit: Count
+    files: Count
     engines: tuple[CachedEngine, ...] = ()  # the latest
 
 
-class Failure(Value):
+class Failure(Told):
     kind: str
     cause: str
     remedy: str
-    attempts: int = 1
+    attempts: Count = 1
 
 
-class Update(Value):
+class Update(Told):
     """Work towards a version, or a rebuild, that does not serve yet."""
 
-    version: int
+    version: Count
     state: str  # queued, downloading, downloaded, building, checking, staged, activating, blocked, retrying, failed
     detail: str | None = None
-    progress: float | None = None
-    elapsed_s: int | None = None
+    progress: Amount | None = None
+    elapsed_s: Count | None = None
     failure: Failure | None = None
 
     def __str__(self) -> str:
@@ -105,22 +118,22 @@ class Update(Value):
         return f"{self.state} ({details})" if details else self.state
 
 
-class Past(Value):
+class Past(Told):
     """The version before, when it was replaced."""
 
-    latency_ms: float | None = None
-    best_ms: float
-    error_rate: float
+    latency_ms: Amount | None = None
+    best_ms: Amount
+    error_rate: Amount
 
 
-class Health(Value):
+class Health(Told):
     """Since the version was switched to, or the serving process last started."""
 
-    requests: int
-    errors: int
-    crashes: int
-    latency_ms: float | None = None  # the median of recent requests, leaving out those during a build
-    best_ms: float  # the fastest run of its check, which other load disturbs least
+    requests: Count
+    errors: Count
+    crashes: Count
+    latency_ms: Amount | None = None  # the median of recent requests, leaving out those during a build
+    best_ms: Amount  # the fastest run of its check, which other load disturbs least
     before: Past | None = None
 
     @property
@@ -131,21 +144,21 @@ class Health(Value):
         return (self.before.best_ms, self.best_ms, "on its samples") if self.before else None
 
 
-class ModelStatus(Value):
+class ModelStatus(Told):
     """The version that serves; while none does, the one that is on its way."""
 
-    version: int
+    version: Count
     digest: str
     state: str  # serving, rebuilding, swapping, crashing, or the state of the update
     precision: str | None = None
     verdict: str | None = None
     engine: str | None = None
-    built_at: datetime | None = None
+    built_at: Moment | None = None
     fingerprint: str | None = None  # of the platform that built the engine
-    rebuild: int = 0
-    latency_ms: float | None = None
-    error: float | None = None  # the largest that the check measured
-    errors: dict[str, float] = Field(default_factory=dict)  # by comparator
+    rebuild: Count = 0
+    latency_ms: Amount | None = None
+    error: Amount | None = None  # the largest that the check measured
+    errors: dict[str, Amount] = Field(default_factory=dict)  # by comparator
     retried_in_fp32: bool = False
     notes: tuple[str, ...] = ()
     health: Health | None = None

@@ -36,3 +36,30 @@ class AuditView(Value):
     action: str
     detail: str
     status: int | None  # HTTP's; None if the server stopped before it had answered
+
+
+class GrantView(Value):
+    """An enrolment token that can still be used."""
+
+    id: str
+    labels: dict[str, str]
+    uses_left: int
+    replaces: str | None
+    expires_at: datetime
+
+
+class RecoveryRequest(Settings):
+    select: tuple[str, ...] = Field(default=(), max_length=64)
+
+
+class AheadDevice(Value):
+    device: str
+    differences: list[str]
+
+
+class RecoveryView(Value):
+    held: bool
+    ahead: list[AheadDevice]
+    in_step: int
+    unheard: list[str]
+    settled: list[str] = Field(default_factory=list)  # by this request

@@ -24,10 +24,14 @@ class Config(Settings):
     mqtt_port: Port = 8883
     http_port: Port | None = None  # on loopback only, for a proxy or a tunnel
     dashboard_url: str | None = Field(default=None, pattern=r"^https?://[^\s/?#]+/?$")
+    also_at: tuple[str, ...] = ()  # where else devices look for the broker, as before a move
     mosquitto: Path | None = None
     telemetry_interval_s: float = Field(default=DEFAULT_TELEMETRY_INTERVAL_S, ge=0.1)
-    keep_days: float = Field(default=30, gt=0)
+    keep_days: float = Field(default=30, gt=0, le=36500)
     notice_wait_s: float = Field(default=60, ge=0)
+    device_upload_kb_s: float = Field(default=64, ge=1)
+    download_mbit_s: float | None = Field(default=None, ge=0.1)
+    device_download_mbit_s: float | None = Field(default=None, ge=0.02)
     readers: tuple[Name, ...] = ()
     intake_memory_mb: int | None = Field(default=None, gt=0)
     intake_deadline_s: float = Field(default=1800, gt=0)
@@ -40,6 +44,11 @@ class Config(Settings):
                 raise ValueError(f"{host!r} must be a host name or an IP address, with no scheme or port")
         return hosts
 
+    @field_validator("also_at")
+    @classmethod
+    def _endpoints(cls, texts: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(str(Endpoint.from_text(text)) for text in texts)
+
     @field_validator("bind")
     @classmethod
     def _address(cls, bind: str) -> str:
@@ -48,6 +57,13 @@ class Config(Settings):
     @property
     def url(self) -> str:
         return f"https://{Endpoint(host=self.hosts[0], port=self.https_port)}"
+
+    @property
+    def endpoints(self) -> tuple[Endpoint, ...]:
+        return (
+            *(Endpoint(host=host, port=self.mqtt_port) for host in self.hosts),
+            *map(Endpoint.from_text, self.also_at),
+        )
 
     @property
     def dashboard(self) -> str:

@@ -4,12 +4,16 @@ import logging
 import threading
 import time
 
-from jetfleet_protocol.program import notify_systemd
+from sqlalchemy.exc import OperationalError
+
+from jetfleet_protocol.program import Rarely, notify_systemd
+from jetfleet_protocol.scheduling import Jumps
 from jetfleet_server.fleet.rebuilds import advance_rebuilds
 from jetfleet_server.fleet.rollouts import advance_rollouts, resume_after_restart
 from jetfleet_server.fleet.settling import settle_devices
 from jetfleet_server.mqtt.documents import Dispatcher
 from jetfleet_server.store.database import Database
+from jetfleet_server.store.tables import Fleet
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +24,8 @@ class Controller:
     def __init__(self, database: Database, dispatcher: Dispatcher) -> None:
         self._database, self._dispatcher = database, dispatcher
         self._woken = threading.Event()
-        with database.write() as session:
-            resume_after_restart(session)
+        self._jumps, self._rarely = Jumps(), Rarely()
+        self._was_away = True
 
     def wake(self) -> None:
         self._woken.set()
@@ -31,15 +35,29 @@ class Controller:
             self._woken.clear()
             started = time.monotonic()
             try:
-                with self._database.write() as session:
-                    settle_devices(session)
-                    if advance_rollouts(session):
-                        self.wake()
-                    advance_rebuilds(session)
-                with self._database.read() as session:
-                    self._dispatcher.send_due(session)
+                self._turn()
+            except OperationalError as error:
+                self._was_away = True
+                if self._rarely("database"):
+                    log.error("Rollouts wait, because the database cannot be written: %s", error.orig)
             except Exception:
                 log.exception("The server's loop failed, and goes on")
             notify_systemd("WATCHDOG=1")
             stop.wait(2 * (time.monotonic() - started))  # in a large fleet, leave most of the time to ingest
             self._woken.wait(IDLE_S)
+
+    def _turn(self) -> None:
+        self._was_away |= self._jumps.happened()
+        with self._database.write() as session:
+            if session.get_one(Fleet, 1).held:
+                return
+            if self._was_away:  # or its clock jumped. Neither is held against any device.
+                resume_after_restart(session)
+            settle_devices(session)
+            if advance_rollouts(session):
+                self.wake()
+            advance_rebuilds(session)
+            self._dispatcher.clear_for_sending(session)
+        self._was_away = False
+        with self._database.read() as session:
+            self._dispatcher.send_due(session)

@@ -4,35 +4,38 @@ import logging
 import socket
 import threading
 import time
-from contextlib import ExitStack, closing
-from datetime import timezone
-from functools import partial
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import uvicorn
-from apscheduler.schedulers.background import BackgroundScheduler
 from fastapi import FastAPI
+from sqlalchemy.exc import OperationalError
 
 from jetfleet_protocol import topics
 from jetfleet_protocol.enrolment import Endpoint
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.link import mutual_tls
 from jetfleet_protocol.program import notify_systemd
-from jetfleet_protocol.storage import exclusive
+from jetfleet_protocol.scheduling import Scheduler
+from jetfleet_protocol.storage import exclusive, write_atomically
 from jetfleet_server.api.app import create_app
 from jetfleet_server.config import Config, load_config
 from jetfleet_server.controller import Controller
 from jetfleet_server.fleet.push import Pushes
+from jetfleet_server.fleet.trust import follow_settings
+from jetfleet_server.guesses import Guesses
 from jetfleet_server.health.watch import Watch
-from jetfleet_server.health.webhooks import deliver_due, make_notices
+from jetfleet_server.health.webhooks import Courier, make_notices
 from jetfleet_server.housekeeping import tidy
+from jetfleet_server.mqtt.bouncer import Bouncer
 from jetfleet_server.mqtt.broker import Broker
 from jetfleet_server.mqtt.chunks import Chunks
-from jetfleet_server.mqtt.documents import Dispatcher, set_telemetry_interval
+from jetfleet_server.mqtt.documents import Dispatcher
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.mqtt.ingest import Ingest
 from jetfleet_server.mqtt.questions import Questions
-from jetfleet_server.services import Services, revocation_list
+from jetfleet_server.services import Services
 from jetfleet_server.store.authority import Authority
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.files import Files
@@ -53,20 +56,21 @@ def run_server(home: Home, stop: threading.Event) -> None:
         _listen(config.bind, config.mqtt_port, "mqtt_port").close()
         database = stack.enter_context(closing(Database(home.database)))
         authority, files = Authority(home), Files(home)
-        names = dict.fromkeys([*config.hosts, config.own_address, "localhost"])
-        listener = authority.issue_files(home.run / "listener", "jetfleet server", names)
-        client = authority.issue_files(home.run / "client", topics.SERVER_IDENTITY)
-        for name in (name for name in config.readers if not (home.readers / f"{name}.crt").exists()):
-            authority.issue_files(home.readers / name, topics.reader(name))
+        listener, client = _issue_certificates(home, config, authority)
         with database.write() as session:
-            set_telemetry_interval(session, config.telemetry_interval_s)
-            broker = stack.enter_context(Broker(home, config, listener, revocation_list(session, authority)))
+            follow_settings(session, authority, config)
+        endpoint = Endpoint(host=config.own_address, port=config.mqtt_port)
+        broker = Broker(home, config, listener, "".join(authority.by_fingerprint.values()))
+        bouncer = Bouncer(home, endpoint, database, authority, broker)
+        bouncer.update()
+        stack.enter_context(broker)
 
-        gateway = Gateway(Endpoint(host=config.own_address, port=config.mqtt_port), mutual_tls(home.ca, *client))
-        controller = Controller(database, Dispatcher(gateway, authority.signing_key))
-        ingest = Ingest(database, gateway, on_status=controller.wake)
-        Chunks(database, files, gateway)
-        questions = Questions(gateway, authority.signing_key)
+        gateway = Gateway(endpoint, mutual_tls(home.ca, *client), config.device_upload_kb_s * 1000)
+        gateway.on_flood = bouncer.mute
+        controller = Controller(database, Dispatcher(gateway, authority, config))
+        ingest = stack.enter_context(closing(Ingest(database, authority, gateway, on_status=controller.wake)))
+        Chunks(config, database, files, gateway)
+        questions = Questions(gateway, authority)
         _await_broker(config, broker)
         stack.enter_context(gateway)
         if not gateway.connected.wait(START_TIMEOUT_S):
@@ -84,15 +88,17 @@ def run_server(home: Home, stop: threading.Event) -> None:
                 make_notices(session, config.notice_wait_s, config.dashboard)
 
         watch = Watch(database)
-        scheduler = BackgroundScheduler(timezone=timezone.utc, job_defaults={"misfire_grace_time": None})
-        scheduler.add_job(keep_house, "interval", seconds=HOUSEKEEPING_INTERVAL_S)
-        for job in (watch.round_if_due, announce, partial(deliver_due, database)):
-            scheduler.add_job(job, "interval", seconds=1)
+        scheduler = Scheduler()
+        scheduler.every(HOUSEKEEPING_INTERVAL_S, _in_spite_of_the_disk(keep_house))
+        for job in (watch.round_if_due, announce, Courier(database).deliver_due, bouncer.unmute_due):
+            scheduler.every(1, _in_spite_of_the_disk(job))
         scheduler.start()
         stack.callback(scheduler.shutdown)
 
         pushes = Pushes(config, database, files)
-        services = Services(config, database, authority, files, pushes, broker, gateway, questions, controller, watch)
+        services = Services(
+            config, database, authority, files, pushes, bouncer, gateway, questions, controller, watch, Guesses()
+        )
         app = create_app(services)
         _serve(stack, app, https, listener)
         if config.http_port:
@@ -100,6 +106,29 @@ def run_server(home: Home, stop: threading.Event) -> None:
         log.info("Ready at %s, with MQTT on port %d", config.url, config.mqtt_port)
         notify_systemd("READY=1")
         controller.run(stop)
+
+
+def _issue_certificates(
+    home: Home, config: Config, authority: Authority
+) -> tuple[tuple[Path, Path], tuple[Path, Path]]:
+    """For the listeners, and for the server as the broker's client."""
+    write_atomically(home.ca, authority.certificate.encode())
+    for name in config.readers:
+        if not ((path := home.readers / f"{name}.crt").exists() and authority.issued_last(path.read_text())):
+            authority.issue_files(home.readers / name, topics.reader(name))
+    names = dict.fromkeys([*(endpoint.host for endpoint in config.endpoints), config.own_address, "localhost"])
+    listener = authority.issue_files(home.run / "listener", "jetfleet server", names)
+    return listener, authority.issue_files(home.run / "client", topics.SERVER_IDENTITY)
+
+
+def _in_spite_of_the_disk(job: Callable[[], None]) -> Callable[[], None]:
+    """Ingest and the controller say so once; these would, every second."""
+
+    def run() -> None:
+        with suppress(OSError, OperationalError):
+            job()
+
+    return run
 
 
 def _listen(address: str, port: int, setting: str) -> socket.socket:

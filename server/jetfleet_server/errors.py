@@ -19,5 +19,9 @@ class Conflict(JetfleetError):
     status = 409
 
 
+class TooMany(JetfleetError):
+    status = 429
+
+
 class Unreachable(JetfleetError):
     status = 503

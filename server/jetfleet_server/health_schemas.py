@@ -101,6 +101,7 @@ class History(Value):
 
 
 class FleetStatus(Value):
+    held: bool  # after a restore
     devices: int
     online: int
     troubled: int  # devices with an alert that is not silenced

@@ -9,7 +9,7 @@ from jetfleet_server.fleet.records import KEPT_KINDS
 from jetfleet_server.health.history import roll_up
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.health_tables import Alert, Hour, Silence
-from jetfleet_server.store.tables import AuditEntry, StoredRecord, Stream, Visit, now
+from jetfleet_server.store.tables import AuditEntry, EnrolmentGrant, StoredRecord, Stream, Visit, now
 
 EXPIRED_AT_ONCE = 20_000
 MAX_ROUNDS = 50
@@ -30,6 +30,7 @@ def _expire(session: Session, keep_days: float) -> bool:
     session.exec(delete(Alert).where(col(Alert.cleared_at) < cutoff, ~col(Alert.announced)))
     session.exec(delete(Silence).where(col(Silence.until) < now()))
     session.exec(delete(AuditEntry).where(col(AuditEntry.time) < min(cutoff, now() - AUDIT_KEPT)))
+    session.exec(delete(EnrolmentGrant).where(col(EnrolmentGrant.expires_at) < cutoff))
     session.exec(delete(Visit).where(col(Visit.expires_at) < now()))
     # A device's last stream stays: it may repeat an unacknowledged batch of that one, however long it was away.
     has_later = select(later.id).where(later.device_id == Stream.device_id, later.heard_at > Stream.heard_at).exists()

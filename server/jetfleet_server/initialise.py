@@ -12,7 +12,7 @@ from jetfleet_server.config import Config
 from jetfleet_server.errors import NotFound
 from jetfleet_server.fleet.operators import create_operator, revoke_operator
 from jetfleet_server.operator_config import OperatorConfig
-from jetfleet_server.store.authority import Authority
+from jetfleet_server.store.authority import Authority, add_authority, add_signing_key
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.home import Home
 from jetfleet_server.store.tables import AuditEntry, Fleet
@@ -27,7 +27,9 @@ def initialise(home: Home, config: Config) -> None:
         raise JetfleetError(f"{home.root} holds a server's files but no server.toml.", "Restore that file from a copy.")
     home.create()
     if not home.ca.exists():  # a fleet's CA is never replaced by accident
-        Authority.create(home)
+        add_authority(home)
+        add_signing_key(home)
+        write_atomically(home.ca, Authority(home).certificate.encode())
     with closing(Database(home.database)) as database, database.write() as session:
         if session.get(Fleet, 1) is None:
             session.add(Fleet(telemetry_interval_s=config.telemetry_interval_s))
@@ -42,8 +44,6 @@ def renew_admin(home: Home, config: Config) -> None:
         with suppress(NotFound):
             revoke_operator(session, "admin", even_the_last=True)
         token = create_operator(session, OperatorRequest(name="admin", role="admin")).token or ""
-        session.add(
-            AuditEntry(who="admin", address="", action="A new token, made on the server", detail="", status=200)
-        )
+        session.add(AuditEntry.on_the_server("A new token for admin, made on the server"))
     url = f"https://{Endpoint(host=config.own_address, port=config.https_port)}"
     OperatorConfig(url=url, ca=home.ca, token=token).save(home.operator)

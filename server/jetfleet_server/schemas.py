@@ -31,6 +31,7 @@ class TokenRequest(Settings):
 
 class TokenView(Value):
     token: str
+    id: str
     uses: int
     expires_at: datetime
 

@@ -31,6 +31,7 @@ def test_a_hot_board_alerts_by_its_own_threshold_is_silenced_and_shows_in_promet
     assert kinds(site) == []
     fleet.cli("alerts", "set", "hot", "--threshold", "60", *site.select)
     assert kinds(site) == [("hot", False)]
+    assert "60 °C" in fleet.cli("alerts", "set", "hot", "--after", "0", *site.select).stdout
     assert "It is at 61 °C; the limit is 60." in fleet.cli("status").stdout
     silence = fleet.json("alerts", "silence", "hot", "--for", "1h", *site.select)
     assert kinds(site) == [("hot", True)]

@@ -37,7 +37,7 @@ for folder in etc opt usr var; do
   mkdir "$SCRATCH/$folder" "$SCRATCH/$folder.work"
   mount -t overlay none -o "lowerdir=/$folder,upperdir=$SCRATCH/$folder,workdir=$SCRATCH/$folder.work" "/$folder"
 done
-[ ! -d /run/systemd ] || mount -t tmpfs none /run/systemd
+mount -t tmpfs none /run
 mkdir /opt/a-python
 mount --bind "$PYTHON_HOME" /opt/a-python
 export LD_LIBRARY_PATH=/opt/a-python/lib PIP_COMPILE=0
@@ -56,6 +56,9 @@ first_boot=$(sed -n 's/^ExecStartPre=//; T; s/[$][$]/$/g; p' /etc/systemd/system
 runuser -u jetfleet -- sh -c "cd / && $first_boot"
 runuser -u jetfleet -- sh -c "cd / && $first_boot"
 [ ! -e $state/identity/token ]
+rm -r /run/jetfleet
+systemd-tmpfiles --create /etc/tmpfiles.d/jetfleet.conf
+[ "$(stat -Lc %U:%a $state/run)" = jetfleet:750 ]
 [ "$(stat -c %U:%a $state/identity/device.key)" = jetfleet:600 ]
 [ "$(systemctl is-enabled jetfleet-agent jetfleet-runtime | sort -u)" = enabled ]
 systemd-analyze verify /etc/systemd/system/jetfleet-agent.service

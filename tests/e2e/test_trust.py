@@ -73,6 +73,9 @@ def test_a_device_fetches_only_what_is_assigned_to_it(site, tmp_path):
 
         assert fetch() == ("it is not assigned.", b"")
         site.assign(reference)
+        assert fetch() == ("it is not assigned.", b""), "its turn has not come"
+        peer.publish(topics.up(device.id, "status"), status("online"))
+        wait_for(lambda: device.view()["assigned"])
         assert fetch() == (None, model.read_bytes()[3:23])
 
 
@@ -186,7 +189,7 @@ def test_every_route_but_enrolment_needs_an_operator(shared_fleet):
         for method in methods:
             if shared_fleet.http.request(method, url, headers={"Authorization": "Bearer wrong"}).status_code != 401:
                 unguarded.append(path)
-    assert sorted(unguarded) == ["/api/v1/ca", "/api/v1/enrolments"]
+    assert sorted(unguarded) == ["/api/v1/ca", "/api/v1/clones", "/api/v1/enrolments"]
     assert (
         shared_fleet.http.post("enrolments", content=json.dumps(base64.b64encode(bytes(20_000)).decode())).status_code
         == 413

@@ -40,7 +40,7 @@ class Watched:
                 **{"online": True, "report": report(), "sample": sample} | (observed or {}), vitals=self.vitals
             )
             verdict = examine(device, self.limits, self.firing, self.now)
-            fire, clear, self.waiting = changes(verdict, self.firing, self.waiting, self.limits, self.now)
+            fire, clear, self.waiting = changes(verdict, self.firing, self.waiting, self.limits, seconds)
             self.firing = self.firing.union(fire).difference(clear)
         return sorted(key.kind for key in self.firing)
 
@@ -92,13 +92,21 @@ def test_a_figure_near_its_threshold_does_not_flap_and_no_news_clears_nothing():
 
 def test_short_outages_never_fire():
     device = Watched()
-    assert not any(device.step(4, 60, observed={"online": False}) + device.step(1, 1) for _ in range(5))
+    assert not any(device.step(4, 60, observed={"online": False}) + device.step(5, 60) for _ in range(5))
+
+
+def test_a_moments_respite_or_a_dropped_link_does_not_hide_a_crash_loop():
+    device, down = Watched(), TROUBLES["not_serving"]
+    for _ in range(12):
+        fired = device.step(30, 1, **down) + device.step(1, 1) + device.step(1, 1, observed={"online": False})
+    assert set(fired) == {"not_serving"}
 
 
 def test_latency_is_held_against_the_same_engine_without_builds_or_thin_traffic():
     device = Watched()
     device.step(4, load={"requests": 100, "p50_ms": 10})
     assert device.step(9, load={"requests": 100, "p50_ms": 50}, building=True) == []
+    device.step(load={"requests": 100, "p50_ms": 50})
     assert device.step(9, load={"requests": 3, "p50_ms": 50}) == []
     assert device.step(9, load={"requests": 100, "p50_ms": 50, "engine": "another"}) == []
     assert device.step(3, load={"requests": 2, "errors": 0}) + device.step(load={"requests": 2, "errors": 2}) == []

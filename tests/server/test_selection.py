@@ -2,12 +2,12 @@ import pytest
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.window import Window
-from jetfleet_server.rules.selection import facts_of, parse, select
+from jetfleet_server.rules.selection import facts_of, parse, platform_facts, select
 from jetfleet_server.rules.standing import Standing, is_covered, rollouts_for
 from tests.support.values import platform
 
 FLEET = {
-    name: facts_of(name, labels, known)
+    name: facts_of(name, labels, platform_facts(known))
     for name, labels, known in [
         ("cam-1", {"site": "berlin"}, platform("8.5.2.2", jetpack="5.1.2", module="NVIDIA Orin NX")),
         ("cam-2", {"site": "São Paulo (north)"}, platform("10.3.0", jetpack="6.2", module="NVIDIA Jetson AGX Orin")),

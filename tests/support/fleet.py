@@ -53,12 +53,14 @@ def run(module, *arguments, status=0, env=None, stdin=None):
 
 class Daemon:
     def __init__(self, log, module, *arguments):
-        self.log_path, self.process = log, None
+        self.log_path, self.process, self.variables = log, None, {}
         self._command = [sys.executable, "-m", module, *map(str, arguments)]
 
     def launch(self, *more):
         with self.log_path.open("ab") as log:
-            self.process = subprocess.Popen([*self._command, *more], stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                [*self._command, *more], stdout=log, stderr=log, env=os.environ | self.variables
+            )
 
     def alive(self):
         assert self.process.poll() is None, self.log
@@ -84,8 +86,8 @@ class Daemon:
 
 
 class Device(Daemon):
-    def __init__(self, fleet, folder, name):
-        self.fleet, self.id, self.state = fleet, name, folder / name
+    def __init__(self, fleet, folder, name, disk=None):
+        self.fleet, self.id, self.state = fleet, name, (disk or folder) / name
         self.state.mkdir()
         self.settings = {"backend": "cpu", "retry_delay_s": 0.1, "http_port": 0}
         super().__init__(folder / f"{name}.log", "jetfleet_agent", "run", "--state-dir", self.state)
@@ -171,10 +173,13 @@ class Site:
         return device
 
     def enrolled_device(self, labels=None, **settings):
-        device = self.new_device(**settings)
+        return self.enrol(self.new_device(**settings), labels)
+
+    def enrol(self, device, labels=None):
+        self.devices += [device] * (device not in self.devices)
         (layout := Layout(device.state)).create()
         token = EnrolmentToken.from_text(self.token(labels=labels or {}))
-        enrol(layout, Path(settings.get("host_root", "/")), token, device.id)
+        enrol(layout, Path(device.settings.get("host_root", "/")), token, device.id)
         return device
 
     def device(self, **settings):
@@ -212,8 +217,8 @@ class Site:
 
 
 class Fleet(Daemon):
-    def __init__(self, folder):
-        self.home = folder / "server"
+    def __init__(self, folder, home=None):
+        self.home = home or folder / "server"
         super().__init__(folder / "server.log", "jetfleet_server", "server", "run", "--dir", self.home)
         self.https_port, self.mqtt_port = free_ports(2)
         ports = ("--https-port", self.https_port, "--mqtt-port", self.mqtt_port)

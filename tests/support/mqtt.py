@@ -56,10 +56,12 @@ def authority(fleet):
 def in_the_servers_place(fleet):
     """The server's broker rights without its process, as someone who took over the broker would have."""
     home, issuer = Home(fleet.home), authority(fleet)
-    listener = issuer.issue_files(home.run / "listener", "test", ["127.0.0.1"])
+    listener = issuer.issue_files(home.run / "listener", "test", ["127.0.0.1", "localhost"])
     tls = mutual_tls(home.ca, *issuer.issue_files(home.run / "client", topics.SERVER_IDENTITY))
+    broker = Broker(home, read_settings(home.config, Config), listener, issuer.certificate)
+    broker.bar(issuer.revocation_list([]), [])
     with (
-        Broker(home, read_settings(home.config, Config), listener, issuer.revocation_list([])),
+        broker,
         connected(Peer(fleet.mqtt_port, tls, [topics.up("+")])) as peer,
     ):
         yield peer

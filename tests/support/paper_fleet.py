@@ -11,6 +11,7 @@ from jetfleet_server.fleet.devices import change_labels
 from jetfleet_server.fleet.registry import add_version
 from jetfleet_server.fleet.settling import settle_devices
 from jetfleet_server.rules.operators import Survey
+from jetfleet_server.rules.selection import platform_facts
 from jetfleet_server.schemas import PinRequest, RolloutRequest
 from jetfleet_server.store.tables import Assignment, Device, Fleet, Rollout, Target
 from tests.support.values import manifest, platform
@@ -110,4 +111,5 @@ class PaperFleet:
         models = {"m": status} if status else {}
         report = Report(agent_version="", capabilities=(), platform=self.platforms[device.id], models=models)
         device.report_json, device.held_epoch, device.held_generation = report.model_dump_json(), 1, device.generation
+        device.platform_facts = platform_facts(report.platform)
         device.unsettled |= bool(status and status.reverted)

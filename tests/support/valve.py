@@ -8,8 +8,6 @@ import threading
 import time
 from contextlib import suppress
 
-from jetfleet_protocol.enrolment import Endpoint, Identity
-
 PIECE_BYTES = 16 << 10
 
 
@@ -18,7 +16,7 @@ class Valve:
 
     def __init__(self, port, allowance=math.inf, bits_per_s=math.inf, delay_s=0):
         self.allowance, self.bits_per_s, self.delay_s = allowance, bits_per_s, delay_s
-        self.passed = self.returned = 0  # towards the device, and from it
+        self.passed = self.returned = self._taken = 0  # towards the device, and from it
         self.down, self.attempts = False, []
         self._target, self._closed, self._sockets, self._dead = port, threading.Event(), [], set()
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -36,11 +34,13 @@ class Valve:
             self._acceptor.join()
         self.cut()
 
+    @property
+    def waiting(self):
+        """Bytes on their way to the device, if no connection has been lost."""
+        return self._taken - self.passed
+
     def route(self, device):
-        path = device.state / "identity/identity.json"
-        endpoints = (Endpoint(host="127.0.0.1", port=self.port),)
-        identity = Identity.model_validate_json(path.read_text())
-        path.write_text(identity.model_copy(update={"endpoints": endpoints}).model_dump_json())
+        device.configure(broker=f"127.0.0.1:{self.port}")
 
     def cut(self):
         """With a reset."""
@@ -74,13 +74,14 @@ class Valve:
         for source, sink in ((near, far), (far, near)):
             source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             line = queue.Queue(4096)
-            threading.Thread(target=self._take, args=(source, line), daemon=True).start()
+            threading.Thread(target=self._take, args=(source, line, sink is near), daemon=True).start()
             threading.Thread(target=self._give, args=(line, sink, sink is near), daemon=True).start()
 
-    def _take(self, source, line):
+    def _take(self, source, line, towards_device):
         free_at = 0
         with suppress(OSError):
             while data := source.recv(PIECE_BYTES if self.bits_per_s == math.inf else 1460):
+                self._taken += len(data) * towards_device
                 free_at = max(free_at, time.monotonic()) + 8 * len(data) / self.bits_per_s
                 line.put((free_at + self.delay_s / 2, data))
         line.put((0, b""))

@@ -7,11 +7,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from jetfleet_agent.config import Config
 from jetfleet_agent.host import system
 from jetfleet_agent.rules.diagnosis import Facts
 from jetfleet_agent.runtime.discovery import Discovery
 from jetfleet_agent.state.credentials import Credentials
-from jetfleet_protocol.link import mutual_tls
 
 CONNECT_TIMEOUT_S = 10
 
@@ -32,11 +32,11 @@ def gather_facts(host_root: Path, state_dir: Path, discovery: Discovery) -> Fact
     )
 
 
-def broker_error(credentials: Credentials) -> str | None:
+def broker_error(credentials: Credentials, config: Config) -> str | None:
     """Stops at TLS: an MQTT connection would take the running agent's place."""
-    tls = mutual_tls(credentials.ca, credentials.certificate, credentials.key)
+    tls = credentials.tls()
     errors = []
-    for endpoint in credentials.identity().endpoints:
+    for endpoint in credentials.endpoints(config.broker):
         try:
             with (
                 socket.create_connection((endpoint.host, endpoint.port), CONNECT_TIMEOUT_S) as plain,

@@ -5,14 +5,12 @@ import random
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from apscheduler.events import EVENT_JOB_MAX_INSTANCES
 from apscheduler.executors.pool import ThreadPoolExecutor
-from apscheduler.schedulers.background import BackgroundScheduler
 
 from jetfleet_agent.answers.desk import Desk, filtered
 from jetfleet_agent.answers.inputs import prepare
@@ -21,6 +19,7 @@ from jetfleet_agent.state.outbox import Outbox
 from jetfleet_client import InferenceError, Unavailable
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.jobs import MAX_JOBS, Job, JobStatus, trigger_for
+from jetfleet_protocol.scheduling import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -111,9 +110,7 @@ class Jobs:
         self._outbox = outbox
         self._runs: dict[str, Run] = {}
         self._closing: dict[str, threading.Thread] = {}
-        self._scheduler = BackgroundScheduler(
-            timezone=timezone.utc, executors={"default": ThreadPoolExecutor(MAX_JOBS)}
-        )
+        self._scheduler = Scheduler(executors={"default": ThreadPoolExecutor(MAX_JOBS)})
         self._scheduler.add_listener(self._on_overtaken, EVENT_JOB_MAX_INSTANCES)
 
     def follow(self, jobs: Sequence[Job]) -> None:
@@ -127,10 +124,7 @@ class Jobs:
         for job in (job for job in jobs if job.name not in runs):
             run = runs[job.name] = self._new_run(job)
             run.predecessor = self._closing.pop(job.name, None)
-            at_once = {"next_run_time": datetime.now(timezone.utc)} if job.every_s else {}
-            self._scheduler.add_job(
-                run.turn, trigger_for(job), id=job.name, coalesce=True, misfire_grace_time=None, **at_once
-            )
+            self._scheduler.plan(run.turn, trigger_for(job), job.name, at_once=bool(job.every_s))
         self._runs = runs
         if runs and not self._scheduler.running:
             self._scheduler.start()

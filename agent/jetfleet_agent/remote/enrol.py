@@ -39,7 +39,7 @@ def enrol(layout: Layout, host_root: Path, token: EnrolmentToken, chosen_id: str
     granted = EnrolmentResponse.model_validate_json(response.content)
     layout.desired.unlink(missing_ok=True)  # it was signed for the identity that this one replaces
     write_atomically(credentials.key, pending_key.read_bytes(), 0o600)
-    credentials.save(granted.identity, granted.certificate, ca)
+    credentials.save(granted.identity.model_copy(update={"serial": serial}), granted.certificate, granted.authority)
     pending_key.unlink()
     return granted.identity
 

@@ -13,11 +13,11 @@ from typing import Any
 from jetfleet_agent.answers.desk import Desk
 from jetfleet_agent.answers.inputs import prepare
 from jetfleet_agent.remote.uplink import Uplink
+from jetfleet_agent.state.credentials import Credentials
 from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.outbox import Outbox
 from jetfleet_client import InferenceError
 from jetfleet_protocol import tensors
-from jetfleet_protocol.enrolment import Identity
 from jetfleet_protocol.errors import BadMessage, JetfleetError
 from jetfleet_protocol.messages import Reply, Request
 from jetfleet_protocol.signing import verify
@@ -43,20 +43,18 @@ class RecentLog(logging.Handler):
 class Requests:
     ACTIONS = ("infer", "logs")
 
-    def __init__(self, layout: Layout, identity: Identity, uplink: Uplink, desk: Desk, outbox: Outbox) -> None:
+    def __init__(self, layout: Layout, credentials: Credentials, uplink: Uplink, desk: Desk, outbox: Outbox) -> None:
         self.recent_log = RecentLog()
-        self._layout, self._identity, self._uplink = layout, identity, uplink
+        self._layout, self._credentials, self._uplink = layout, credentials, uplink
         self._desk, self._outbox = desk, outbox
         self._seen: deque[str] = deque(maxlen=4096)
         self._waiting: queue.Queue[tuple[Request, bytes, float]] = queue.Queue(MAX_WAITING)
         threading.Thread(target=self._work, name="requests", daemon=True).start()
 
     def receive(self, payload: bytes) -> None:
-        request, attachment = verify(self._identity.trusted_keys, Request, payload)
-        if (request.device, request.session) != (
-            self._identity.device,
-            self._uplink.session,
-        ) or request.id in self._seen:
+        identity = self._credentials.identity()
+        request, attachment = verify(identity.trusted_keys, Request, payload)
+        if (request.device, request.session) != (identity.device, self._uplink.session) or request.id in self._seen:
             raise BadMessage("A request was replayed, or meant for another device or connection.")
         self._seen.append(request.id)
         try:

@@ -2,24 +2,31 @@
 
 import logging
 import random
+import secrets
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from sqlalchemy.exc import OperationalError
+
+from jetfleet_agent.config import Config
 from jetfleet_agent.state.credentials import Credentials
+from jetfleet_agent.state.documents import Documents
 from jetfleet_agent.state.outbox import Outbox
 from jetfleet_protocol import topics
-from jetfleet_protocol.encoding import Message, decode, encode
+from jetfleet_protocol.encoding import Message, decode, digest_of, encode
+from jetfleet_protocol.enrolment import Endpoint, Trust
 from jetfleet_protocol.errors import BadMessage
-from jetfleet_protocol.link import Link, mutual_tls
-from jetfleet_protocol.messages import Ack, Hello, Offline, Report, Status
+from jetfleet_protocol.link import Link
+from jetfleet_protocol.messages import SHORT, Ack, Held, Hello, Offline, Report, Status
+from jetfleet_protocol.program import Rarely
 
 log = logging.getLogger(__name__)
 
 FIRST_PATIENCE_S = 3.0
 LONGEST_PATIENCE_S = 300.0
-REFUSAL_INTERVAL_S = 60
+STAND_BACK_S = 3600
 NEVER = float("inf")
 
 
@@ -52,26 +59,31 @@ class Repeater:
 
 
 class Uplink:
-    def __init__(self, credentials: Credentials, outbox: Outbox) -> None:
+    def __init__(self, credentials: Credentials, config: Config, documents: Documents, outbox: Outbox) -> None:
         identity = credentials.identity()
         self.handlers: dict[str, Callable[[bytes], None]] = {Ack.kind: self._on_ack, Hello.kind: self._on_hello}
         self.clock_error_s: float | None = None
-        self._device, self._outbox = identity.device, outbox
+        self.trust: str | None = None
+        self.trusted_keys = identity.trusted_keys
+        self._device, self._outbox, self._run = identity.device, outbox, secrets.token_hex(8)
+        self._credentials, self._broker, self._documents = credentials, config.broker, documents
+        self._followed: tuple[Trust, Endpoint | None] | None = None
         self._report: Report | None = None
         self._serial = 0
         self._status, self._records = Repeater(), Repeater()
-        self._refused_at: dict[str, float] = {}
+        self._rarely = Rarely()
         self._changed = threading.Condition()
         self._closing = False
         self._stack = ExitStack()
         self._link = Link(
             identity.device,
-            identity.endpoints,
-            mutual_tls(credentials.ca, credentials.certificate, credentials.key),
+            credentials.endpoints(config.broker),
+            credentials.tls(),
             [topics.down(identity.device), topics.everyone()],
             self._on_message,
             self._on_change,
             will=lambda session: (topics.up(identity.device, Offline.kind), encode(Offline(session=session))),
+            keepalive_s=config.keepalive_s,
         )
         outbox.on_append = self._on_append
 
@@ -96,6 +108,27 @@ class Uplink:
     def last_error(self) -> str | None:
         return self._link.last_error
 
+    @property
+    def stands_back(self) -> bool:
+        return self._link.away
+
+    def follow_trust(self) -> None:
+        """Put the document's keys, CA and addresses in place. Each start does it again, in case it was cut off."""
+        trust = self._documents.current and self._documents.current.trust
+        working = None if self._broker else self._link.endpoint
+        if not trust or (trust, working) == self._followed:
+            return
+        try:
+            self._credentials.follow(trust, working)
+        except OSError:
+            return
+        except BadMessage as error:
+            self._refuse(error)
+        else:
+            self._link.reroute(self._credentials.endpoints(self._broker), self._credentials.tls())
+            self.trust, self.trusted_keys = digest_of(trust)[:SHORT], trust.trusted_keys
+        self._followed = trust, working
+
     def send(self, message: Message, attachment: bytes = b"") -> None:
         self._link.publish(topics.up(self._device, message.kind), encode(message, attachment))
 
@@ -115,6 +148,8 @@ class Uplink:
             while not self._closing:
                 try:
                     self._send_due()
+                except OperationalError:
+                    self._records.soon()
                 except Exception:
                     log.exception("Cannot send to the server")
                 due = min(self._status.due, self._records.due) if self.session else NEVER
@@ -124,7 +159,7 @@ class Uplink:
         if (session := self.session) is None:
             return
         if self._status.take() and self._report:
-            self.send(Status(session=session, serial=self._serial, report=self._report))
+            self.send(Status(session=session, run=self._run, serial=self._serial, report=self._report))
         if self._records.take():
             if batch := self._outbox.oldest():
                 self.send(batch)
@@ -148,14 +183,12 @@ class Uplink:
             if handler := self.handlers.get(topics.kind_of(topic)):
                 handler(payload)
         except BadMessage as error:
-            self._note_refusal(error)
+            self._refuse(error)
+        except OperationalError:  # the database is now in memory, and the message will come again
+            pass
 
-    def _note_refusal(self, error: BadMessage) -> None:
-        """Rarely, so that a flood of rubbish cannot push results out of the outbox."""
-        now = time.monotonic()
-        self._refused_at = {cause: at for cause, at in self._refused_at.items() if now - at < REFUSAL_INTERVAL_S}
-        if error.cause not in self._refused_at and len(self._refused_at) < 10:
-            self._refused_at[error.cause] = now
+    def _refuse(self, error: BadMessage) -> None:
+        if self._rarely(error.cause):  # or a flood of rubbish would push results out of the outbox
             self._outbox.event("refused", f"Refused: {error}")
 
     def _on_hello(self, payload: bytes) -> None:
@@ -166,6 +199,11 @@ class Uplink:
 
     def _on_ack(self, payload: bytes) -> None:
         ack, _ = decode(Ack, payload)
+        if ack.stand_back == self._run:
+            log.error("Another device uses this identity. This one stays away for an hour; enrol it again.")
+            self._link.stay_away(STAND_BACK_S)
+        if ack.show_document:
+            self.send(Held(), self._documents.signed)
         self.clock_error_s = time.time() - ack.server_time.timestamp()
         self._outbox.set_time(ack.server_time.timestamp())
         # A repeated batch is acknowledged twice, and only the first may set the next one off.

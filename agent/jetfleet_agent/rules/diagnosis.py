@@ -26,11 +26,13 @@ class Facts:
     clock_error_s: float | None = None
     broker_error: str | None = None
     needs_reboot: bool = False
+    clone_of: str | None = None
+    volatile: bool = False
 
 
 def diagnose(facts: Facts) -> tuple[Finding, ...]:
     return tuple(
-        Finding(code=code, severity=severity, cause=cause, remedy=remedy)
+        Finding(code=code, severity=severity, cause=cause[:2000], remedy=remedy)
         for severity, code, cause, remedy in (*_of_runtime(facts), *_of_host(facts))
     )
 
@@ -98,6 +100,13 @@ def _of_host(facts: Facts) -> Iterator[tuple[str, str, str, str]]:
             f"The clock is {by}.",
             "Run `sudo timedatectl set-ntp true`. Serving is not affected.",
         )
+    if facts.clone_of:
+        cause = f"This card is a copy of {facts.clone_of}'s. Its models serve, but it stays away from the server."
+        remedy = "Stop the agent, and run `jetfleet-agent enroll TOKEN --force` to give it an identity of its own."
+        yield "error", "cloned", cause, remedy
+    if facts.volatile:
+        cause = "agent.db cannot be written, so unsent results are held in memory."
+        yield "warning", "volatile", cause, "Mend the disk. If this stays, restart the agent."
     if facts.broker_error:
         cause = f"The broker cannot be reached at {facts.broker_error}."
         yield "error", "broker_unreachable", cause, "Check the link, the firewall, and that the server is running."

@@ -59,7 +59,7 @@ def summarise(
             errors=check.errors if check else {},
             retried_in_fp32=retried,
             health=health(slot, observed),
-            notes=slot.engine.notes
+            notes=tuple(note[:2000] for note in slot.engine.notes)
             + (retry_note,) * retried
             + ("It is build-only here.",) * bool(loaded and loaded.build_only),
             update=restore

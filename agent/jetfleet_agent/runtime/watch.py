@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from jetfleet_agent.config import Config
 from jetfleet_agent.host import system
@@ -74,7 +75,8 @@ class PlatformWatch:
             changes = upgrades.differences(old.platform, new.platform)
             self._outbox.event("platform_changed", f"The platform changed: {changes}.")
         self.adopted = self._last = new
-        write_atomically(self._layout.platform, new.model_dump_json().encode())
+        with suppress(OSError):  # it only spares the next start a probe
+            write_atomically(self._layout.platform, new.model_dump_json().encode())
 
     def hindrance(self, building: bool) -> str | None:
         """Why no build may run now. Heat only keeps one from starting: the board throttles itself."""

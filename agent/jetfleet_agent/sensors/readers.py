@@ -47,7 +47,9 @@ class Reader:
             else:
                 self._working, self.problem = python, None
                 return values
-        if problems:
+        if not problems:
+            self.problem = None
+        else:
             cause = min(problems, key=lambda problem: problem.startswith("No module"))
             if (problem := f"{self.name}: {cause}") != self.problem:
                 log.warning("Telemetry goes on without %s", problem)

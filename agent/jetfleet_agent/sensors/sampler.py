@@ -46,7 +46,7 @@ class Sampler:
             board["gpu_percent"] = statistics.fmean(loads)
         if self._was_throttled:
             board["throttled"], self._was_throttled = True, False
-        problem = self._jetson_stats.problem or self._nvml.problem
+        problem = self._jetson_stats.problem or (self._nvml.problem if "nvml" in readings else None)
         return Telemetry(
             **_sound(of_system | board),
             source="+".join(name for name, values in readings.items() if values and _adds(name, readings)) or "psutil",
@@ -85,7 +85,11 @@ def _adds(name: str, readings: dict[str, dict[str, Any]]) -> bool:
 def _sound(values: dict[str, Any]) -> dict[str, Any]:
     """Rounded, and without what is unknown or impossible. One bad sensor must not cost the sample."""
     zones = (values.get("temperatures_c") or {}).items()
-    named = {zone_name(zone)[:MAX_WORD_CHARS]: degrees for zone, degrees in zones if -200 < degrees < 200}
+    named = {
+        zone_name(zone)[:MAX_WORD_CHARS]: degrees
+        for zone, degrees in zones
+        if degrees is not None and -200 < degrees < 200
+    }
     kept = {}
     for name, value in (
         values | {"temperatures_c": {z: round(named[z], 1) for z in sorted(named)[:MAX_ZONES]}}

@@ -6,9 +6,11 @@ Each engine has a sidecar file, so the index can be rebuilt from the folders alo
 import hashlib
 import itertools
 import logging
+import os
 import shutil
 import threading
 from collections.abc import Iterable, Set
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -42,6 +44,8 @@ class Cache:
     def contents(self) -> tuple[frozenset[str], tuple[Engine, ...]]:
         """The digests of the files that are held, and the engines."""
         with self._lock:
+            if self._losses != self._database.losses:
+                self.repair()
             if self._contents is None:
                 with self._database.transaction() as session:
                     self._file_bytes = sum(session.exec(select(FileRow.size)))
@@ -77,6 +81,8 @@ class Cache:
 
     def require_space(self, size: int) -> None:
         free = shutil.disk_usage(self._layout.root).free
+        if not os.access(self._layout.work, os.W_OK):
+            raise Failed("storage", "The state folder is read-only.")
         if free < size + RESERVED_BYTES:
             raise Failed("storage", f"{(size + RESERVED_BYTES) >> 20} MiB are needed, and {free >> 20} MiB are free.")
 
@@ -118,7 +124,7 @@ class Cache:
             self.repair()
 
     def trim(self, kept: Set[str], limit_bytes: float) -> None:
-        with self._lock:
+        with self._lock, suppress(OSError):  # a read-only disk is reported elsewhere
             for partial in self._layout.files.glob("*.part"):
                 if partial.stem not in kept:
                     partial.unlink()
@@ -129,7 +135,7 @@ class Cache:
     def repair(self) -> None:
         """Make the index agree with the folders, and drop what a power cut or a person left half there."""
         with self._lock, self._database.transaction() as session:
-            self._contents = None
+            self._contents, self._losses = None, self._database.losses
             files = {path.name: path.stat().st_size for path in self._layout.files.glob("[0-9a-f]" * 64)}
             engines = {engine.build: engine for engine in self._whole_engines()}
             session.exec(delete(FileRow).where(col(FileRow.sha256).not_in(files)))
@@ -150,10 +156,11 @@ class Cache:
                 if size == engine.size and sidecar.name == f"{engine.build}.json":
                     yield engine
                     continue
-            except (FileNotFoundError, ValidationError):
+            except (FileNotFoundError, NotADirectoryError, ValidationError):
                 pass
             log.warning("Engine %s is incomplete, and is dropped from the cache", sidecar.stem)
-            sidecar.unlink()
+            with suppress(OSError):
+                sidecar.unlink()
 
     def _items(self) -> list[Item]:
         with self._database.transaction() as session:

@@ -1,10 +1,15 @@
 """The device's key and certificate, and whom it trusts. Plain files, so that they outlive a lost database."""
 
+import ssl
+import tempfile
+from pathlib import Path
+
 from pydantic import ValidationError
 
 from jetfleet_agent.state.layout import Layout
-from jetfleet_protocol.enrolment import Identity
-from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.enrolment import Endpoint, Identity, Trust
+from jetfleet_protocol.errors import BadMessage, JetfleetError
+from jetfleet_protocol.link import mutual_tls
 from jetfleet_protocol.storage import write_atomically
 
 
@@ -14,7 +19,7 @@ class Credentials:
         self.certificate = layout.identity / "device.crt"
         self.ca = layout.identity / "ca.crt"
         self._identity = layout.identity / "identity.json"
-        self._root = layout.root
+        self._root, self._run = layout.root, layout.run
 
     @property
     def enrolled(self) -> bool:
@@ -31,7 +36,41 @@ class Credentials:
         except ValidationError:
             raise JetfleetError(f"{self._identity} is damaged.", "Enrol again, with --force.") from None
 
+    def endpoints(self, configured: str | None) -> tuple[Endpoint, ...]:
+        return (Endpoint.from_text(configured),) if configured else self.identity().endpoints
+
+    def tls(self) -> ssl.SSLContext:
+        try:
+            return mutual_tls(self.ca, self.certificate, self.key)
+        except OSError as error:
+            raise JetfleetError(
+                f"The keys in {self.key.parent} are damaged: {error}.", "Enrol again, with --force."
+            ) from None
+
+    def clone_of(self, serial: str | None) -> str | None:
+        """The id that it was copied from. An unreadable serial is no evidence."""
+        identity = self.identity()
+        return identity.device if serial and identity.serial and serial != identity.serial else None
+
     def save(self, identity: Identity, certificate: str, ca: str) -> None:
-        write_atomically(self.ca, ca.encode())
-        write_atomically(self.certificate, certificate.encode())
-        write_atomically(self._identity, identity.model_dump_json(indent=2).encode())  # last: it marks enrolment
+        for path, content in (
+            (self.ca, ca),
+            (self.certificate, certificate),
+            (self._identity, identity.model_dump_json(indent=2)),  # last: it marks enrolment
+        ):
+            if not path.exists() or path.read_bytes() != content.encode():
+                write_atomically(path, content.encode())
+
+    def follow(self, trust: Trust, working: Endpoint | None) -> None:
+        """Cut off anywhere, it leaves files that the server still accepts."""
+        with tempfile.TemporaryDirectory(dir=self._run) as scratch:
+            (ca := Path(scratch, "ca")).write_text(trust.authority)
+            (certificate := Path(scratch, "own")).write_text(own := trust.certificate or self.certificate.read_text())
+            try:
+                mutual_tls(ca, certificate, self.key)
+            except ssl.SSLError:
+                raise BadMessage("The certificate in a document does not fit this device's key.") from None
+        # A mistyped address must not strand it, so the one that works stays until another has.
+        endpoints = tuple(dict.fromkeys([*trust.endpoints, *([working] if working else self.identity().endpoints)]))
+        changes = {"trusted_keys": trust.trusted_keys, "endpoints": endpoints, "https_port": trust.https_port}
+        self.save(self.identity().model_copy(update=changes), own, trust.authority)

@@ -1,19 +1,22 @@
 """The agent's SQLite database: the cache's index, counted attempts and the outbox."""
 
 import logging
+import shutil
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from sqlalchemy import URL, StaticPool
+from sqlalchemy import StaticPool
+from sqlalchemy.exc import DatabaseError, OperationalError
 from sqlalchemy.orm import registry
 from sqlmodel import Field, Session, SQLModel, create_engine
 
 log = logging.getLogger(__name__)
 
 SCHEMA_VERSION = 1
+LEAST_FREE_BYTES = 16 << 20
 
 
 class Table(SQLModel, registry=registry()):
@@ -57,38 +60,87 @@ class OutboxRow(Table, table=True):
 
 
 class Database:
-    """One connection, used by one thread at a time."""
+    """One connection, used by one thread at a time.
+
+    When the file fails, the transaction is lost and the database goes on in memory, so the device can say so.
+    """
 
     def __init__(self, path: Path) -> None:
-        _set_aside_if_damaged(path)
-        self._lock = threading.RLock()
-        self._engine = create_engine(
-            URL.create("sqlite", database=str(path)), poolclass=StaticPool, connect_args={"check_same_thread": False}
-        )
-        with self._engine.begin() as connection:
-            for pragma in ("journal_mode=WAL", "synchronous=FULL", f"user_version={SCHEMA_VERSION}"):
-                connection.exec_driver_sql(f"PRAGMA {pragma}")
-            Table.metadata.create_all(connection)
+        self.losses = 0  # how often it has had to begin empty
+        self.in_memory = False
+        self._path, self._lock = path, threading.RLock()
+        self._damaged = self._unread = False
+        try:
+            self._use(_connect(path, check=True))
+        except (sqlite3.DatabaseError, DatabaseError) as error:
+            self._go_on_in_memory(getattr(error, "orig", error), None)
+            self.return_to_disk()
 
     @contextmanager
     def transaction(self) -> Iterator[Session]:
-        with self._lock, Session(self._engine, expire_on_commit=False) as session, session.begin():
-            yield session
+        with self._lock:
+            try:
+                with Session(self._engine, expire_on_commit=False) as session, session.begin():
+                    yield session
+            except DatabaseError as error:
+                if self.in_memory or type(error.orig) not in (sqlite3.DatabaseError, sqlite3.OperationalError):
+                    raise
+                self._go_on_in_memory(error.orig, self._connection)
+                raise OperationalError(None, None, error.orig or error) from None
+
+    def return_to_disk(self) -> None:
+        with self._lock, suppress(OSError, sqlite3.DatabaseError, DatabaseError):
+            if not self.in_memory or shutil.disk_usage(self._path.parent).free < LEAST_FREE_BYTES:
+                return
+            if self._damaged:
+                for part in self._path.parent.glob(f"{self._path.name}*"):
+                    part.replace(part.with_name(f"damaged-{part.name}"))
+                self._damaged = False
+            elif self._unread:
+                return  # the file has records that memory lacks, and a restart will send them
+            with ExitStack() as unless_it_works:
+                file = unless_it_works.enter_context(closing(_connect(self._path)))
+                self._connection.backup(file)
+                memory = self._connection
+                self._use(file)
+                unless_it_works.pop_all()
+            memory.close()
+            self.in_memory = self._unread = False
+            log.info("%s is in use again", self._path)
 
     def close(self) -> None:
         with self._lock:
-            self._engine.dispose()
+            self._connection.close()
+
+    def _use(self, connection: sqlite3.Connection) -> None:
+        engine = create_engine("sqlite://", poolclass=StaticPool, creator=lambda: connection)
+        with engine.begin() as begun:
+            begun.exec_driver_sql(f"PRAGMA user_version={SCHEMA_VERSION}")
+            Table.metadata.create_all(begun)
+        self._connection, self._engine = connection, engine
+
+    def _go_on_in_memory(self, cause: object, file: sqlite3.Connection | None) -> None:
+        self._damaged = type(cause) is sqlite3.DatabaseError  # anything else is full, locked or read-only
+        log.error(
+            "%s %s: %s", self._path, "is damaged, and is set aside" if self._damaged else "cannot be written", cause
+        )
+        memory, self._unread = _connect(None), True
+        with suppress(sqlite3.DatabaseError), closing(file or sqlite3.connect(self._path)) as source:
+            if not self._damaged:
+                source.backup(memory)
+                self._unread = False
+        self.losses += self._unread
+        self._use(memory)
+        self.in_memory = True
 
 
-def _set_aside_if_damaged(path: Path) -> None:
+def _connect(path: Path | None, check: bool = False) -> sqlite3.Connection:
+    connection = sqlite3.connect(path or ":memory:", check_same_thread=False)
     try:
-        with closing(sqlite3.connect(path)) as connection:
-            if connection.execute("PRAGMA quick_check").fetchone() == ("ok",):
-                return
-    except sqlite3.OperationalError:
-        raise  # locked, full or read-only: nothing is wrong with the data
+        if check and (verdict := connection.execute("PRAGMA quick_check").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(verdict)
+        connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL")
     except sqlite3.DatabaseError:
-        pass
-    log.error("%s is damaged. It is set aside, and the cache's index is rebuilt from the files.", path)
-    for part in path.parent.glob(f"{path.name}*"):
-        part.replace(part.with_name(f"damaged-{part.name}"))
+        connection.close()
+        raise
+    return connection

@@ -1,9 +1,10 @@
 """The last desired state that the server signed."""
 
 import logging
+import threading
 from pathlib import Path
 
-from jetfleet_protocol.enrolment import Identity
+from jetfleet_agent.state.credentials import Credentials
 from jetfleet_protocol.errors import BadMessage
 from jetfleet_protocol.messages import Desired
 from jetfleet_protocol.signing import verify
@@ -13,30 +14,47 @@ log = logging.getLogger(__name__)
 
 
 class Documents:
-    def __init__(self, path: Path, identity: Identity) -> None:
-        self._path, self._identity = path, identity
+    def __init__(self, path: Path, credentials: Credentials) -> None:
+        self._path, self._credentials = path, credentials
         self.current: Desired | None = None
+        self.signed = b""
+        self._unsaved: tuple[Desired, bytes] | None = None
+        self._lock = threading.Lock()
         try:
-            self.current = self._open(path.read_bytes())
+            self.current = self._open(signed := path.read_bytes())
+            self.signed = signed
         except FileNotFoundError:
             pass
         except BadMessage as error:
             log.warning("Ignoring %s until the server sends a new one: %s", path, error)
 
     def accept(self, payload: bytes) -> None:
-        """Keep a newer document. Raises BadMessage for one that is forged, another device's, or replayed."""
+        """Take a newer document. Raises BadMessage for one that is forged, another device's, or replayed."""
         desired = self._open(payload)
-        if self.current and desired.position == self.current.position:
-            return
-        if self.current and desired.position < self.current.position:
-            raise BadMessage(
-                f"A desired message at {tuple(desired.position)} is older than {tuple(self.current.position)}."
-            )
-        write_atomically(self._path, payload)
-        self.current = desired
+        with self._lock:
+            latest = self._unsaved[0] if self._unsaved else self.current
+            if latest and desired.position < latest.position:
+                raise BadMessage(
+                    f"A desired message at {tuple(desired.position)} is older than {tuple(latest.position)}."
+                )
+            if not latest or desired.position > latest.position:
+                self._unsaved = desired, payload
+
+    def save(self) -> bool:
+        """True if a new document now holds. Not before it is on the disk, or a reboot would undo what it did."""
+        with self._lock:
+            if self._unsaved is None:
+                return False
+            try:
+                write_atomically(self._path, self._unsaved[1])
+            except OSError:  # the device reports that by itself
+                return False
+            (self.current, self.signed), self._unsaved = self._unsaved, None
+            return True
 
     def _open(self, payload: bytes) -> Desired:
-        desired, _ = verify(self._identity.trusted_keys, Desired, payload)
-        if desired.device != self._identity.device:
+        identity = self._credentials.identity()
+        desired, _ = verify(identity.trusted_keys, Desired, payload)
+        if desired.device != identity.device:
             raise BadMessage(f"A desired message was signed for {desired.device}, not for this device.")
         return desired

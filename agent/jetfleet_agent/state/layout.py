@@ -14,6 +14,7 @@ class Layout:
         self.desired = root / "desired.signed"
         self.active = root / "active.json"
         self.platform = root / "platform.json"
+        self.reserve = root / "reserve"
         self.identity = root / "identity"
         self.files = root / "files"
         self.engines = root / "engines"
@@ -31,13 +32,16 @@ class Layout:
         self.switch_lock = self.run / "switch.lock"
         self.serving_log = self.run / "serving.log"
 
-    def create(self) -> None:
-        """Members of the folder's group can reach the inference socket and the active plans, and nothing else."""
+    def create(self, may_be_read_only: bool = False) -> None:
+        """Members of the folder's group can reach the inference socket and the active plans, and nothing else.
+
+        Serving writes only to run/, which the installer puts in memory, so it outlives a disk that turns read-only.
+        """
         private = (self.identity, self.files, self.engines, self.plans, self.timings, self.logs, self.work, self.jobs)
         try:
             for folder in (self.root, self.run, self.current, self.shown, *private):
                 folder.mkdir(0o700 if folder in private else 0o750, parents=True, exist_ok=True)
-                if not os.access(folder, os.W_OK):
+                if not os.access(folder, os.W_OK) and (folder == self.run or not may_be_read_only):
                     raise PermissionError(f"{folder} is not writable")
         except OSError as error:
             raise JetfleetError(

@@ -40,7 +40,7 @@ class Outbox:
         self._held: list[dict[str, Any]] = []
         self._lock = threading.Lock()
         with database.transaction() as session:
-            self._bytes = _size(session)
+            self._bytes, self._losses = _size(session), database.losses
 
     def append(self, kind: str, body: dict[str, Any]) -> None:
         self.hold(kind, body)
@@ -66,13 +66,15 @@ class Outbox:
                 return
             try:
                 with self._database.transaction() as session:
+                    if self._losses != self._database.losses:
+                        self._bytes, self._losses = _size(session), self._database.losses
                     session.connection().execute(insert(OutboxRow), rows)
                     size = self._make_room(
                         session, self._bytes + sum(len(r["body"]) + ROW_OVERHEAD_BYTES for r in rows)
                     )
                 self._bytes = size
-            except OperationalError as error:
-                log.error("Dropped %d records: %s", len(rows), error.orig)
+            except OperationalError:  # the next flush finds the database in memory
+                self._held = rows[-MAX_RECORDS:]
         self.on_append()
 
     def event(self, event: str, message: str, **details: Any) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import suppress
 
 from sqlalchemy.exc import OperationalError
 
@@ -37,6 +38,10 @@ class Executor:
         self._downloader, self._workshop, self._switch = downloader, workshop, switch
 
     def execute(self, job: Job) -> None:
+        with suppress(OSError, OperationalError):  # in recording how it ended. The setback itself is held in memory.
+            self._attempt(job)
+
+    def _attempt(self, job: Job) -> None:
         step = job.step
         try:
             if not isinstance(step, Download):  # a download loses nothing when it is cut off

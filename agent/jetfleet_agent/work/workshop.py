@@ -153,6 +153,7 @@ class Workshop:
             return result
         except Failed as failed:
             log.add(f"{time.monotonic() - started:.1f} s: {failed.kind}: {failed}")
+            self._cache.require_space(0)  # whatever it looks like, a full disk is not the model's fault
             raise
         finally:
             save_log()

@@ -5,14 +5,15 @@ from collections.abc import Awaitable, Callable
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 
 from jetfleet_protocol.encoding import MAX_ATTACHMENT_BYTES
 from jetfleet_protocol.enrolment import ENROL_PATH
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import installed_version
-from jetfleet_server.api import audit, devices, enrolment, health, models, operators, results, rollouts
-from jetfleet_server.api.context import admin, by_method, caller
+from jetfleet_server.api import audit, devices, enrolment, health, models, operators, recovery, results, rollouts
+from jetfleet_server.api.context import admin, by_method, caller, unless_held
 from jetfleet_server.dashboard import site as dashboard
 from jetfleet_server.services import Services
 
@@ -25,8 +26,9 @@ def create_app(services: Services) -> FastAPI:
     app.state.services = services
     for guard, routers in (
         (caller, (operators.for_anyone,)),
-        (by_method, (enrolment.tokens, devices.router, health.router, models.router, results.router, rollouts.router)),
-        (admin, (operators.for_admins, health.for_admins)),
+        (by_method, (devices.in_emergencies, health.router, recovery.router)),
+        (unless_held, (enrolment.tokens, devices.router, models.router, results.router, rollouts.router)),
+        (admin, (operators.for_admins, health.for_admins, recovery.for_admins)),
     ):
         for router in routers:
             app.include_router(router, prefix="/api/v1", dependencies=[Depends(guard)])
@@ -37,6 +39,12 @@ def create_app(services: Services) -> FastAPI:
     @app.exception_handler(JetfleetError)
     def refuse(request: Request, error: JetfleetError) -> Response:
         return _refusal(request, getattr(error, "status", 422), error.cause, error.remedy)
+
+    @app.exception_handler(OSError)
+    @app.exception_handler(OperationalError)
+    def refuse_for_the_disk(request: Request, error: Exception) -> Response:
+        cause = getattr(error, "orig", None) or getattr(error, "strerror", None) or type(error).__name__
+        return _refusal(request, 507, f"The server's disk fails: {cause}.", "Free space there, or make it writable.")
 
     @app.exception_handler(RequestValidationError)
     def refuse_invalid(request: Request, error: RequestValidationError) -> Response:

@@ -8,6 +8,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from jetfleet_server.api import audit
 from jetfleet_server.errors import Denied
 from jetfleet_server.fleet.operators import operator_with, require_role
+from jetfleet_server.fleet.recovery import require_not_held
 from jetfleet_server.services import Services
 from jetfleet_server.store.tables import OperatorToken
 
@@ -42,6 +43,12 @@ async def by_method(request: Request, server: Server, token: Caller) -> str:
 
 
 Operator = Annotated[str, Depends(by_method)]
+
+
+def unless_held(request: Request, server: Server, _: Operator) -> None:
+    if request.method != "GET":
+        with server.database.read() as session:
+            require_not_held(session)
 
 
 async def admin(_: Operator, token: Caller) -> None:

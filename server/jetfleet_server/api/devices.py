@@ -7,13 +7,13 @@ from fastapi import APIRouter, Depends, Query, Request
 
 from jetfleet_protocol.names import Name
 from jetfleet_server.api.context import Caller, Operator, Server
-from jetfleet_server.fleet import devices, overrides
+from jetfleet_server.fleet import devices, overrides, revocation
 from jetfleet_server.fleet.operators import require_role
 from jetfleet_server.rules.platforms import by_platform
 from jetfleet_server.schemas import DeviceDetail, DeviceView, LabelChange, PinRequest, PinView, PlatformView
 from jetfleet_server.store.tables import Device
 
-router = APIRouter()
+router, in_emergencies = APIRouter(), APIRouter()
 
 
 def _device(device_id: str, server: Server) -> Device:
@@ -36,6 +36,17 @@ def list_devices(server: Server, select: Annotated[list[str] | None, Query()] = 
 def show_device(device: NamedDevice, server: Server) -> DeviceDetail:
     with server.database.read() as session:
         return devices.device_detail(session, device)
+
+
+@in_emergencies.post("/devices/{device_id}/revocation", status_code=204)
+def revoke_device(device_id: str, server: Server) -> None:
+    """For good: its certificate is refused, its connection is ended, and its id is not used again."""
+    with server.database.write() as session:
+        if not (device := devices.get_device(session, device_id, even_revoked=True)).revoked_at:
+            revocation.revoke_device(session, device)
+    server.bouncer.update()
+    server.bouncer.evict(device.id)
+    server.controller.wake()
 
 
 @router.patch("/devices/{device_id}/labels")

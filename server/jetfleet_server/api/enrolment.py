@@ -1,22 +1,29 @@
-"""Making enrolment tokens, and the two routes that need no operator."""
+"""Enrolment tokens, and the routes that need no operator."""
 
-from fastapi import APIRouter
+import time
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Request
 from fastapi.responses import PlainTextResponse
 
 from jetfleet_protocol.enrolment import (
     CA_PATH,
+    CLONES_PATH,
     ENROL_PATH,
-    Endpoint,
+    CloneReport,
     EnrolmentRequest,
     EnrolmentResponse,
     EnrolmentToken,
     Identity,
 )
 from jetfleet_protocol.signing import public_key_text
+from jetfleet_server.access_schemas import GrantView
+from jetfleet_server.api.audit import address_of
 from jetfleet_server.api.context import Server
 from jetfleet_server.fleet import access
+from jetfleet_server.fleet.recovery import require_not_held
 from jetfleet_server.schemas import TokenRequest, TokenView
-from jetfleet_server.services import revocation_list
+from jetfleet_server.store.tables import AuditEntry
 
 public, tokens = APIRouter(), APIRouter()
 
@@ -26,24 +33,58 @@ def create_token(request: TokenRequest, server: Server) -> TokenView:
     with server.database.write() as session:
         secret, grant = access.create_grant(session, request)
     token = EnrolmentToken(url=server.config.url, ca_fingerprint=server.authority.fingerprint, secret=secret)
-    return TokenView(token=token.to_text(), uses=grant.uses_left, expires_at=grant.expires_at)
+    return TokenView(token=token.to_text(), id=grant.id, uses=grant.uses_left, expires_at=grant.expires_at)
+
+
+@tokens.get("/enrolment-tokens")
+def list_tokens(server: Server) -> list[GrantView]:
+    with server.database.read() as session:
+        return access.list_grants(session)
+
+
+@tokens.delete("/enrolment-tokens/{token_id}", status_code=204)
+def revoke_token(token_id: Annotated[str, Path(max_length=64)], server: Server) -> None:
+    with server.database.write() as session:
+        access.revoke_grant(session, token_id)
 
 
 @public.get(CA_PATH, response_class=PlainTextResponse)
-def certificate_authority(server: Server) -> str:
-    return server.authority.certificate
+def certificate_authority(server: Server, fingerprint: str = "") -> str:
+    """The newest, unless an older one that is still in use is asked for."""
+    return server.authority.by_fingerprint.get(fingerprint, server.authority.certificate)
 
 
 @public.post(ENROL_PATH)
-def enrol(request: EnrolmentRequest, server: Server) -> EnrolmentResponse:
+def enrol(body: EnrolmentRequest, request: Request, server: Server) -> EnrolmentResponse:
+    with server.guesses.counted(address_of(request), time.monotonic()), server.database.read() as session:
+        require_not_held(session)
+        access.find_grant(session, body.secret)
     with server.database.write() as session:
-        device, replaced = access.enrol(session, server.authority, request)
-        if replaced:
-            server.broker.revoke(revocation_list(session, server.authority), connected=replaced == "online")
+        device, replaced = access.enrol(session, server.authority, body)
+        detail = f"with token {access.find_grant(session, body.secret).id}" + ", in place of its earlier self" * bool(
+            replaced
+        )
+        session.add(
+            AuditEntry(
+                who=device.id, address=address_of(request), action=f"POST {ENROL_PATH}", detail=detail, status=200
+            )
+        )
+    if replaced:
+        server.bouncer.update(restart=replaced == "online")
     identity = Identity(
         device=device.id,
-        trusted_keys=(public_key_text(server.authority.signing_key),),
-        endpoints=tuple(Endpoint(host=host, port=server.config.mqtt_port) for host in server.config.hosts),
+        trusted_keys=(public_key_text(server.authority.key_for(device.trusted_keys)),),
+        endpoints=server.config.endpoints,
+        https_port=server.config.https_port,
     )
     server.controller.wake()
-    return EnrolmentResponse(identity=identity, certificate=device.certificate)
+    return EnrolmentResponse(identity=identity, certificate=device.certificate, authority=server.authority.certificate)
+
+
+@public.post(CLONES_PATH, status_code=204)
+def report_clone(report: CloneReport, request: Request, server: Server) -> None:
+    """From a copy of a device's card, signed with that device's key."""
+    with server.guesses.counted(address_of(request), time.monotonic()), server.database.read() as session:
+        access.require_signature(session, report)
+    with server.database.write() as session:
+        access.note_clone(session, report)

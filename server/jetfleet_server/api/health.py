@@ -106,7 +106,7 @@ def list_webhooks(server: Server) -> list[WebhookView]:
 @for_admins.post("/webhooks")
 def add_webhook(request: WebhookRequest, server: Server) -> WebhookView:
     with server.database.write() as session:
-        return webhooks.add_webhook(session, request)
+        return webhooks.add_webhook(session, request, server.config.dashboard)
 
 
 @for_admins.delete("/webhooks/{name}", status_code=204)

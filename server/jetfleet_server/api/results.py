@@ -17,7 +17,7 @@ router = APIRouter()
 def list_results(server: Server, wanted: Annotated[RecordFilter, Query()]) -> list[RecordView]:
     with server.database.read() as session:
         if wanted.device:
-            devices.get_device(session, wanted.device)
+            devices.get_device(session, wanted.device, even_revoked=True)
         if wanted.model:
             registry.find_version(session, wanted.model)
         return list_records(session, "result", wanted)

@@ -11,9 +11,10 @@ from jetfleet_protocol.https import fetch_ca
 from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.storage import write_atomically
 from jetfleet_protocol.textfiles import read_text, validated
+from jetfleet_server.access_schemas import GrantView
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, duration, group
-from jetfleet_server.cli.output import clock, note, print_json, say
+from jetfleet_server.cli.output import clock, note, pairs, print_json, print_table, say
 from jetfleet_server.operator_config import OperatorConfig, login_path
 from jetfleet_server.rules.selection import parse_pair
 from jetfleet_server.rules.wording import counted
@@ -75,3 +76,23 @@ def create(
             f"Good for {counted(made.uses, 'device')} until {clock(made.expires_at)}.\n"
             "On each, run: jetfleet-agent enroll TOKEN"
         )
+
+
+@tokens.command("list")
+def list_tokens(as_json: AsJson = False) -> None:
+    """List the enrolment tokens that can still be used."""
+    with Api() as api:
+        grants = api.get(list[GrantView], "enrolment-tokens")
+    if as_json:
+        print_json(grants)
+        return
+    rows = [(g.id, g.uses_left, clock(g.expires_at), pairs(g.labels), g.replaces) for g in grants]
+    print_table(["id", "uses left", "until", "labels", "replaces"], rows, "None. `jetfleet token create` makes one.")
+
+
+@tokens.command()
+def revoke(token_id: Annotated[str, typer.Argument(metavar="ID", help="As `token list` shows it.")]) -> None:
+    """End an enrolment token now. Devices that have used it stay."""
+    with Api() as api:
+        api.send("DELETE", "enrolment-tokens", token_id)
+    say(f"Token {token_id} has ended.")

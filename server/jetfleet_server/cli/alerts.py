@@ -29,6 +29,8 @@ def status(as_json: AsJson = False) -> None:
     trouble = f"{fleet.troubled} in need of attention" if fleet.troubled else "none in need of attention"
     silenced = f"; {counted(fleet.silenced, 'alert')} silenced" if fleet.silenced else ""
     say(f"{counted(fleet.devices, 'device')}: {fleet.online} online, {trouble}{silenced}.")
+    if fleet.held:
+        say("The server was restored, and is held. Run `jetfleet recovery show`.")
     alerts = [
         (
             g.severity,

@@ -24,7 +24,7 @@ from jetfleet_server.schemas import (
     RolloutView,
 )
 
-app = group("Look at, label and pin devices.")
+app = group("Look at, label, pin and revoke devices.")
 
 NO_DEVICES = "No devices yet. `jetfleet token create` lets one join."
 
@@ -131,6 +131,14 @@ def unpin(device_id: Device, name: Annotated[str, typer.Argument(help="Only this
     with Api() as api:
         api.send("DELETE", "devices", device_id, "pins", query={"model": name.partition(":")[0]})
     say(f"{device_id} follows rollouts{f' of {name}' if name else ''} again.")
+
+
+@app.command()
+def revoke(device_id: Device) -> None:
+    """Cut a stolen or retired device off for good. It keeps the models that it has, and its id is not used again."""
+    with Api() as api:
+        api.send("POST", "devices", device_id, "revocation")
+    say(f"{device_id} is revoked and disconnected.")
 
 
 @app.command()

@@ -14,6 +14,7 @@ from jetfleet_server.cli import (
     models,
     operators,
     rebuilds,
+    recovery,
     results,
     rollouts,
     server,
@@ -40,6 +41,7 @@ app.add_typer(jobs.app, name="job")
 app.add_typer(alerts.app, name="alerts")
 app.add_typer(webhooks.app, name="webhook")
 app.add_typer(operators.app, name="operator")
+app.add_typer(recovery.app, name="recovery")
 
 
 @app.callback(invoke_without_command=True)

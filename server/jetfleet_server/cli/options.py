@@ -1,9 +1,15 @@
 """Options that several commands share."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_server.store.home import default_home
 
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _PART = r"(\d{1,9}(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?|w(?:eeks?)?)\s*"
@@ -45,3 +51,25 @@ Wait = Annotated[bool, typer.Option("--wait", help="Show progress, and exit 0 on
 WaitLimit = Annotated[float, duration("Stop waiting after this long. The work itself goes on.", "24h")]
 AnswerLimit = Annotated[float, duration("How long the device has to answer.", "60s")]
 Device = Annotated[str, typer.Argument(metavar="DEVICE", help="A device's id.")]
+ServerFolder = Annotated[
+    Path,
+    typer.Option(
+        "--dir",
+        "--state-dir",
+        default_factory=default_home,
+        metavar="DIR",
+        show_default="$JETFLEET_SERVER_DIR, /var/lib/jetfleet-server or ~/.local/state/jetfleet-server",
+        help="Where the server keeps everything.",
+    ),
+]
+
+
+@contextmanager
+def needing_server_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise JetfleetError(
+            f"The server needs {error.name}, which the agent's install leaves out.",
+            'In the checkout, run: pip install ".[server]"',
+        ) from None

@@ -2,50 +2,28 @@
 
 import shlex
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 
-from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import start_logging, stop_on_signals
 from jetfleet_protocol.textfiles import validated
-from jetfleet_server.cli.options import group
+from jetfleet_server.cli import keys
+from jetfleet_server.cli.options import ServerFolder, group, needing_server_extra
 from jetfleet_server.cli.output import say
 from jetfleet_server.config import Config, load_config
-from jetfleet_server.store.home import Home, default_home
+from jetfleet_server.store.home import Home
 
 app = group("Set up and run the control server.")
 
-Folder = Annotated[
-    Path,
-    typer.Option(
-        "--dir",
-        "--state-dir",
-        default_factory=default_home,
-        metavar="DIR",
-        show_default="$JETFLEET_SERVER_DIR, /var/lib/jetfleet-server or ~/.local/state/jetfleet-server",
-        help="Where the server keeps everything.",
-    ),
-]
-
-
-@contextmanager
-def needing_server_extra() -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise JetfleetError(
-            f"The server needs {error.name}, which the agent's install leaves out.",
-            'In the checkout, run: pip install ".[server]"',
-        ) from None
+app.add_typer(keys.app, name="keys")
 
 
 @app.command()
 def init(
-    folder: Folder,
+    folder: ServerFolder,
     host: Annotated[
         list[str] | None, typer.Option(help="A name or address by which devices reach this machine. May be repeated.")
     ] = None,
@@ -72,7 +50,7 @@ def init(
 
 
 @app.command()
-def run(folder: Folder) -> None:
+def run(folder: ServerFolder) -> None:
     """Run the server and its broker until SIGINT or SIGTERM."""
     stop = stop_on_signals()
     with needing_server_extra():
@@ -83,7 +61,30 @@ def run(folder: Folder) -> None:
 
 
 @app.command()
-def admin(folder: Folder) -> None:
+def backup(file: Annotated[Path, typer.Argument(help="The tar file to make.")], folder: ServerFolder) -> None:
+    """Write the database, models, settings and keys into one file. The server may be running."""
+    with needing_server_extra():
+        from jetfleet_server.backup import back_up
+
+    say(f"Wrote {file}, {decimal(back_up(Home(folder), file))}. It holds the fleet's keys: keep it secret.")
+
+
+@app.command()
+def restore(file: Annotated[Path, typer.Argument(help="From `server backup`.")], folder: ServerFolder) -> None:
+    """Make a server from a backup, in an empty folder. It starts held, and changes nothing on any device."""
+    with needing_server_extra():
+        from jetfleet_server.backup import restore as restore_from
+        from jetfleet_server.initialise import renew_admin
+
+    restore_from(file, home := Home(folder))
+    renew_admin(home, load_config(home))
+    say(f"Restored into {home.root}; admin's new token is in {home.operator}.")
+    say("Start the server, let the devices connect, and run `jetfleet recovery show`.")
+    say("Revoke again any device or operator that you revoked since the backup. Enrolment tokens are void.")
+
+
+@app.command()
+def admin(folder: ServerFolder) -> None:
     """Replace the token called admin, as when it is lost or leaked. The server may be running."""
     with needing_server_extra():
         from jetfleet_server.initialise import renew_admin

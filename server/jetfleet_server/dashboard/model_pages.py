@@ -12,6 +12,7 @@ from jetfleet_server.dashboard.rendering import page
 from jetfleet_server.dashboard.visitors import Changer
 from jetfleet_server.fleet import registry
 from jetfleet_server.fleet.devices import all_reports, undone_failures
+from jetfleet_server.fleet.recovery import require_not_held
 from jetfleet_server.fleet.rollout_views import rollout_view
 from jetfleet_server.fleet.rollouts import get_rollout
 from jetfleet_server.rules.platforms import by_platform
@@ -60,5 +61,7 @@ def rollout_page(request: Request, server: Server, rollout_id: RowId, state: str
 
 @router.post("/rollouts/{rollout_id}/{command}")
 def command_form(server: Server, rollout_id: RowId, command: Command, who: Changer) -> Response:
+    with server.database.read() as session:
+        require_not_held(session)
     command_rollout(rollout_id, command, server, who)
     return RedirectResponse(f"/rollouts/{rollout_id}", 303)

@@ -28,7 +28,7 @@ class Visitor(NamedTuple):
 
 def _cookie(server: Server) -> str:
     """Cookies ignore ports, and one machine may run two servers."""
-    return f"jetfleet-{server.authority.fingerprint[:8]}"
+    return f"jetfleet-{server.config.https_port}"
 
 
 def signed_in(request: Request, server: Server) -> Visitor:

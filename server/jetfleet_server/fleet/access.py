@@ -1,17 +1,28 @@
 """Enrolment. The database holds only the digests of its tokens."""
 
 import secrets
+from contextlib import suppress
 from datetime import timedelta
 
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
 from sqlmodel import Session, select
 
-from jetfleet_protocol.enrolment import EnrolmentRequest
-from jetfleet_server.errors import Conflict, Denied
+from jetfleet_protocol.enrolment import CloneReport, EnrolmentRequest
+from jetfleet_protocol.messages import SHORT
+from jetfleet_protocol.signing import public_key_text
+from jetfleet_server.access_schemas import GrantView
+from jetfleet_server.errors import Conflict, Denied, NotFound
 from jetfleet_server.fleet.devices import checked_labels, get_device
 from jetfleet_server.fleet.operators import digest_of_secret
+from jetfleet_server.fleet.revocation import revoke_certificates
 from jetfleet_server.schemas import TokenRequest
-from jetfleet_server.store.authority import Authority, certifies, requested_key
-from jetfleet_server.store.tables import Device, EnrolmentGrant, RevokedCertificate, now
+from jetfleet_server.store.authority import Authority
+from jetfleet_server.store.certificates import key_of, requested_key
+from jetfleet_server.store.tables import Device, EnrolmentGrant, now
+
+RENEW = "Make a new one with `jetfleet token create`."
 
 
 def create_grant(session: Session, request: TokenRequest) -> tuple[str, EnrolmentGrant]:
@@ -27,31 +38,69 @@ def create_grant(session: Session, request: TokenRequest) -> tuple[str, Enrolmen
     return secret, grant
 
 
+def find_grant(session: Session, secret: str) -> EnrolmentGrant:
+    if grant := session.get(EnrolmentGrant, digest_of_secret(secret)):
+        return grant
+    raise Denied("The server does not know this enrolment token.", RENEW)
+
+
+def list_grants(session: Session) -> list[GrantView]:
+    usable = select(EnrolmentGrant).where(EnrolmentGrant.uses_left > 0, EnrolmentGrant.expires_at > now())
+    return [
+        GrantView(id=grant.id, **grant.model_dump())
+        for grant in sorted(session.exec(usable), key=lambda g: g.expires_at)
+    ]
+
+
+def revoke_grant(session: Session, grant_id: str) -> None:
+    if not (grant := next((grant for grant in session.exec(select(EnrolmentGrant)) if grant.id == grant_id), None)):
+        raise NotFound(f"There is no enrolment token {grant_id!r}.", "`jetfleet token list` shows their ids.")
+    grant.expires_at = min(grant.expires_at, now())
+
+
+def require_signature(session: Session, report: CloneReport) -> None:
+    device = session.get(Device, report.device)
+    with suppress(InvalidSignature):
+        if device and device.certificate and not device.revoked_at:
+            key_of(device.certificate).verify(
+                bytes.fromhex(report.signature), report.signed_bytes, ec.ECDSA(hashes.SHA256())
+            )
+            return
+    raise Denied("That is not signed by an enrolled device.", "Enrol it again, with --force.")
+
+
+def note_clone(session: Session, report: CloneReport) -> None:
+    text = (
+        f"A copy of its card runs on the module with serial {report.serial}. There, run `jetfleet-agent enroll TOKEN "
+        f"--force`; if the card was moved, with a token from `jetfleet token create --replace {report.device}`."
+    )
+    get_device(session, report.device).note_fault("cloned", text)
+
+
 def enrol(session: Session, authority: Authority, request: EnrolmentRequest) -> tuple[Device, str | None]:
     """The device, and, if it takes the place of an earlier one, whether that is "online" or "offline"."""
-    grant = session.get(EnrolmentGrant, digest_of_secret(request.secret))
-    renew = "Make a new one with `jetfleet token create`."
-    if grant is None:
-        raise Denied("The server does not know this enrolment token.", renew)
+    grant = find_grant(session, request.secret)
     key = requested_key(request.signing_request)
     device = _returning_device(session, grant, request)
-    if device and certifies(device.certificate, key):
+    if device and device.certificate and not device.revoked_at and key_of(device.certificate) == key:
         return device, None  # the answer to its last try was lost
     if grant.expires_at < now():
-        raise Denied(f"This enrolment token expired on {grant.expires_at:%Y-%m-%d at %H:%M} UTC.", renew)
+        raise Denied(f"This enrolment token expired on {grant.expires_at:%Y-%m-%d at %H:%M} UTC.", RENEW)
     if grant.uses_left < 1:
-        raise Denied("This enrolment token is used up.", f"{renew} --uses lets it serve several devices.")
+        raise Denied("This enrolment token is used up.", f"{RENEW} --uses lets it serve several devices.")
     grant.uses_left -= 1
     replaced = None if device is None else "online" if device.online else "offline"
     if device is None:
         device = Device(id=request.device, labels={}, certificate="")
     else:
         _require_right_to_replace(device, grant, request)
-        session.add(RevokedCertificate(certificate=device.certificate))
+        revoke_certificates(session, device)
+        device.ahead_epoch, device.ahead_json, device.runs, device.faults = None, None, [], {}
         device.session = device.report_json = device.fingerprint = None
         device.held_epoch = device.held_generation = 0
     device.labels, device.unsettled = grant.labels | device.labels, True
     device.serial, device.certificate = request.serial, authority.issue(device.id, key)
+    device.trusted_keys = [public_key_text(authority.signing_key)[:SHORT]]
     session.add(device)
     return device, replaced
 
@@ -65,6 +114,9 @@ def _returning_device(session: Session, grant: EnrolmentGrant, request: Enrolmen
 
 
 def _require_right_to_replace(device: Device, grant: EnrolmentGrant, request: EnrolmentRequest) -> None:
+    if device.revoked_at or not device.certificate:
+        why = "was revoked" if device.revoked_at else "has a certificate that this restored server cannot withdraw"
+        raise Conflict(f"{device.id} {why}, so its id cannot be used again.", "Choose another with --id.")
     if grant.replaces or (request.serial and request.serial == device.serial and not device.online):
         return
     raise Conflict(

@@ -5,14 +5,14 @@ from functools import cache
 
 from sqlmodel import Session, col, select
 
-from jetfleet_protocol.messages import SERVE, Position
+from jetfleet_protocol.messages import SERVE
 from jetfleet_protocol.status import FAILED, SERVING, ModelStatus
 from jetfleet_server.fleet.devices import facts
 from jetfleet_server.rules.outcomes import SUCCEEDED
 from jetfleet_server.rules.rollout.state import BACK, CANCELLED, ROLLED_BACK, ROLLING_BACK, SKIPPED, Member, Seen
 from jetfleet_server.rules.selection import parse
 from jetfleet_server.rules.standing import Standing
-from jetfleet_server.store.tables import Assignment, Device, Fleet, ModelVersion, Pin, Rollout, Target
+from jetfleet_server.store.tables import Assignment, Device, ModelVersion, Pin, Rollout, Target
 
 EVERY_MODEL = ""
 
@@ -21,7 +21,7 @@ class Assignments:
     """Of one model, for the length of one transaction."""
 
     def __init__(self, session: Session, model: str) -> None:
-        self._session, self._model, self._epoch = session, model, session.get_one(Fleet, 1).epoch
+        self._session, self._model = session, model
         self.rows = {row.device_id: row for row in session.exec(select(Assignment).where(Assignment.model == model))}
         pins = session.exec(select(Pin).where(col(Pin.model).in_([model, EVERY_MODEL])))
         self.pins = {pin.device_id: pin for pin in sorted(pins, key=lambda pin: pin.model)}
@@ -58,14 +58,14 @@ class Assignments:
     def seen(self, device: Device, rollout_id: int | None = None, generation: int = 0, in_full: bool = True) -> Seen:
         row, pin = self.rows.get(device.id), self.pins.get(device.id)
         brief = Seen(
-            online=device.online,
+            online=device.online and not device.ahead,
             owned=row is not None and row.rollout_id == rollout_id,
             pinned=pin is not None and (rollout_id is None or pin.rollout_id != rollout_id),
         )
         if not in_full:
             return brief
         report = device.report()
-        platform, fresh = report.platform if report else None, device.held >= Position(self._epoch, generation)
+        platform, fresh = report.platform if report else None, device.holds(generation)
         status = report.models.get(self._model) if report and fresh else None
         serves = row and status and status.state == SERVING and status.digest == self._digest(row.version_id)
         return brief._replace(

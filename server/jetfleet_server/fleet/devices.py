@@ -3,23 +3,27 @@
 import difflib
 from collections.abc import Mapping, Sequence
 
-from sqlmodel import Session, col, func, select
+from sqlmodel import Session, col, select
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.messages import Position, Report
+from jetfleet_protocol.messages import Report
 from jetfleet_protocol.status import FAILED, Failure, ModelStatus, Update
 from jetfleet_server.errors import NotFound
 from jetfleet_server.fleet.records import list_records
 from jetfleet_server.rules import selection
 from jetfleet_server.schemas import MAX_LABELS, DeviceDetail, DeviceView, RecordFilter, TargetView
-from jetfleet_server.store.tables import Assignment, Device, Fleet, ModelVersion, Pin, Rollout, Target
+from jetfleet_server.store.tables import ENROLLED, Assignment, Device, ModelVersion, Pin, Rollout, Target
 
 RECENT_EVENTS = 20
 REPORTED_FIELDS = ("platform", "local_url", "models", "jobs", "findings", "needs_reboot", "agent_version")
 
 
-def get_device(session: Session, device_id: str) -> Device:
+def get_device(session: Session, device_id: str, even_revoked: bool = False) -> Device:
     if device := session.get(Device, device_id):
+        if device.revoked_at and not even_revoked:
+            raise NotFound(
+                f"{device.id} was revoked on {device.revoked_at:%Y-%m-%d}.", "Enrol it again under another --id."
+            )
         return device
     close = difflib.get_close_matches(device_id[:64], session.exec(select(Device.id)).all(), n=1)
     remedy = f"Did you mean {close[0]}?" if close else "`jetfleet device list` shows the fleet."
@@ -27,29 +31,23 @@ def get_device(session: Session, device_id: str) -> Device:
 
 
 def all_devices(session: Session) -> list[Device]:
-    return list(session.exec(select(Device).order_by(col(Device.id))))
+    return list(session.exec(select(Device).where(ENROLLED).order_by(col(Device.id))))
 
 
 def all_reports(session: Session) -> dict[str, Report]:
-    rows = session.exec(select(Device.id, Device.report_json).order_by(col(Device.id)))
+    rows = session.exec(select(Device.id, Device.report_json).where(ENROLLED).order_by(col(Device.id)))
     return {device: Report.model_validate_json(report) for device, report in rows if report}
 
 
 def all_labels(session: Session) -> dict[str, Mapping[str, str]]:
-    return dict(session.exec(select(Device.id, Device.labels)).all())
+    return dict(session.exec(select(Device.id, Device.labels).where(ENROLLED)).all())
 
 
 def all_facts(session: Session) -> dict[str, selection.Facts]:
-    """The fingerprint covers every fact of a platform, so one report is read for each."""
-    one_of_each = (
-        select(func.min(Device.id)).where(col(Device.report_json).is_not(None)).group_by(col(Device.fingerprint))
+    rows = session.exec(
+        select(Device.id, Device.labels, Device.platform_facts).where(ENROLLED).order_by(col(Device.id))
     )
-    examples = session.exec(select(Device).where(col(Device.id).in_(one_of_each)))
-    of_platform = {
-        example.fingerprint: selection.facts_of("", {}, r.platform) for example in examples if (r := example.report())
-    }
-    rows = session.exec(select(Device.id, Device.labels, Device.fingerprint).order_by(col(Device.id)))
-    return {name: {**labels, **of_platform.get(fingerprint, {}), "id": name} for name, labels, fingerprint in rows}
+    return {row[0]: selection.facts_of(*row) for row in rows}
 
 
 def select_ids(session: Session, selectors: Sequence[str]) -> list[str]:
@@ -57,7 +55,7 @@ def select_ids(session: Session, selectors: Sequence[str]) -> list[str]:
 
 
 def facts(device: Device) -> selection.Facts:
-    return selection.facts_of(device.id, device.labels, report.platform if (report := device.report()) else None)
+    return selection.facts_of(device.id, device.labels, device.platform_facts)
 
 
 def select_devices(session: Session, selectors: Sequence[str]) -> list[Device]:
@@ -83,10 +81,9 @@ def change_labels(device: Device, changes: Mapping[str, str | None]) -> None:
     device.unsettled = True
 
 
-def status_since(session: Session, device: Device, model: str, generation: int) -> ModelStatus | None:
+def status_since(device: Device, model: str, generation: int) -> ModelStatus | None:
     """The model's status, if the device reported it while holding that document or a later one."""
-    current = device.held >= Position(session.get_one(Fleet, 1).epoch, generation)
-    report = device.report() if current else None
+    report = device.report() if device.holds(generation) else None
     return report.models.get(model) if report else None
 
 

@@ -28,6 +28,11 @@ def refusals(
     devices, found = [device for device in devices if device.id in taken], []
     if not devices:
         found.append(Conflict("Every selected device is pinned.", "`jetfleet device unpin` releases one."))
+    if not version.has_files:
+        found.append(
+            Conflict(f"The server lacks the files of {version.name}:{version.version}.", "Push it again as before.")
+        )
+        return found
     if request.require_verified and not version.manifest().proof.real:
         found.append(
             Conflict(f"{version.name}:{version.version} can only be smoke_only.", "Push it with real --samples.")
@@ -94,7 +99,10 @@ def interface_changes(
     new = version.manifest()
     for version_id, names in holders.items():
         old = by_id[version_id].manifest()
-        if found := differences(old, new, files.labels(old), files.labels(new)):
+        labels = (
+            (files.labels(old), files.labels(new)) if by_id[version_id].has_files and version.has_files else ([], [])
+        )
+        if found := differences(old, new, *labels):
             yield Conflict(
                 f"{new.reference} differs from {old.reference}, which serves on {some(names)}: {'; '.join(found[:6])}.",
                 "Applications there may break. If they are ready for it, add --allow-interface-change.",

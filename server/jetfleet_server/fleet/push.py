@@ -45,7 +45,12 @@ class Pushes:
             link_or_copy(source, bench.path(file))
         with self._database.read() as session:
             known = {version.digest: version for version in registry.list_versions(session, request.name)}
-        bench.job.write_text(Job(request=request, known_digests=tuple(known)).model_dump_json())
+        whole = [
+            digest
+            for digest, version in known.items()
+            if all(self._files.path(f.sha256).exists() for f in version.manifest().files) and version.has_files
+        ]
+        bench.job.write_text(Job(request=request, known_digests=tuple(whole)).model_dump_json())
         outcome = self._run_intake(bench)
         if outcome.duplicate_of:
             return known[outcome.duplicate_of], False
@@ -54,7 +59,10 @@ class Pushes:
         for file in outcome.manifest.files:
             self._files.keep(file, bench.path(file))
         with self._database.write() as session:
-            return registry.add_version(session, outcome.manifest, outcome.survey, list(outcome.warnings)), True
+            details = outcome.manifest, outcome.survey, list(outcome.warnings)
+            if lacking := known.get(outcome.manifest.digest):
+                return registry.complete_version(session, lacking.id, *details), False
+            return registry.add_version(session, *details), True
 
     def _run_intake(self, bench: Bench) -> Outcome:
         limit_mb = self._config.intake_memory_mb or (psutil.virtual_memory().total >> 20) * 3 // 4

@@ -59,7 +59,7 @@ def _follow(session: Session, target: RebuildTarget, device: Device) -> bool:
     if assignment is None or assignment.rebuild < target.rebuild_id:
         target.state = SUPERSEDED
         return False
-    status = status_since(session, device, target.model, target.generation)
+    status = status_since(device, target.model, target.generation)
     target.state = outcome(status, session.get_one(ModelVersion, assignment.version_id).digest, target.rebuild_id)
     update = status.update if status else None
     if target.state == FAILED and update and update.failure:

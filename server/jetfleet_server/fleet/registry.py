@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Mapping
 
-from sqlmodel import Session, col, func, select
+from sqlmodel import Session, col, delete, select
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Manifest
@@ -45,9 +45,13 @@ def list_versions(session: Session, name: str | None = None) -> list[ModelVersio
     return list(session.exec(query.where(ModelVersion.name == name) if name else query))
 
 
-def add_version(session: Session, draft: Manifest, survey: Survey, warnings: list[str]) -> ModelVersion:
-    latest = session.exec(select(func.max(ModelVersion.version)).where(ModelVersion.name == draft.name)).one()
-    manifest = draft.model_copy(update={"version": (latest or 0) + 1})
+def add_version(
+    session: Session, draft: Manifest, survey: Survey, warnings: list[str], adopted: bool = False
+) -> ModelVersion:
+    """An adopted one keeps its number, unless that has been given out again."""
+    taken = session.exec(select(ModelVersion.version).where(ModelVersion.name == draft.name)).all()
+    number = draft.version if adopted and draft.version not in taken else max(taken, default=0) + 1
+    manifest = draft.model_copy(update={"version": number})
     version = ModelVersion(
         name=manifest.name,
         version=manifest.version,
@@ -55,10 +59,23 @@ def add_version(session: Session, draft: Manifest, survey: Survey, warnings: lis
         manifest_json=manifest.model_dump_json(),
         survey_json=survey.model_dump_json(),
         warnings=warnings,
+        has_files=not adopted,
     )
     session.add(version)
     session.flush()
     session.add_all(ModelFile(sha256=sha256, version_id=version.id) for sha256 in {f.sha256 for f in manifest.files})
+    return version
+
+
+def complete_version(
+    session: Session, number: int, draft: Manifest, survey: Survey, warnings: list[str]
+) -> ModelVersion:
+    """Its files have been pushed again."""
+    version = session.get_one(ModelVersion, number)
+    version.manifest_json = draft.model_copy(update={"version": version.version}).model_dump_json()
+    version.survey_json, version.warnings, version.has_files = survey.model_dump_json(), warnings, True
+    session.exec(delete(ModelFile).where(col(ModelFile.version_id) == number))
+    session.add_all(ModelFile(sha256=sha256, version_id=number) for sha256 in {file.sha256 for file in draft.files})
     return version
 
 

@@ -61,6 +61,7 @@ def begin(
         older.note(who, f"Rollout {rollout.id} took {len(taken & set(older.rows))} of its devices.")
     session.add_all(Target.of(rollout.id, member) for member in turn.members)
     ledger = Ledger(session, rollout)
+    session.get_one(Fleet, 1).last_turn = time.time()
     ledger.note(who, "Started, to pin the device." if is_pin else "Started.")
     if not is_pin:
         _take_turn(ledger)
@@ -79,6 +80,7 @@ def command_rollout(session: Session, rollout_id: int, name: str, who: str) -> R
         turn = commands.command(name, ledger.turn, seen, time.time())
     except JetfleetError as error:
         raise Conflict(error.cause, error.remedy) from None
+    session.get_one(Fleet, 1).last_turn = time.time()
     ledger.save(turn, who, f"{DONE.get(name, 'Asked for a rollback')}.")
     _take_turn(ledger)
     return ledger.rollout
@@ -102,7 +104,7 @@ def resume_after_restart(session: Session) -> None:
     fleet = session.get_one(Fleet, 1)
     for rollout in session.exec(select(Rollout).where(col(Rollout.state).in_([*UNDER_WAY, ROLLING_BACK]))).all():
         ledger = Ledger(session, rollout)
-        down_since = max(fleet.last_turn, ledger.turn.run.since)
+        down_since = fleet.last_turn or ledger.turn.run.since
         ledger.save(commands.after_restart(ledger.policy, ledger.turn, down_since, time.time()))
     fleet.last_turn = time.time()
 

@@ -13,7 +13,7 @@ from jetfleet_server.rules.rollout import waves
 from jetfleet_server.rules.rollout.state import SKIPPED
 from jetfleet_server.rules.selection import matches, parse
 from jetfleet_server.rules.standing import rollouts_for
-from jetfleet_server.store.tables import Device, Duty, ModelVersion, Removal, Rollout, Target
+from jetfleet_server.store.tables import ENROLLED, Device, Duty, ModelVersion, Removal, Rollout, Target
 
 
 def standing_rollouts(session: Session) -> dict[str, list[Rollout]]:
@@ -24,7 +24,7 @@ def standing_rollouts(session: Session) -> dict[str, list[Rollout]]:
 
 
 def settle_devices(session: Session) -> None:
-    if not (devices := session.exec(select(Device).where(Device.unsettled)).all()):
+    if not (devices := session.exec(select(Device).where(Device.unsettled, ENROLLED)).all()):
         return
     standing = standing_rollouts(session)
     for name in session.exec(select(ModelVersion.name).distinct()).all():

@@ -60,16 +60,19 @@ def list_rules(session: Session) -> list[RuleView]:
 
 
 def put_rule(session: Session, name: str, request: RuleRequest) -> RuleView:
-    """It replaces the rule of that kind and selector."""
+    """Over the rule of that kind and selector, if there is one."""
     kind = KINDS[name := checked_kind(name)]
     if request.threshold is not None and kind.threshold is None:
         raise JetfleetError(f"{name} has no threshold.", "Give it --after or --off.")
     if request.threshold is not None and request.threshold <= kind.least:
         raise JetfleetError(f"The threshold of {name} must be above {kind.least:g}.", "--off turns the alert off.")
     selector = _selector(session, request.select)
-    session.exec(delete(AlertRule).where(col(AlertRule.kind) == name, col(AlertRule.selector) == selector))
+    values = request.model_dump(exclude={"select"}, exclude_none=True)
+    for old in session.exec(select(AlertRule).where(AlertRule.kind == name, AlertRule.selector == selector)).all():
+        values = old.model_dump(include={"threshold", "after_s"}) | values
+        session.delete(old)
     _require_room(session.exec(select(AlertRule.id)).all(), "rules")
-    session.add(rule := AlertRule(kind=name, selector=selector, **request.model_dump(exclude={"select"})))
+    session.add(rule := AlertRule(kind=name, selector=selector, **values))
     return _rule_view(rule)
 
 

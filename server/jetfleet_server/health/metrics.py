@@ -15,8 +15,7 @@ from jetfleet_server.health.alerts import firing_alerts
 from jetfleet_server.health.observing import fresh_sample
 from jetfleet_server.health.webhooks import list_webhooks
 from jetfleet_server.mqtt.gateway import Gateway
-from jetfleet_server.rules.selection import PLATFORM_FACTS, facts_of
-from jetfleet_server.store.tables import Device, Fleet, Rollout
+from jetfleet_server.store.tables import ENROLLED, Device, Fleet, Rollout
 
 MIB = 1 << 20
 SENSORS = {  # Prometheus takes base units
@@ -71,15 +70,14 @@ def _of_fleet(session: Session, gateway: Gateway) -> Iterator[Reading]:
         labels = alert.model_dump(include={"device", "kind", "subject", "severity"})
         yield "alert_firing", 1, labels | {"silenced": str(alert.silenced).lower()}
     interval_s, now = session.get_one(Fleet, 1).telemetry_interval_s, time.time()
-    for device in session.exec(select(Device).execution_options(yield_per=200)):
+    for device in session.exec(select(Device).where(ENROLLED).execution_options(yield_per=200)):
         for name, value, more in _of_device(device, fresh_sample(device, interval_s, now)):
             yield name, value, {"device": device.id, **more}
 
 
 def _of_device(device: Device, sample: Telemetry | None) -> Iterator[Reading]:
     report = device.report()
-    facts = facts_of(device.id, {}, report.platform if report else None)
-    info = {name: facts[name] for name in PLATFORM_FACTS if name in facts}
+    info = dict(device.platform_facts)
     info |= {f"label_{key.replace('.', '_').replace('-', '_')}": value for key, value in device.labels.items()}
     yield "device_info", 1, info
     yield "device_online", device.online, {}

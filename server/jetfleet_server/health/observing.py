@@ -9,9 +9,10 @@ from sqlmodel import Session, col, select
 from jetfleet_protocol.messages import SERVE, TRIAL
 from jetfleet_protocol.status import FAILED, Update
 from jetfleet_protocol.telemetry import Telemetry
+from jetfleet_server.fleet.devices import facts
 from jetfleet_server.rules.alerts.conditions import Observed, Wanted
-from jetfleet_server.rules.selection import Facts, facts_of
-from jetfleet_server.store.tables import Assignment, Device, Fleet, ModelVersion, Rollout, Target
+from jetfleet_server.rules.selection import Facts
+from jetfleet_server.store.tables import ENROLLED, Assignment, Device, Fleet, ModelVersion, Rollout, Target
 
 UNDONE_SHOWN_S = 86400
 LEAST_FRESHNESS_S = 120
@@ -39,11 +40,12 @@ def observe_fleet(session: Session, now: float) -> Iterator[tuple[str, Facts, Ob
     for device_id, name, version, digest in session.exec(query.where(free_to_switch)):
         assigned[device_id][name] = Wanted(version, digest)
     undone = _undone(session, now)
-    for device in session.exec(select(Device).execution_options(yield_per=200)):
-        report = device.report()
+    for device in session.exec(select(Device).where(ENROLLED).execution_options(yield_per=200)):
         observed = Observed(
             online=device.online,
-            report=report,
+            report=device.report(),
+            ahead=device.ahead,
+            faults={code: (text, at) for code, (text, at) in device.faults.items()},
             last_seen=device.last_seen,
             sample=fresh_sample(device, interval_s, now),
             vitals=device.vitals(),
@@ -51,7 +53,7 @@ def observe_fleet(session: Session, now: float) -> Iterator[tuple[str, Facts, Ob
             undone=undone[device.id],
             dropped_at=device.dropped_at.timestamp() if device.dropped_at else None,
         )
-        yield device.id, facts_of(device.id, device.labels, report.platform if report else None), observed
+        yield device.id, facts(device), observed
 
 
 def _undone(session: Session, now: float) -> dict[str, dict[str, Update]]:

@@ -11,7 +11,7 @@ from jetfleet_server.health.alerts import firing_alerts
 from jetfleet_server.health_schemas import FleetStatus
 from jetfleet_server.rules.alerts.notices import grouped
 from jetfleet_server.rules.rollout.state import ROLLING_BACK, UNDER_WAY
-from jetfleet_server.store.tables import Device, Rollout
+from jetfleet_server.store.tables import Device, Fleet, Rollout
 
 
 def fleet_status(session: Session) -> FleetStatus:
@@ -24,6 +24,7 @@ def fleet_status(session: Session) -> FleetStatus:
                 serving[name][status.version] += 1
     under_way = select(Rollout).where(col(Rollout.state).in_([*UNDER_WAY, ROLLING_BACK])).order_by(col(Rollout.id))
     return FleetStatus(
+        held=session.get_one(Fleet, 1).held,
         devices=len(labels),
         online=session.exec(select(func.count(col(Device.session)))).one(),
         troubled=len({alert.device for alert in loud}),

@@ -27,7 +27,7 @@ class Watch:
         self._database = database
         self._waiting: dict[str, dict[Key, float]] = {}
         self._lock = threading.Lock()
-        self._rests_until = 0.0
+        self._rests_until = self._judged_at = time.monotonic()
 
     def round_if_due(self) -> None:
         if (started := time.monotonic()) >= self._rests_until:
@@ -54,11 +54,14 @@ class Watch:
         firing: dict[str, dict[Key, Alert]] = defaultdict(dict)
         for alert in session.exec(select(Alert).where(col(Alert.cleared_at).is_(None))):
             firing[alert.device_id][Key(alert.kind, alert.subject)] = alert
-        fired, changed, waiting, clock, steady = [], {}, {}, time.time(), time.monotonic()
+        fired, changed, waiting, clock = [], {}, {}, time.time()
+        elapsed_s, self._judged_at = time.monotonic() - self._judged_at, time.monotonic()
         for device, facts, observed in observe_fleet(session, clock):
             limits, own = limits_for(facts, rules), firing[device]
             verdict = examine(observed, limits, own.keys(), clock)
-            fire, clear, waiting[device] = changes(verdict, own.keys(), self._waiting.get(device, {}), limits, steady)
+            fire, clear, waiting[device] = changes(
+                verdict, own.keys(), self._waiting.get(device, {}), limits, elapsed_s
+            )
             for key in (*fire, *own):
                 values: dict[str, Any] = {
                     "message": (verdict.found.get(key) or own[key].message)[:MAX_MESSAGE_CHARS],

@@ -4,14 +4,15 @@ import base64
 import hmac
 import logging
 import secrets
+import threading
 import time
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from datetime import timedelta
-from functools import partial
 
 import httpx
 from pydantic_core import to_json
+from sqlalchemy.exc import OperationalError
 from sqlmodel import Session, col, delete, func, select, update
 
 from jetfleet_protocol.errors import JetfleetError
@@ -33,7 +34,8 @@ GIVE_UP_AFTER = timedelta(hours=24)
 SECRET_PREFIX = "whsec_"
 
 
-def add_webhook(session: Session, request: WebhookRequest) -> WebhookView:
+def add_webhook(session: Session, request: WebhookRequest, dashboard_url: str) -> WebhookView:
+    """It is first told what fires already."""
     try:
         url = httpx.URL(request.url.strip())
         sound = url.scheme in ("http", "https") and bool(url.host) and (url.port or 0) < 65536
@@ -49,6 +51,8 @@ def add_webhook(session: Session, request: WebhookRequest) -> WebhookView:
         raise JetfleetError(f"There may be at most {MAX_WEBHOOKS} webhooks.", "Remove one.")
     secret = SECRET_PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()
     session.add(Webhook(name=request.name, url=str(url), secret=secret))
+    firing = session.exec(select(Alert).where(Alert.announced, col(Alert.cleared_at).is_(None))).all()
+    _queue(session, [request.name], firing, False, dashboard_url)
     return WebhookView(name=request.name, host=url.host, secret=secret)
 
 
@@ -85,24 +89,43 @@ def make_notices(session: Session, quiet_s: float, dashboard_url: str) -> None:
     for (kind, cleared), alerts in sorted(news.items(), key=lambda item: not item[0][1]):
         overtaken = cleared and bool({a.device_id for a in alerts} & {a.device_id for a in news.get((kind, False), ())})
         if overtaken or is_ripe([(a.cleared_at or a.fired_at).timestamp() for a in alerts], quiet_s, time.time()):
-            (group,) = grouped([alert_view(alert) for alert in alerts], all_labels(session))
-            text = headline(group, cleared, f"{dashboard_url}/alerts")
-            body = _body("alerts.cleared" if cleared else "alerts.fired", text, group)
-            notice = secrets.token_hex(12)
-            session.add_all(
-                Delivery(webhook=n, notice=notice, body=body) for n in session.exec(select(Webhook.name)).all()
-            )
+            firing = select(Alert.device_id).where(Alert.kind == kind, Alert.announced, col(Alert.cleared_at).is_(None))
+            still = set(session.exec(firing)) if cleared else set()  # as when one of its two models is back
+            told = [alert for alert in alerts if alert.device_id not in still]
+            _queue(session, session.exec(select(Webhook.name)).all(), told, cleared, dashboard_url)
             for alert in alerts:
                 alert.announced = not cleared
 
 
-def deliver_due(database: Database) -> None:
-    """Side by side, so that a dead receiver delays no other."""
-    with database.read() as session:
-        names = session.exec(select(Delivery.webhook).distinct()).all()
-    if names:
-        with ThreadPoolExecutor(len(names)) as pool:
-            list(pool.map(partial(_deliver_next, database), names))
+def _queue(
+    session: Session, webhooks: Sequence[str], alerts: Sequence[Alert], cleared: bool, dashboard_url: str
+) -> None:
+    for group in grouped([alert_view(alert) for alert in alerts], all_labels(session)):
+        text, notice = headline(group, cleared, f"{dashboard_url}/alerts"), secrets.token_hex(12)
+        body = _body("alerts.cleared" if cleared else "alerts.fired", text, group)
+        session.add_all(Delivery(webhook=name, notice=notice, body=body) for name in webhooks)
+
+
+class Courier:
+    """A thread for each webhook, so that a dead receiver delays no other."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._errands: dict[str, threading.Thread] = {}
+
+    def deliver_due(self) -> None:
+        with self._database.read() as session:
+            names = session.exec(select(Delivery.webhook).distinct()).all()
+        self._errands = {name: errand for name, errand in self._errands.items() if errand.is_alive()}
+        for name in set(names) - self._errands.keys():
+            self._errands[name] = threading.Thread(target=self._deliver, args=(name,), daemon=True)
+            self._errands[name].start()
+
+    def _deliver(self, name: str) -> None:
+        try:
+            _deliver_next(self._database, name)
+        except OperationalError:  # its being taken cannot be recorded, so it would be posted every second
+            time.sleep(LONGEST_DELAY_S)
 
 
 def send_test(webhook: Webhook) -> None:

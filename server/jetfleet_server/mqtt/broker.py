@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 from jetfleet_protocol import topics
@@ -15,6 +16,7 @@ from jetfleet_protocol.encoding import MAX_PACKET_BYTES
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.link import reconnect_delay
 from jetfleet_protocol.messages import Records
+from jetfleet_protocol.program import Rarely
 from jetfleet_protocol.storage import write_atomically
 from jetfleet_server.config import Config
 from jetfleet_server.store.home import Home
@@ -32,6 +34,8 @@ pattern read {topics.everyone()}
 
 # On these links most connections end without a goodbye; and the topic for everyone names no device on purpose.
 EXPECTED_COMPLAINTS = ("unexpected eof", "does not contain '%c' or '%u'")
+
+RULES_FAILED = ("acl", "crl", "revocation")
 
 # Runs in the child before it becomes Mosquitto, because preexec_fn is unsafe in a process with threads.
 # It dies with the server, or it would keep the port; and the usual soft limit would cap it at 1,017 devices.
@@ -56,12 +60,13 @@ def find_mosquitto(configured: Path | None = None) -> str:
 
 
 class Broker:
-    def __init__(self, home: Home, config: Config, listener: tuple[Path, Path], revocation_list: bytes) -> None:
+    def __init__(self, home: Home, config: Config, listener: tuple[Path, Path], authorities: str) -> None:
         self.last_words = ""
         self._program = find_mosquitto(config.mosquitto)
-        self._configuration, self._revoked, rules = (
-            home.run / name for name in ("mosquitto.conf", "revoked.crl", "topics.acl")
+        self._configuration, self._revoked, rules, trusted = (
+            home.run / name for name in ("mosquitto.conf", "revoked.crl", "topics.acl", "authorities.crt")
         )
+        self._files = {trusted: authorities.encode()}
         self._process: subprocess.Popen[str] | None = None
         self._lock = threading.Lock()
         self._stopping = threading.Event()
@@ -85,7 +90,7 @@ class Broker:
             "log_timestamp": "false",
             "connection_messages": "false",
             "listener": f"{config.mqtt_port} {config.bind}",
-            "cafile": home.ca,
+            "cafile": trusted,
             "certfile": listener[0],
             "keyfile": listener[1],
             "crlfile": self._revoked,
@@ -94,8 +99,7 @@ class Broker:
             "use_username_as_clientid": "true",  # or any device could evict another by claiming its id
         }
         text = "".join(f"{key} {value}\n" for key, value in settings.items())
-        write_atomically(self._configuration, f"{text}log_type error\nlog_type warning\n".encode())
-        write_atomically(self._revoked, revocation_list)
+        self._files[self._configuration] = f"{text}log_type error\nlog_type warning\n".encode()
 
     def __enter__(self) -> "Broker":
         self._thread.start()
@@ -108,17 +112,27 @@ class Broker:
                 self._process.kill()  # it holds nothing worth saving
         self._thread.join()
 
-    def revoke(self, revocation_list: bytes, connected: bool) -> None:
-        """A reload refuses only new connections, so a live one takes a restart."""
+    def bar(self, revocation_list: bytes, silenced: Sequence[str], restart: bool = False) -> None:
+        """Needed once before the start. A reload refuses only new connections, but silences live ones."""
+        denials = "".join(f"\nuser {name}\ntopic deny #\n" for name in silenced)
         with self._lock:
-            write_atomically(self._revoked, revocation_list)
-            self._write_rules()
-            if self._process:
-                self._process.send_signal(signal.SIGKILL if connected else signal.SIGHUP)
+            self._files |= {self._revoked: revocation_list, self._rules: (self._rules_text + denials).encode()}
+            try:
+                self._write_files()
+            except OSError:
+                self.send(signal.SIGKILL)  # it stays down until they can be written
+                raise
+            self.send(signal.SIGKILL if restart else signal.SIGHUP)
 
-    def _write_rules(self) -> None:
-        """Before every start and reload: a reload that cannot read them lets every device do anything."""
-        write_atomically(self._rules, self._rules_text.encode(), 0o600)
+    def send(self, number: signal.Signals) -> None:
+        if self._process:
+            self._process.send_signal(number)
+
+    def _write_files(self) -> None:
+        """Before every start and reload: one that cannot read the rules lets every device do anything."""
+        for path, content in self._files.items():
+            if not path.exists() or path.read_bytes() != content:  # so that it can start on a full disk
+                write_atomically(path, content, 0o600)
 
     def _keep_running(self) -> None:
         command = [sys.executable, "-I", "-S", "-c", PROLOGUE, self._program, "-c", str(self._configuration)]
@@ -133,14 +147,17 @@ class Broker:
         with self._lock:
             if self._stopping.is_set():
                 return
-            self._write_rules()
+            self._write_files()
             self._process = process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace", start_new_session=True
             )
+        rarely = Rarely()
         with process:
             for line in map(str.strip, process.stderr or ()):
                 self.last_words = line
-                if not any(text in line for text in EXPECTED_COMPLAINTS):
+                if any(text in line.lower() for text in RULES_FAILED) and "error" in line.lower():
+                    process.kill()  # it would go on without them
+                if not any(text in line for text in EXPECTED_COMPLAINTS) and rarely(line):
                     log.warning("Mosquitto: %s", line)
         if not self._stopping.is_set():
             log.error("Mosquitto ended with status %d, and is started again", process.returncode)

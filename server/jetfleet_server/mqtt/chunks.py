@@ -1,14 +1,18 @@
-"""Answering devices' requests for pieces of model files."""
+"""Answering devices' requests for pieces of model files: in turns, and no faster than the limits allow."""
 
 import logging
+import threading
 import time
+from collections import deque
 
 from sqlmodel import col, select
 
 from jetfleet_protocol.encoding import decode
 from jetfleet_protocol.errors import BadMessage
 from jetfleet_protocol.messages import Chunk, Fetch
-from jetfleet_server.mqtt.gateway import Arrival, Gateway
+from jetfleet_server.config import Config
+from jetfleet_server.mqtt.gateway import Gateway
+from jetfleet_server.rules.allowances import Bucket
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.files import Files
 from jetfleet_server.store.tables import ModelFile, Rollout, Target
@@ -16,24 +20,66 @@ from jetfleet_server.store.tables import ModelFile, Rollout, Target
 log = logging.getLogger(__name__)
 
 REMEMBER_S = 30
+MAX_WAITING = 64  # for one device; over two windows of the smallest chunks
+PAUSE_S = 0.005
+BURST_S = 0.25
 
 
 class Chunks:
-    def __init__(self, database: Database, files: Files, gateway: Gateway) -> None:
+    def __init__(self, config: Config, database: Database, files: Files, gateway: Gateway) -> None:
         self._database, self._files, self._gateway = database, files, gateway
+        self._device_mbit_s, self._of_all = config.device_download_mbit_s, _limit(config.download_mbit_s)
+        self._of_device: dict[str, Bucket | None] = {}
+        self._waiting: dict[str, deque[Fetch]] = {}
+        self._changed = threading.Condition()
         self._allowed: set[tuple[str, str]] = set()
         self._remembered_since = time.monotonic()
-        gateway.route([Fetch.kind], self._handle)
+        gateway.routes[Fetch.kind] = self._take
+        threading.Thread(target=self._keep_answering, name="chunks", daemon=True).start()
 
-    def _handle(self, arrivals: list[Arrival]) -> None:
-        for device, _, payload in arrivals:
+    def _take(self, device: str, _: str, payload: bytes) -> bool:
+        try:
+            fetch, _attachment = decode(Fetch, payload)
+        except BadMessage:
+            return False
+        with self._changed:
+            waiting = self._waiting.setdefault(device, deque())
+            if waiting and (waiting[-1].sha256 != fetch.sha256 or waiting[-1].offset >= fetch.offset):
+                waiting.clear()  # it has given those up
+            if fits := len(waiting) < MAX_WAITING:
+                waiting.append(fetch)
+                self._changed.notify()
+        return fits
+
+    def _keep_answering(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting)
+                devices = list(self._waiting)
             try:
-                fetch, _ = decode(Fetch, payload)
-            except BadMessage as error:
-                log.warning("From %s: %s", device, error)
-                continue
-            data, refusal = self._read(fetch) if self._may_fetch(device, fetch.sha256) else (b"", "it is not assigned.")
-            self._gateway.send(device, Chunk(sha256=fetch.sha256, offset=fetch.offset, refusal=refusal), data)
+                answered = [self._answer_next(device) for device in devices]
+            except Exception:
+                log.exception("Cannot answer a request for a chunk")
+                answered = []
+            if not any(answered):
+                time.sleep(PAUSE_S)
+
+    def _answer_next(self, device: str) -> bool:
+        if device not in self._of_device:
+            self._of_device[device] = _limit(self._device_mbit_s)
+        if (own := self._of_device[device]) and own.level(time.monotonic()) < 0:
+            return False
+        while self._gateway.is_backed_up or (self._of_all and self._of_all.level(time.monotonic()) < 0):
+            time.sleep(PAUSE_S)
+        with self._changed:
+            fetch = self._waiting[device].popleft()
+            if not self._waiting[device]:
+                del self._waiting[device]
+        data, refusal = self._read(fetch) if self._may_fetch(device, fetch.sha256) else (b"", "it is not assigned.")
+        self._gateway.send(device, Chunk(sha256=fetch.sha256, offset=fetch.offset, refusal=refusal), data)
+        for bucket in filter(None, (own, self._of_all)):
+            bucket.charge(len(data), time.monotonic())
+        return True
 
     def _read(self, fetch: Fetch) -> tuple[bytes, str | None]:
         try:
@@ -53,10 +99,14 @@ class Chunks:
                 select(Target.rollout_id)
                 .join(Rollout, col(Rollout.id) == Target.rollout_id)
                 .join(ModelFile, col(ModelFile.version_id) == Rollout.version_id)
-                .where(Target.device_id == device, ModelFile.sha256 == sha256)
+                .where(Target.device_id == device, Target.generation > 0, ModelFile.sha256 == sha256)
             )
             with self._database.read() as session:
                 if session.exec(query.limit(1)).first() is None:
                     return False
             self._allowed.add((device, sha256))
         return True
+
+
+def _limit(mbit_s: float | None) -> Bucket | None:
+    return Bucket(mbit_s * 125_000, mbit_s * 125_000 * BURST_S, time.monotonic()) if mbit_s else None

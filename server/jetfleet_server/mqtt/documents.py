@@ -4,16 +4,19 @@ import logging
 import time
 from typing import NamedTuple
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sqlalchemy import tuple_
 from sqlmodel import Session, col, select, update
 
 from jetfleet_protocol import messages
+from jetfleet_protocol.enrolment import Trust
 from jetfleet_protocol.errors import BadMessage
 from jetfleet_protocol.messages import Desired, Position
 from jetfleet_protocol.signing import sign
+from jetfleet_server.config import Config
 from jetfleet_server.fleet.duties import duties_of
+from jetfleet_server.fleet.trust import trust_for
 from jetfleet_server.mqtt.gateway import Gateway
+from jetfleet_server.store.authority import Authority
 from jetfleet_server.store.tables import Assignment, Device, Fleet, ModelVersion
 
 log = logging.getLogger(__name__)
@@ -21,6 +24,7 @@ log = logging.getLogger(__name__)
 FIRST_PATIENCE_S = 2.0
 LONGEST_PATIENCE_S = 300.0
 TOLD = {"rebuild", "phase", "window", "rollback"}
+REACHABLE = col(Device.session).is_not(None) & col(Device.ahead_epoch).is_(None)
 
 
 class Sent(NamedTuple):
@@ -30,30 +34,40 @@ class Sent(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(self, gateway: Gateway, key: Ed25519PrivateKey) -> None:
-        self._gateway, self._key = gateway, key
+    def __init__(self, gateway: Gateway, authority: Authority, config: Config) -> None:
+        self._gateway, self._authority, self._config = gateway, authority, config
         self._sent: dict[str, Sent] = {}
 
+    def clear_for_sending(self, session: Session) -> None:
+        """Committed before a document leaves, so that a database from before then can be told by it."""
+        due = update(Device).where(REACHABLE, col(Device.told_generation) != Device.generation)
+        session.exec(due.values(told_generation=Device.generation))
+
     def send_due(self, session: Session) -> None:
-        fleet, now = session.get_one(Fleet, 1), time.monotonic()
-        held = tuple_(col(Device.held_epoch), col(Device.held_generation))
-        behind = select(Device).where(
-            col(Device.session).is_not(None), held < tuple_(fleet.epoch, col(Device.generation))
+        now = time.monotonic()
+        lacks_it = tuple_(col(Device.held_epoch), col(Device.held_generation)) < tuple_(
+            col(Device.epoch), col(Device.generation)
         )
-        for device in session.exec(behind).all():
-            what, last, patience_s = (device.session, device.generation), self._sent.get(device.id), FIRST_PATIENCE_S
+        behind = select(Device.id, Device.session, Device.generation).where(
+            REACHABLE, lacks_it, Device.told_generation == Device.generation
+        )
+        for name, connection, generation in session.exec(behind).all():
+            what, last, patience_s = (connection, generation), self._sent.get(name), FIRST_PATIENCE_S
             if last and last.what == what:
                 if now - last.at < last.patience_s:
                     continue
                 patience_s = min(LONGEST_PATIENCE_S, 2 * last.patience_s)
-            self._sent[device.id] = Sent(what, now, patience_s)
+            self._sent[name], device = Sent(what, now, patience_s), session.get_one(Device, name)
+            desired = desired_state(session, device, trust_for(device, self._authority, self._config))
             try:
-                self._gateway.send_signed(device.id, Desired.kind, sign(self._key, desired_state(session, device)))
+                self._gateway.send_signed(
+                    name, Desired.kind, sign(self._authority.key_for(device.trusted_keys), desired)
+                )
             except BadMessage as error:
-                log.error("Cannot tell %s what to run: %s", device.id, error)
+                log.error("Cannot tell %s what to run: %s", name, error)
 
 
-def desired_state(session: Session, device: Device) -> Desired:
+def desired_state(session: Session, device: Device, trust: Trust) -> Desired:
     fleet = session.get_one(Fleet, 1)
     assigned = (
         select(Assignment, ModelVersion)
@@ -65,8 +79,9 @@ def desired_state(session: Session, device: Device) -> Desired:
     return Desired(
         jobs=jobs,
         reporting=reporting,
+        trust=trust,
         device=device.id,
-        position=Position(fleet.epoch, device.generation),
+        position=Position(device.epoch, device.generation),
         models=tuple(
             messages.Assignment(
                 manifest=version.manifest(), rollout=assignment.rollout_id, **assignment.model_dump(include=TOLD)
@@ -75,10 +90,3 @@ def desired_state(session: Session, device: Device) -> Desired:
         ),
         telemetry_interval_s=fleet.telemetry_interval_s,
     )
-
-
-def set_telemetry_interval(session: Session, seconds: float) -> None:
-    fleet = session.get_one(Fleet, 1)
-    if fleet.telemetry_interval_s != seconds:
-        fleet.telemetry_interval_s = seconds
-        session.exec(update(Device).values(generation=Device.generation + 1))

@@ -1,16 +1,24 @@
 """Storing what devices report, many messages to a commit, and acknowledging only afterwards."""
 
 import logging
+import re
 from collections.abc import Callable
 from datetime import timedelta
 
+from sqlalchemy.exc import OperationalError
 from sqlmodel import Session, col, func, select, update
 
 from jetfleet_protocol.encoding import Message, decode
 from jetfleet_protocol.errors import BadMessage
-from jetfleet_protocol.messages import Ack, Hello, Offline, Records, Status
+from jetfleet_protocol.messages import Ack, Desired, Held, Hello, Offline, Records, Status
+from jetfleet_protocol.names import NAME_PATTERN
+from jetfleet_protocol.program import Rarely, printable
+from jetfleet_protocol.signing import public_key_text, verify
 from jetfleet_server.fleet.records import store_records
-from jetfleet_server.mqtt.gateway import LINK_CHANGED, Arrival, Gateway
+from jetfleet_server.fleet.statuses import store_status
+from jetfleet_server.mqtt.gateway import Gateway
+from jetfleet_server.mqtt.inbox import Arrival, Inbox
+from jetfleet_server.store.authority import Authority
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.tables import Device, now
 
@@ -18,12 +26,27 @@ log = logging.getLogger(__name__)
 
 STATUSES_PER_SECOND = 200
 LEAST_SILENCE_S = 180
+LINK_CHANGED = "link changed"  # queued among the messages, so that it keeps its place in their order
+
+Answers = list[tuple[str, Message]]
 
 
 class Ingest:
-    def __init__(self, database: Database, gateway: Gateway, on_status: Callable[[], None]) -> None:
+    def __init__(
+        self, database: Database, authority: Authority, gateway: Gateway, on_status: Callable[[], None]
+    ) -> None:
         self._database, self._gateway, self._on_status = database, gateway, on_status
-        gateway.route([Status.kind, Records.kind, Offline.kind, LINK_CHANGED], self._handle)
+        self._own_keys = [public_key_text(key) for key in authority.signing_keys]
+        self._inbox, self._rarely = Inbox(self._handle), Rarely()
+        self._owes_hello = False
+        gateway.routes |= dict.fromkeys((Status.kind, Records.kind, Offline.kind, Held.kind), self._inbox.put)
+        gateway.on_change = self.ask_everyone
+
+    def close(self) -> None:
+        self._inbox.close()
+
+    def ask_everyone(self) -> None:
+        self._inbox.put("", LINK_CHANGED, b"")
 
     def drop_silent(self, telemetry_interval_s: float) -> None:
         """A will can be lost like any other message."""
@@ -31,25 +54,78 @@ class Ingest:
         with self._database.write() as session:
             silent = col(Device.session).is_not(None) & (col(Device.last_seen) < cutoff)
             session.exec(update(Device).where(silent).values(session=None))
+        if self._owes_hello:
+            self.ask_everyone()
 
     def _handle(self, arrivals: list[Arrival]) -> None:
-        answers: list[tuple[str | None, Message]] = []
-        with self._database.write() as session:
-            for device_id, kind, payload in arrivals:
-                if kind == LINK_CHANGED:
-                    answers.append((None, _forget_connections(session)))
-                elif device := session.get(Device, device_id):
-                    try:
-                        answers += [(device_id, answer) for answer in _apply(session, device, kind, payload)]
-                    except BadMessage as error:
-                        log.warning("From %s: %s", device_id, error)
+        try:
+            answers = self._store(arrivals)
+        except OperationalError as error:
+            self._owes_hello = True  # wills are not repeated, and devices are backing off
+            if self._rarely("database"):
+                log.error("The database cannot be written, so devices keep what they have to report: %s", error.orig)
+            return
+        except Exception:
+            if len(arrivals) > 1:  # one message must not cost the others theirs
+                for arrival in arrivals:
+                    self._handle([arrival])
+            elif self._rarely(arrivals[0].device):
+                log.exception("Cannot store a message from %s", arrivals[0].device)
+            return
         for recipient, answer in answers:
             if recipient:
                 self._gateway.send(recipient, answer)
             else:
+                self._owes_hello = False
                 self._gateway.broadcast(answer)
-        if any(kind == Status.kind for _, kind, _ in arrivals):
+        if self._owes_hello:
+            self._owes_hello = False
+            self.ask_everyone()
+        if any(arrival.kind == Status.kind for arrival in arrivals):
             self._on_status()
+
+    def _store(self, arrivals: list[Arrival]) -> Answers:
+        answers: Answers = []
+        with self._database.write() as session:
+            senders = select(Device).where(col(Device.id).in_({arrival.device for arrival in arrivals}))
+            devices = {device.id: device for device in session.exec(senders)}
+            for name, kind, payload in arrivals:
+                if not name:
+                    answers.append(("", _forget_connections(session)))
+                    continue
+                try:
+                    if name not in devices and kind == Status.kind and re.fullmatch(NAME_PATTERN, name):
+                        decode(Status, payload)
+                        # Our CA vouches for it, so it enrolled after the backup that this database is from.
+                        session.add(devices.setdefault(name, Device(id=name, labels={}, certificate="", ahead_epoch=0)))
+                        session.flush()
+                    if name in devices and not devices[name].revoked_at:
+                        answers += [(name, answer) for answer in self._apply(session, devices[name], kind, payload)]
+                except BadMessage as error:
+                    if self._rarely(name):
+                        log.warning("From %s: %s", name, " ".join(printable(str(error)).split())[:300])
+        return answers
+
+    def _apply(self, session: Session, device: Device, kind: str, payload: bytes) -> list[Message]:
+        if kind == Offline.kind:
+            # The will of a connection that was replaced can arrive after its successor's status.
+            if decode(Offline, payload)[0].session == device.session:
+                device.session = None
+            return []
+        if kind == Held.kind:
+            document, _ = verify(self._own_keys, Desired, decode(Held, payload)[1])
+            if device.ahead and document.device == device.id:
+                device.ahead_json = document.model_dump_json()
+            return []
+        if kind == Status.kind:
+            status, _ = decode(Status, payload)
+            if not store_status(device, status):
+                return [Ack(server_time=now(), stand_back=status.run)]
+            return [Ack(server_time=now(), status=status.serial, show_document=device.owes_document)]
+        batch, _ = decode(Records, payload)
+        device.last_seen, sequence = now(), store_records(session, device, batch)
+        ack = Ack(server_time=now(), stream=batch.stream, sequence=sequence, show_document=device.owes_document)
+        return [ack] if device.online else [ack, Hello()]
 
 
 def _forget_connections(session: Session) -> Hello:
@@ -57,23 +133,3 @@ def _forget_connections(session: Session) -> Hello:
     session.exec(update(Device).values(session=None))
     devices = session.exec(select(func.count()).select_from(Device)).one()
     return Hello(spread_s=min(600, devices / STATUSES_PER_SECOND))
-
-
-def _apply(session: Session, device: Device, kind: str, payload: bytes) -> list[Message]:
-    if kind == Offline.kind:
-        # The will of a connection that was replaced can arrive after its successor's status.
-        if decode(Offline, payload)[0].session == device.session:
-            device.session = None
-        return []
-    device.last_seen = now()
-    if kind == Status.kind:
-        status, _ = decode(Status, payload)
-        device.session, device.report_json = status.session, status.report.model_dump_json()
-        device.held_epoch, device.held_generation = status.report.position or (0, 0)
-        if (platform := status.report.platform) and platform.fingerprint != device.fingerprint:
-            device.fingerprint, device.unsettled = platform.fingerprint, True
-        device.unsettled |= any(model.reverted for model in status.report.models.values())
-        return [Ack(server_time=now(), status=status.serial)]
-    batch, _ = decode(Records, payload)
-    ack = Ack(server_time=now(), stream=batch.stream, sequence=store_records(session, device, batch))
-    return [ack] if device.online else [ack, Hello()]

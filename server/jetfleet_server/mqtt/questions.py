@@ -5,22 +5,21 @@ import secrets
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-
 from jetfleet_protocol.encoding import decode
 from jetfleet_protocol.errors import BadMessage, JetfleetError
 from jetfleet_protocol.messages import Reply, Request
 from jetfleet_protocol.signing import sign
 from jetfleet_server.errors import Unreachable
-from jetfleet_server.mqtt.gateway import Arrival, Gateway
+from jetfleet_server.mqtt.gateway import Gateway
+from jetfleet_server.store.authority import Authority
 from jetfleet_server.store.tables import Device
 
 
 class Questions:
-    def __init__(self, gateway: Gateway, key: Ed25519PrivateKey) -> None:
-        self._gateway, self._key = gateway, key
+    def __init__(self, gateway: Gateway, authority: Authority) -> None:
+        self._gateway, self._authority = gateway, authority
         self._open: dict[tuple[str, str], Future[tuple[Reply, bytes]]] = {}
-        gateway.route([Reply.kind], self._handle)
+        gateway.routes[Reply.kind] = self._take
 
     async def ask(
         self,
@@ -54,7 +53,9 @@ class Questions:
         )
         answer = self._open[device.id, request.id] = Future()
         try:
-            if not self._gateway.send_signed(device.id, request.kind, sign(self._key, request, data)):
+            if not self._gateway.send_signed(
+                device.id, request.kind, sign(self._authority.key_for(device.trusted_keys), request, data)
+            ):
                 raise Unreachable("The server's link to its broker is down or full.", "Try again.")
             reply, attachment = await asyncio.wait_for(asyncio.wrap_future(answer), timeout_s)
         except asyncio.TimeoutError:
@@ -67,8 +68,10 @@ class Questions:
             raise JetfleetError(reply.cause, reply.remedy)
         return reply, attachment
 
-    def _handle(self, arrivals: list[Arrival]) -> None:
-        for device, _, payload in arrivals:
-            with suppress(BadMessage, KeyError, InvalidStateError):  # rubbish, late or repeated
+    def _take(self, device: str, _: str, payload: bytes) -> bool:
+        with suppress(BadMessage, KeyError, InvalidStateError):  # rubbish, late or repeated
+            if any(asked == device for asked, _id in list(self._open)):
                 reply, attachment = decode(Reply, payload)
                 self._open[device, reply.id].set_result((reply, attachment))
+                return True
+        return False

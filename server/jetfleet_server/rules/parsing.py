@@ -45,6 +45,8 @@ def forecasts_by_jetpack(manifest: Manifest, survey: Survey) -> list[Forecast]:
 def _forecast(manifest: Manifest, survey: Survey, platform: Platform, title: str, devices: list[str]) -> Forecast:
     release = platform.tensorrt
     graph = manifest.graphs_for(release)[0]
+    if graph.purpose not in survey.graphs:  # adopted after a restore
+        return Forecast(platform=title, devices=devices, parses=MAYBE, graph=graph.purpose, obstacles=[], notes=[])
     census, notes = survey.graphs[graph.purpose], []
     if release is None:
         obstacles = [] if survey.runs_on_cpu else [_beyond_onnx_runtime(census.uses)]

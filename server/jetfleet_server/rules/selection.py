@@ -44,12 +44,16 @@ class Term(NamedTuple):
         return fnmatch.fnmatchcase(fact, value) if self.key == "id" else fact == value
 
 
-def facts_of(device: str, labels: Facts, platform: Platform | None) -> Facts:
+def facts_of(device: str, labels: Facts, of_platform: Facts) -> Facts:
+    return {**labels, "id": device, **of_platform}
+
+
+def platform_facts(platform: Platform | None) -> dict[str, str]:
     known: dict[str, str | None] = {
         name: getattr(platform, name) for name in PLATFORM_FACTS if platform and name != "tensorrt"
     }
     known["tensorrt"] = platform.version if platform and platform.tensorrt else None
-    return {**labels, "id": device, **{name: value for name, value in known.items() if value}}
+    return {name: value for name, value in known.items() if value}
 
 
 def parse_pair(text: str) -> tuple[str, str]:

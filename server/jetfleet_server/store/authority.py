@@ -1,143 +1,117 @@
-"""The fleet's certificate authority and its signing key.
+"""The fleet's certificate authorities and signing keys. Each has generations, so that it can be replaced.
 
 Certificates run from 1970 to 9999, so that neither a dead clock nor a year in a box strands a device.
 Revocation is the control.
 """
 
-import ipaddress
 import secrets
-from collections.abc import Iterable
-from datetime import datetime, timezone
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from jetfleet_protocol.enrolment import fingerprint_of
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.messages import SHORT
+from jetfleet_protocol.signing import public_key_text
 from jetfleet_protocol.storage import write_atomically
-from jetfleet_server.config import is_address
+from jetfleet_server.store import certificates
 from jetfleet_server.store.home import Home
 
-PEM = serialization.Encoding.PEM
-BEGINNING = datetime(1970, 1, 1, tzinfo=timezone.utc)
-NO_END = datetime(9999, 12, 31, 23, 59, 59, tzinfo=timezone.utc)
+Key = TypeVar("Key", ec.EllipticCurvePrivateKey, Ed25519PrivateKey)
+
+
+class Generation(NamedTuple):
+    key: ec.EllipticCurvePrivateKey
+    certificate: str
+    endorsement: str  # by the generation before, for whoever knows only that
+
+    @property
+    def name(self) -> x509.Name:
+        return certificates.load(self.certificate).subject
 
 
 class Authority:
     def __init__(self, home: Home) -> None:
-        key, signing_key = (
-            serialization.load_pem_private_key((home.keys / name).read_bytes(), None)
-            for name in ("ca.key", "signing.key")
-        )
-        if not isinstance(key, ec.EllipticCurvePrivateKey) or not isinstance(signing_key, Ed25519PrivateKey):
-            raise JetfleetError(f"The keys in {home.keys} are not the server's.", "Restore them from a copy.")
-        self.signing_key, self._key = signing_key, key
-        self.certificate = home.ca.read_text()
+        self.signing_keys = [_read_key(path, Ed25519PrivateKey) for path in _generations(home, "signing")]  # type: ignore[type-abstract]
+        self._authorities = [_read_authority(path) for path in _generations(home, "ca")]
+        if not (self.signing_keys and self._authorities):
+            raise JetfleetError(f"The server's keys are missing from {home.keys}.", "Restore them from a backup.")
+        self.signing_key, self._newest = self.signing_keys[-1], self._authorities[-1]
+        self.certificate = self._newest.certificate
         self.fingerprint = fingerprint_of(self.certificate)
-        self._name = x509.load_pem_x509_certificate(self.certificate.encode()).subject
+        self.by_fingerprint = {fingerprint_of(ca.certificate): ca.certificate for ca in self._authorities}
 
-    @staticmethod
-    def create(home: Home) -> None:
-        key, name = ec.generate_private_key(ec.SECP256R1()), _name(f"jetfleet CA {secrets.token_hex(4)}")
-        certificate = (
-            _builder(name, name, key.public_key(), key)
-            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-            .add_extension(_key_usage(authority=True), critical=True)
-            .sign(key, hashes.SHA256())
-        )
-        _write_key(home.keys / "ca.key", key)
-        _write_key(home.keys / "signing.key", Ed25519PrivateKey.generate())
-        write_atomically(home.ca, certificate.public_bytes(PEM))
+    def key_for(self, trusted: Sequence[str]) -> Ed25519PrivateKey:
+        """The newest that a device says it trusts."""
+        known = (key for key in reversed(self.signing_keys) if public_key_text(key)[:SHORT] in trusted)
+        return next(known, self.signing_key)
+
+    def issued_last(self, certificate: str) -> bool:
+        return certificates.load(certificate).issuer == self._newest.name
 
     def issue(self, subject: str, key: ec.EllipticCurvePublicKey, hosts: Iterable[str] = ()) -> str:
-        """A listener's certificate if there are hosts, else a client's. Neither can stand in for the other."""
-        names = [
-            x509.IPAddress(ipaddress.ip_address(host)) if is_address(host) else x509.DNSName(host) for host in hosts
-        ]
-        purpose = ExtendedKeyUsageOID.SERVER_AUTH if names else ExtendedKeyUsageOID.CLIENT_AUTH
-        builder = (
-            _builder(_name(subject), self._name, key, self._key)
-            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-            .add_extension(_key_usage(authority=False), critical=True)
-            .add_extension(x509.ExtendedKeyUsage([purpose]), critical=False)
-        )
-        if names:
-            builder = builder.add_extension(x509.SubjectAlternativeName(names), critical=False)
-        return builder.sign(self._key, hashes.SHA256()).public_bytes(PEM).decode()
+        return certificates.for_peer(subject, key, hosts, self._newest.name, self._newest.key)
 
     def issue_files(self, stem: Path, subject: str, hosts: Iterable[str] = ()) -> tuple[Path, Path]:
-        """Write a new certificate and its key."""
+        """Write a new certificate and its key. A listener's leads back to every authority that is still in use."""
         key, paths = ec.generate_private_key(ec.SECP256R1()), (Path(f"{stem}.crt"), Path(f"{stem}.key"))
-        write_atomically(paths[0], self.issue(subject, key.public_key(), hosts).encode())
+        chain = "".join(ca.endorsement for ca in reversed(self._authorities[1:])) if hosts else ""
         _write_key(paths[1], key)
+        write_atomically(paths[0], (self.issue(subject, key.public_key(), hosts) + chain).encode())
         return paths
 
-    def revocation_list(self, certificates: Iterable[str]) -> bytes:
-        # An expired list would lock every device out.
-        builder = (
-            x509.CertificateRevocationListBuilder().issuer_name(self._name).last_update(BEGINNING).next_update(NO_END)
-        )
-        for certificate in certificates:
-            serial = x509.load_pem_x509_certificate(certificate.encode()).serial_number
-            entry = x509.RevokedCertificateBuilder().serial_number(serial).revocation_date(BEGINNING)
-            builder = builder.add_revoked_certificate(entry.build())
-        return builder.sign(self._key, hashes.SHA256()).public_bytes(PEM)
+    def revocation_list(self, revoked: Iterable[str]) -> bytes:
+        """One for each authority: a certificate whose issuer has none is refused."""
+        serials = [each.serial_number for text in revoked for each in x509.load_pem_x509_certificates(text.encode())]
+        return b"".join(certificates.revocation_list(serials, ca.name, ca.key) for ca in self._authorities)
 
 
-def requested_key(signing_request: str) -> ec.EllipticCurvePublicKey:
-    """Only the key is taken from a request: the server chooses the name."""
+def add_signing_key(home: Home) -> None:
+    _write_key(_next(home, "signing"), Ed25519PrivateKey.generate())
+
+
+def add_authority(home: Home) -> None:
+    key, name = ec.generate_private_key(ec.SECP256R1()), certificates.named(f"jetfleet CA {secrets.token_hex(4)}")
+    chain = certificates.for_authority(name, key, name, key)
+    for earlier in map(_read_authority, _generations(home, "ca")[-1:]):
+        chain += certificates.for_authority(name, key, earlier.name, earlier.key)
+    path = _next(home, "ca")
+    write_atomically(path.with_suffix(".crt"), chain.encode())
+    _write_key(path, key)  # last: it makes the generation count
+
+
+def superseded_keys(home: Home) -> list[Path]:
+    return [path for kind in ("ca", "signing") for path in _generations(home, kind)[:-1]]
+
+
+def _generations(home: Home, kind: str) -> list[Path]:
+    return sorted(home.keys.glob(f"{kind}-{'[0-9]' * 4}.key"))
+
+
+def _next(home: Home, kind: str) -> Path:
+    last = max((int(path.stem[-4:]) for path in _generations(home, kind)), default=0)
+    return home.keys / f"{kind}-{last + 1:04}.key"
+
+
+def _read_authority(path: Path) -> Generation:
+    own, *endorsements = map(certificates.text, x509.load_pem_x509_certificates(path.with_suffix(".crt").read_bytes()))
+    return Generation(_read_key(path, ec.EllipticCurvePrivateKey), own, "".join(endorsements))  # type: ignore[type-abstract]
+
+
+def _read_key(path: Path, kind: type[Key]) -> Key:
     try:
-        request = x509.load_pem_x509_csr(signing_request.encode())
-        key = request.public_key()
-        if request.is_signature_valid and isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name == "secp256r1":
+        if isinstance(key := serialization.load_pem_private_key(path.read_bytes(), None), kind):
             return key
-    except (ValueError, UnsupportedAlgorithm):
+    except ValueError:
         pass
-    raise JetfleetError(
-        "The signing request is not a valid one for a P-256 key.", "Enrol with `jetfleet-agent enroll`."
-    )
-
-
-def certifies(certificate: str, key: ec.EllipticCurvePublicKey) -> bool:
-    return x509.load_pem_x509_certificate(certificate.encode()).public_key() == key
-
-
-def _name(common_name: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
-
-
-def _builder(
-    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePublicKey, issuer_key: ec.EllipticCurvePrivateKey
-) -> x509.CertificateBuilder:
-    return (
-        x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number())
-        .not_valid_before(BEGINNING)
-        .not_valid_after(NO_END)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
-        .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key()), critical=False)
-    )
-
-
-def _key_usage(authority: bool) -> x509.KeyUsage:
-    return x509.KeyUsage(
-        digital_signature=not authority,
-        content_commitment=False,
-        key_encipherment=False,
-        data_encipherment=False,
-        key_agreement=False,
-        key_cert_sign=authority,
-        crl_sign=authority,
-        encipher_only=False,
-        decipher_only=False,
-    )
+    raise JetfleetError(f"{path} is damaged.", "Restore it from a backup.")
 
 
 def _write_key(path: Path, key: ec.EllipticCurvePrivateKey | Ed25519PrivateKey) -> None:
-    write_atomically(
-        path, key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()), 0o600
-    )
+    pem = key.private_bytes(certificates.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    write_atomically(path, pem, 0o600)

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
+from pydantic_core import to_json
 from sqlalchemy import URL, event
 from sqlalchemy.exc import DatabaseError
 from sqlmodel import Session, create_engine
@@ -22,7 +23,11 @@ SCHEMA = Alert.metadata  # shared by all tables; this import is the one that def
 
 class Database:
     def __init__(self, path: Path) -> None:
-        self.engine = create_engine(URL.create("sqlite", database=str(path)), max_overflow=-1)
+        with suppress(OSError):
+            path.touch(0o600, exist_ok=False)  # it holds webhooks' secrets; SQLite gives its other files the same mode
+        self.engine = create_engine(
+            URL.create("sqlite", database=str(path)), max_overflow=-1, json_serializer=_json, hide_parameters=True
+        )
         self._writer = threading.Lock()
         event.listen(self.engine, "connect", _configure)
         # The driver would begin only at the first write, and never for a migration's statements.
@@ -50,6 +55,11 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+
+
+def _json(value: object) -> str:
+    """One NaN would make SQLite's JSON functions fail for every row."""
+    return to_json(value, inf_nan_mode="null").decode()
 
 
 def alembic_config(connection: object) -> Config:

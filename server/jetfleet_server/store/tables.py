@@ -1,11 +1,12 @@
 """The server's tables. A change here needs a migration; a test compares the two."""
 
+import getpass
 from datetime import datetime, timezone
 from typing import Any
 
 from sqlalchemy import JSON, DateTime, Dialect, Index, TypeDecorator
 from sqlalchemy.orm import registry
-from sqlmodel import Field, SQLModel
+from sqlmodel import Field, SQLModel, col
 
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import SERVE, Position, Report
@@ -41,8 +42,9 @@ class Fleet(Table, table=True):
     """One row."""
 
     id: int = Field(default=1, primary_key=True)
-    epoch: int = 1
     telemetry_interval_s: float
+    settings_digest: str = ""  # of what every document says
+    held: bool = False  # restored from a backup, and waiting for the operator
     last_turn: float = 0  # of any rollout, roughly; it tells how long the server was down
 
 
@@ -75,6 +77,10 @@ class AuditEntry(Table, table=True):
     detail: str
     status: int | None = None
 
+    @classmethod
+    def on_the_server(cls, action: str) -> "AuditEntry":
+        return cls(who=getpass.getuser(), address="", action=action, detail="", status=200)
+
 
 class EnrolmentGrant(Table, table=True):
     digest: str = Field(primary_key=True)
@@ -83,20 +89,34 @@ class EnrolmentGrant(Table, table=True):
     replaces: str | None = None
     expires_at: datetime = Field(sa_type=Utc)
 
+    @property
+    def id(self) -> str:
+        return self.digest[:12]
+
 
 class Device(Table, table=True):
     id: str = Field(primary_key=True)
     labels: dict[str, str] = Field(sa_type=JSON)
     serial: str | None = Field(default=None, index=True)
-    certificate: str
+    certificate: str  # empty if it enrolled after the backup that this database is from
+    earlier_certificates: str = ""  # by older authorities
+    trusted_keys: list[str] = Field(default_factory=list, sa_type=JSON)
+    revoked_at: datetime | None = Field(default=None, sa_type=Utc)
     enrolled_at: datetime = Field(default_factory=now, sa_type=Utc)
+    epoch: int = 1
     generation: int = 1  # of its desired state
+    told_generation: int = 0  # the last that may have been sent. Only a restored server meets a later one.
+    ahead_epoch: int | None = None  # set from then until the operator decides; it is sent nothing meanwhile
+    ahead_json: str | None = None  # the document that it holds
+    runs: list[list[Any]] = Field(default_factory=list, sa_type=JSON)
+    faults: dict[str, list[Any]] = Field(default_factory=dict, sa_type=JSON)  # that the server saw: text and time
     session: str | None = None  # its connection; None while offline
     last_seen: datetime | None = Field(default=None, sa_type=Utc)
     held_epoch: int = 0
     held_generation: int = 0
     report_json: str | None = None
     fingerprint: str | None = None
+    platform_facts: dict[str, str] = Field(default_factory=dict, sa_type=JSON)
     unsettled: bool = Field(default=True, index=True)  # standing rollouts may now select it
     telemetry: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
     vitals_json: str = "{}"
@@ -108,6 +128,20 @@ class Device(Table, table=True):
         return self.session is not None
 
     @property
+    def ahead(self) -> bool:
+        return self.ahead_epoch is not None
+
+    @property
+    def owes_document(self) -> bool:
+        return self.ahead and self.ahead_json is None
+
+    def note_fault(self, code: str, text: str) -> None:
+        self.faults = self.faults | {code: [text, now().timestamp()]}
+
+    def holds(self, generation: int) -> bool:
+        return self.held >= Position(self.epoch, generation)
+
+    @property
     def held(self) -> Position:
         return Position(self.held_epoch, self.held_generation)
 
@@ -116,6 +150,9 @@ class Device(Table, table=True):
 
     def vitals(self) -> Vitals:
         return Vitals.model_validate_json(self.vitals_json)
+
+
+ENROLLED = col(Device.revoked_at).is_(None)
 
 
 class RevokedCertificate(Table, table=True):
@@ -134,6 +171,7 @@ class ModelVersion(Table, table=True):
     survey_json: str
     warnings: list[str] = Field(sa_type=JSON)
     pruned: bool = False
+    has_files: bool = True  # False for one adopted from devices, until it is pushed again
     created_at: datetime = Field(default_factory=now, sa_type=Utc)
 
     def manifest(self) -> Manifest:

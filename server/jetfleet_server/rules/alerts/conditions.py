@@ -23,7 +23,8 @@ BY_SENSOR = {
     "memory_low": "memory_available_mb",
 }
 BY_LOAD = ("error_rate", "latency_drift")
-OWN_FAULTS = ("unwritable", "disk_full", "cloned")
+OWN_FAULTS = ("unwritable", "disk_full")
+FAULT_LASTS_S = {"cloned": 4500, "flooding": 900}  # over the time after which each shows itself again
 
 
 class Key(NamedTuple):
@@ -45,6 +46,8 @@ class Observed(NamedTuple):
     undone: Mapping[str, Update] = {}  # recent failures that a rollback has taken out of its report
     dropped_at: float | None = None
     last_seen: datetime | None = None
+    ahead: bool = False
+    faults: Mapping[str, tuple[str, float]] = {}  # that the server saw, and when it last did
 
 
 class Verdict(NamedTuple):
@@ -71,6 +74,11 @@ def _over_time(device: Observed, limits: Mapping[str, Limit], now: float) -> Ite
     if not device.online:
         seen = device.last_seen
         yield Key("offline"), f"Last seen on {seen:%Y-%m-%d at %H:%M} UTC." if seen else "It has never connected."
+    if device.ahead:
+        yield Key("ahead"), "It holds a later document than this server remembers, and is left as it is."
+    for code, (text, at) in device.faults.items():
+        if now - at < FAULT_LASTS_S.get(code, 0):
+            yield Key(code), text
     boots = sum(now - start < HOUR_S for _, start in device.vitals.boots)
     if boots >= limits["reboot_loop"].threshold:
         yield Key("reboot_loop"), f"It has booted {boots} times within an hour."
@@ -96,7 +104,12 @@ def _of_report(report: Report, device: Observed) -> Iterator[tuple[Key, str]]:
         yield Key("not_serving", name), f"{name}:{status.version} does not answer: {status.state}."
     for name, wanted in device.assigned.items():
         serves = report.models[name] if name in report.models and report.models[name].engine else None
-        if name not in updates and name not in down and not (serves and serves.digest == wanted.digest):
+        if (
+            not device.ahead
+            and name not in updates
+            and name not in down
+            and not (serves and serves.digest == wanted.digest)
+        ):
             what = f"version {serves.version}" if serves else "no version"
             yield Key("wrong_version", name), f"It is assigned {name}:{wanted.version}, and serves {what}."
     for name, job in report.jobs.items():

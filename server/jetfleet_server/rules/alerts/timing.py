@@ -12,20 +12,25 @@ LONGEST_CLEARING_S = 60
 class Changes(NamedTuple):
     fire: list[Key]
     clear: list[Key]
-    waiting: dict[Key, float]  # since when each has disagreed with its alert
+    waiting: dict[Key, float]  # seconds for which each has disagreed with its alert, less those for which it agreed
 
 
 def changes(
-    verdict: Verdict, firing: Set[Key], waiting: Mapping[Key, float], limits: Mapping[str, Limit], now: float
+    verdict: Verdict, firing: Set[Key], waiting: Mapping[Key, float], limits: Mapping[str, Limit], elapsed_s: float
 ) -> Changes:
-    result = Changes([], [], {})
-    for key in sorted(verdict.found.keys() ^ firing):
-        if key.kind in verdict.unknown:
-            continue
-        since, limit = waiting.get(key, now), limits.get(key.kind)
+    """A moment's respite does not start the wait again, or a crash loop would never fire."""
+    result, disagreeing = Changes([], [], {}), verdict.found.keys() ^ firing
+    for key in sorted(disagreeing | waiting.keys()):
+        limit = limits.get(key.kind)
         needed_s = 0 if limit is None or limit.off else limit.after_s
-        if now - since >= (min(needed_s, LONGEST_CLEARING_S) if key in firing else needed_s):
-            (result.clear if key in firing else result.fire).append(key)
+        if key.kind in verdict.unknown:
+            result.waiting.update({key: waiting[key]} if key in waiting else {})
+        elif key not in disagreeing:
+            result.waiting.update({key: waiting[key] - elapsed_s} if waiting[key] > elapsed_s else {})
+        elif (waited_s := waiting[key] + elapsed_s if key in waiting else 0) < (
+            min(needed_s, LONGEST_CLEARING_S) if key in firing else needed_s
+        ):
+            result.waiting[key] = waited_s
         else:
-            result.waiting[key] = since
+            (result.clear if key in firing else result.fire).append(key)
     return result

@@ -21,10 +21,10 @@ class Track(Value):
     errors: int = 0
     usual_ms: float = 0
     measured: int = 0
-    latest_ms: float | None = None  # None until the usual is known, and while idle
+    latest_ms: float | None = None  # None until the usual is known, and while there are too few requests
 
     def after(self, load: Load, building: bool, elapsed_s: float) -> "Track":
-        usual, measured, latest = self.usual_ms, self.measured, self.latest_ms if load.requests else None
+        usual, measured, latest = self.usual_ms, self.measured, self.latest_ms if building else None
         if load.p50_ms and load.requests >= LEAST_REQUESTS and not building:
             learning = measured < LEARNING_SAMPLES
             weight = 1 / (measured + 1) if learning else min(0.1, elapsed_s / USUAL_FOLLOWS_IN_S)

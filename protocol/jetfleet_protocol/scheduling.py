@@ -1,0 +1,66 @@
+"""APScheduler on machines whose clocks jump.
+
+It plans by the wall clock. Set forward from 1970, it would list every second since as a missed run; set back,
+it would sleep until the old time came round again.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+from apscheduler.jobstores.base import JobLookupError
+from apscheduler.schedulers.background import BackgroundScheduler
+from apscheduler.triggers.base import BaseTrigger
+from apscheduler.triggers.interval import IntervalTrigger
+
+LEAST_JUMP_S = 5
+WATCH_INTERVAL_S = 2
+
+
+class Jumps:
+    def __init__(self) -> None:
+        self._offset = time.time() - time.monotonic()
+
+    def happened(self) -> bool:
+        """Since it was last asked."""
+        before, self._offset = self._offset, time.time() - time.monotonic()
+        return abs(self._offset - before) > LEAST_JUMP_S
+
+
+class _WithoutArrears(BaseTrigger):  # type: ignore[misc]
+    def __init__(self, trigger: Any) -> None:
+        self._trigger = trigger
+
+    def get_next_fire_time(self, previous: datetime | None, now: datetime) -> Any:
+        if previous is None and isinstance(self._trigger, IntervalTrigger):
+            previous = now  # it would wait for the date on which it was made
+        behind = previous is not None and now - previous > timedelta(seconds=LEAST_JUMP_S)
+        return self._trigger.get_next_fire_time(now if behind else previous, now)
+
+
+class Scheduler(BackgroundScheduler):  # type: ignore[misc]
+    def __init__(self, **options: Any) -> None:
+        super().__init__(timezone=timezone.utc, job_defaults={"coalesce": True, "misfire_grace_time": None}, **options)
+
+    def start(self, *arguments: Any) -> None:
+        super().start(*arguments)
+        threading.Thread(target=self._watch_clock, args=(Jumps(),), name="clock", daemon=True).start()
+
+    def plan(self, work: Callable[[], object], trigger: Any, name: str | None = None, at_once: bool = False) -> None:
+        """It replaces a job of that name."""
+        first = {"next_run_time": datetime.now(timezone.utc)} if at_once else {}
+        self.add_job(work, _WithoutArrears(trigger), id=name, replace_existing=True, **first)
+
+    def every(self, seconds: float, work: Callable[[], object], name: str | None = None, at_once: bool = False) -> None:
+        self.plan(work, IntervalTrigger(seconds=seconds, timezone=timezone.utc), name, at_once)
+
+    def _watch_clock(self, jumps: Jumps) -> None:
+        while self.running:
+            time.sleep(WATCH_INTERVAL_S)
+            for job in self.get_jobs() if jumps.happened() else ():
+                try:
+                    job.reschedule(job.trigger)
+                except JobLookupError:
+                    continue

@@ -1,0 +1,123 @@
+"""A running server as one file, and that file as a server again."""
+
+import hashlib
+import io
+import json
+import os
+import re
+import shutil
+import sqlite3
+import tarfile
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from sqlmodel import select
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.storage import BLOCK_BYTES, move_durably, sha256_of
+from jetfleet_server.config import load_config
+from jetfleet_server.fleet.recovery import hold
+from jetfleet_server.store.database import Database
+from jetfleet_server.store.home import Home
+from jetfleet_server.store.tables import ModelFile, ModelVersion
+
+CONTENTS = "contents.json"  # last, so that a backup that was cut short lacks it
+MEMBER = re.compile(r"server\.(db|toml)|ca\.crt|files/[0-9a-f]{64}|(keys|readers)/\w[\w.-]*")
+MAX_CONTENTS_BYTES = 64 << 20
+
+
+def back_up(home: Home, destination: Path) -> int:
+    """Returns its size. It appears only when it is whole, and only its owner can read it."""
+    load_config(home)
+    if destination.is_dir() or destination.exists():
+        raise JetfleetError(f"{destination} exists.", "Name a new file, as in fleet-backup.tar.")
+    if not destination.parent.is_dir():
+        raise JetfleetError(f"There is no folder {destination.parent}.", "Create it, or name another.")
+    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".jetfleet-") as scratch:
+        snapshot, draft = Path(scratch, "server.db"), Path(scratch, "backup")
+        members = {"server.db": snapshot} | {
+            f"files/{sha256}": home.files / sha256 for sha256 in _snapshot(home, snapshot)
+        }
+        small = (home.config, home.ca, *home.keys.glob("[!.]*"), *home.readers.glob("[!.]*"))
+        members |= {name: path for path in small if MEMBER.fullmatch(name := str(path.relative_to(home.root)))}
+        draft.touch(0o600)
+        with tarfile.open(draft, "w", dereference=True) as archive:
+            contents = json.dumps({name: _add(archive, name, path) for name, path in members.items()}).encode()
+            entry = tarfile.TarInfo(CONTENTS)
+            entry.size = len(contents)
+            archive.addfile(entry, io.BytesIO(contents))
+        move_durably(draft, destination)
+    return destination.stat().st_size
+
+
+def restore(source: Path, home: Home) -> None:
+    """Into a folder that holds nothing. The settings come last, so a restore that was cut short is no server."""
+    if home.root.exists() and any(
+        not path.name.startswith((".restoring", "lost+found")) for path in home.root.iterdir()
+    ):
+        raise JetfleetError(
+            f"{home.root} is not empty.", "Stop the server and move that folder aside, or give another --dir."
+        )
+    home.root.mkdir(0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=home.root, prefix=".restoring") as scratch:
+        (draft := Home(Path(scratch))).create()
+        _unpack(source, draft.root)
+        with closing(Database(draft.database)) as database, database.write() as session:
+            hold(session)
+        for path in sorted(draft.root.iterdir(), key=lambda path: path == draft.config):
+            move_durably(path, home.root / path.name)
+
+
+def _snapshot(home: Home, copy: Path) -> set[str]:
+    """Returns the digests of the files that the copy names."""
+    try:
+        with closing(sqlite3.connect(home.database, timeout=60)) as live, closing(sqlite3.connect(copy)) as target:
+            live.backup(target)
+    except sqlite3.Error as error:
+        raise JetfleetError(
+            f"Cannot copy {home.database}: {error}.", "Check the space and rights at both ends."
+        ) from None
+    with closing(Database(copy)) as database, database.read() as session:
+        return set(session.exec(select(ModelFile.sha256).join(ModelVersion).where(ModelVersion.has_files)))
+
+
+def _add(archive: tarfile.TarFile, name: str, path: Path) -> str:
+    try:
+        digest = sha256_of(path)
+        archive.add(path, name)
+    except FileNotFoundError:
+        raise JetfleetError(
+            f"{path} is missing.", "If a prune was running, try again; else push that version again."
+        ) from None
+    if name.startswith("files/") and digest != path.name:
+        raise JetfleetError(f"{path} is damaged.", "Delete it, and push its version again.")
+    return digest
+
+
+def _unpack(source: Path, folder: Path) -> None:
+    found, contents = {}, None
+    try:
+        with tarfile.open(source) as archive:
+            for entry in archive:
+                if not (file := archive.extractfile(entry) if entry.isfile() else None):
+                    continue
+                if entry.name == CONTENTS:
+                    contents = json.loads(file.read(MAX_CONTENTS_BYTES))
+                elif MEMBER.fullmatch(entry.name):
+                    if shutil.disk_usage(folder).free < entry.size:
+                        raise JetfleetError(
+                            f"The disk of {folder.parent} is too small for {source}.", "Free some space."
+                        )
+                    digest = hashlib.sha256()
+                    with open(os.open(folder / entry.name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as copy:
+                        while block := file.read(BLOCK_BYTES):
+                            digest.update(block)
+                            copy.write(block)
+                    found[entry.name] = digest.hexdigest()
+    except (tarfile.TarError, EOFError, ValueError):
+        contents = None
+    if contents != found or not {"server.db", "server.toml"} <= found.keys():
+        raise JetfleetError(
+            f"{source} is damaged, cut short, or not from `jetfleet server backup`.", "Use another backup."
+        )

@@ -1,0 +1,81 @@
+"""`jetfleet server keys`. These work on the server's folder, and take effect when it next starts."""
+
+from contextlib import closing
+from typing import Annotated, Literal
+
+import typer
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_server.cli.options import AsJson, ServerFolder, group, needing_server_extra
+from jetfleet_server.cli.output import print_json, say
+from jetfleet_server.config import load_config
+from jetfleet_server.rules.wording import counted, some
+from jetfleet_server.store.authority import Authority, add_authority, add_signing_key, superseded_keys
+from jetfleet_server.store.home import Home
+
+app = group("Replace the signing key or the CA, without visiting a device.")
+
+
+@app.command()
+def rotate(which: Annotated[Literal["signing", "ca"], typer.Argument()], folder: ServerFolder) -> None:
+    """Make a new key. The old one stays in use for devices that have not heard of it."""
+    load_config(home := Home(folder))
+    (add_authority if which == "ca" else add_signing_key)(home)
+    _log(home, f"A new {which} key, made on the server")
+    say("Made. Restart the server, take a new backup, and follow the devices with `jetfleet server keys show`.")
+
+
+@app.command()
+def show(folder: ServerFolder, as_json: AsJson = False) -> None:
+    """Show which devices still depend on an older key, CA or address."""
+    behind, fingerprint = _laggards(home := Home(folder)), Authority(home).fingerprint
+    older = [path.name for path in superseded_keys(home)]
+    if as_json:
+        print_json({"fingerprint": fingerprint, "superseded": older, "behind": behind})
+        return
+    say(f"The CA's fingerprint is {fingerprint}. Older keys: {', '.join(older) or 'none'}.")
+    say(
+        f"Not yet confirmed by {counted(len(behind), 'device')}: {some(behind, 20)}."
+        if behind
+        else "Every device has the newest keys and addresses."
+    )
+
+
+@app.command()
+def retire(
+    folder: ServerFolder,
+    force: Annotated[bool, typer.Option("--force", help="Even if devices must then be enrolled again.")] = False,
+) -> None:
+    """Delete the older keys, so that nothing made with them counts any more."""
+    behind, older = _laggards(home := Home(folder)), superseded_keys(home)
+    if not older:
+        raise JetfleetError("There are no older keys.", "`jetfleet server keys rotate` makes a new one.")
+    if behind and not force:
+        raise JetfleetError(
+            f"{some(behind)} would be cut off.",
+            "Restart the server if you have not, and wait for them; or revoke them; or add --force.",
+        )
+    for path in older:
+        path.unlink()
+        path.with_suffix(".crt").unlink(missing_ok=True)
+    _log(home, f"Retired {', '.join(path.name for path in older)}, on the server")
+    say(f"Retired. Restart the server. After a new CA, operators log in again with {Authority(home).fingerprint}.")
+
+
+def _laggards(home: Home) -> list[str]:
+    with needing_server_extra():
+        from jetfleet_server.fleet.trust import laggards
+        from jetfleet_server.store.database import Database
+
+    config = load_config(home)
+    with closing(Database(home.database)) as database, database.read() as session:
+        return laggards(session, Authority(home), config)
+
+
+def _log(home: Home, action: str) -> None:
+    with needing_server_extra():
+        from jetfleet_server.store.database import Database
+        from jetfleet_server.store.tables import AuditEntry
+
+    with closing(Database(home.database)) as database, database.write() as session:
+        session.add(AuditEntry.on_the_server(action))

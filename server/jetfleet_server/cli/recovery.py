@@ -1,0 +1,62 @@
+"""`jetfleet recovery`."""
+
+from collections import defaultdict
+from typing import Annotated
+
+import typer
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_server.access_schemas import RecoveryRequest, RecoveryView
+from jetfleet_server.cli.client import Api
+from jetfleet_server.cli.options import AsJson, Select, group
+from jetfleet_server.cli.output import print_json, print_table, say
+from jetfleet_server.rules.wording import counted, some
+
+app = group("Settle with the devices after the server was restored from a backup.")
+
+
+@app.command()
+def show(as_json: AsJson = False) -> None:
+    """Show where devices are ahead of the server."""
+    with Api() as api:
+        _print(api.get(RecoveryView, "recovery"), as_json)
+
+
+@app.command()
+def adopt(select: Select = None, as_json: AsJson = False) -> None:
+    """Believe the devices: each keeps its models and jobs, and the server goes on from there."""
+    with Api() as api:
+        _print(api.post(RecoveryView, "recovery", "adopt", body=RecoveryRequest(select=tuple(select or ()))), as_json)
+
+
+@app.command()
+def override(
+    select: Select = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Go ahead.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Believe the backup: devices get what it assigns them, which may be older, or nothing."""
+    if not yes:
+        raise JetfleetError("This can downgrade or remove models.", "Read `jetfleet recovery show`, then add --yes.")
+    with Api() as api:
+        _print(
+            api.post(RecoveryView, "recovery", "override", body=RecoveryRequest(select=tuple(select or ()))), as_json
+        )
+
+
+def _print(view: RecoveryView, as_json: bool) -> None:
+    if as_json:
+        print_json(view)
+        return
+    if view.settled:
+        say(f"Settled {counted(len(view.settled), 'device')}: {some(view.settled)}.")
+    state = "The server is held, and changes nothing." if view.held else "The server is at work."
+    unheard = f", {len(view.unheard)} not online ({some(view.unheard)})" if view.unheard else ""
+    say(f"{state} Of the devices, {len(view.ahead)} ahead of it, {view.in_step} in step{unheard}.")
+    alike = defaultdict(list)
+    for device in view.ahead:
+        alike["\n".join(device.differences) or "the same models"].append(device.device)
+    if alike:
+        print_table(["devices", "which", "difference"], [(len(ids), some(ids), text) for text, ids in alike.items()])
+    if view.held or view.ahead:
+        say("Next: `jetfleet recovery adopt` keeps what devices have; `override` gives them what the backup says.")

@@ -1,0 +1,186 @@
+"""After a restore: devices hold documents that the server has forgotten, and the operator says which side is right."""
+
+import time
+from collections.abc import Sequence
+
+from sqlmodel import Session, col, delete, func, select
+
+from jetfleet_protocol import messages
+from jetfleet_protocol.jobs import Job
+from jetfleet_protocol.manifest import Manifest
+from jetfleet_protocol.messages import SERVE, Desired
+from jetfleet_server.access_schemas import AheadDevice, RecoveryView
+from jetfleet_server.errors import Conflict
+from jetfleet_server.fleet import registry
+from jetfleet_server.fleet.devices import all_devices, select_devices
+from jetfleet_server.fleet.duties import JOB, REPORTING
+from jetfleet_server.fleet.ledger import Ledger
+from jetfleet_server.fleet.rollouts import resume_after_restart
+from jetfleet_server.rules.operators import Survey
+from jetfleet_server.rules.outcomes import SUCCEEDED, SUPERSEDED
+from jetfleet_server.rules.rollout.policy import Policy
+from jetfleet_server.rules.rollout.state import PAUSED, UNDER_WAY, Member, Run
+from jetfleet_server.store.tables import (
+    Assignment,
+    Device,
+    Duty,
+    EnrolmentGrant,
+    Fleet,
+    ModelVersion,
+    Note,
+    Rebuild,
+    Removal,
+    Rollout,
+    Target,
+    Visit,
+)
+
+MAX_REBUILD = 1 << 31
+ADOPTED = "Adopted after a restore, so the server lacks its files. Push it again as before to bring them back."
+
+
+def hold(session: Session) -> None:
+    """Enrolment tokens go, since their uses have been restored too."""
+    session.get_one(Fleet, 1).held = True
+    for table in (EnrolmentGrant, Visit):
+        session.exec(delete(table))
+    for device in all_devices(session):
+        device.session = None
+    for rollout in session.exec(select(Rollout).where(col(Rollout.state).in_(UNDER_WAY))).all():
+        ledger = Ledger(session, rollout)
+        paused = ledger.turn.run.become(PAUSED, time.time(), "The server was restored from a backup.")
+        ledger.save(ledger.turn._replace(run=paused))
+
+
+def require_not_held(session: Session) -> None:
+    if session.get_one(Fleet, 1).held:
+        raise Conflict(
+            "The server was restored from a backup, and changes nothing until it is told whom to believe.",
+            "Run `jetfleet recovery show`.",
+        )
+
+
+def recovery_view(session: Session) -> RecoveryView:
+    devices = all_devices(session)
+    return RecoveryView(
+        held=session.get_one(Fleet, 1).held,
+        ahead=[AheadDevice(device=d.id, differences=_differences(session, d)) for d in devices if d.ahead],
+        in_step=sum(device.online and not device.ahead for device in devices),
+        unheard=[device.id for device in devices if not device.online and not device.ahead],
+    )
+
+
+def resolve(session: Session, selectors: Sequence[str], adopt: bool, who: str) -> list[str]:
+    """Returns the devices that were settled. Any other that is ahead, now or when it returns, stays as it is."""
+    chosen = select_devices(session, selectors) if selectors else all_devices(session)
+    devices = [device for device in chosen if device.ahead and (device.ahead_json or not adopt)]
+    adoption = _Adoption(session, who)
+    documents = [Desired.model_validate_json(device.ahead_json) for device in chosen if device.ahead_json]
+    # Even when they are overridden, their version numbers are not given to other content.
+    for manifest in sorted((a.manifest for document in documents for a in document.models), key=lambda m: m.version):
+        adoption.version(manifest)
+    for device in devices:
+        if adopt:
+            adoption.take(device, Desired.model_validate_json(device.ahead_json or ""))
+        device.epoch = max(device.epoch, device.ahead_epoch or 0) + 1
+        device.ahead_epoch, device.ahead_json, device.unsettled = None, None, True
+        device.generation += 1
+    counted = (status.rebuild for d in devices if (report := d.report()) for status in report.models.values())
+    if (latest := min(MAX_REBUILD, max(counted, default=0))) > (session.exec(select(func.max(Rebuild.id))).one() or 0):
+        session.add(Rebuild(id=latest, at_once=1))  # or the next rebuild would look done already
+    if (fleet := session.get_one(Fleet, 1)).held:
+        fleet.held = False
+        resume_after_restart(session)
+    return [device.id for device in devices]
+
+
+def _differences(session: Session, device: Device) -> list[str]:
+    query = select(ModelVersion).join(Assignment, col(Assignment.version_id) == ModelVersion.id)
+    ours = {version.name: version for version in session.exec(query.where(Assignment.device_id == device.id))}
+    theirs = report.models if (report := device.report()) else {}
+    lines = [] if device.certificate else ["enrolled after the backup"]
+    for name in sorted({*ours, *theirs}):
+        if name not in ours or name not in theirs or ours[name].digest != theirs[name].digest:
+            has, would = (f"{name}:{side[name].version}" if name in side else f"no {name}" for side in (theirs, ours))
+            lines.append(f"has {has}; the server would give it {would}")
+    return lines + ["has not shown a document that this server's keys verify"] * (device.ahead_json is None)
+
+
+class _Adoption:
+    """Each adopted version gets a finished rollout, which keeps older ones off its devices."""
+
+    def __init__(self, session: Session, who: str) -> None:
+        self._session, self._who = session, who
+        self._rollouts: dict[int, Rollout] = {}
+
+    def version(self, manifest: Manifest) -> ModelVersion:
+        if known := self._by_digest(manifest.name, manifest.digest):
+            return known
+        return registry.add_version(
+            self._session, manifest, Survey(graphs={}, runs_on_cpu=True), [ADOPTED], adopted=True
+        )
+
+    def take(self, device: Device, document: Desired) -> None:
+        session, report = self._session, device.report()
+        for old in session.exec(select(Target).where(Target.device_id == device.id, Target.open)):
+            old.store(old.member().but(state=SUPERSEDED, phase=None))
+        session.exec(delete(Assignment).where(col(Assignment.device_id) == device.id))
+        latest = session.exec(select(func.max(Rollout.id))).one() or 0
+        names = session.exec(select(ModelVersion.name).distinct())
+        for name in set(names) - {assignment.manifest.name for assignment in document.models}:
+            session.add(Removal(model=name, selector=f"id={device.id}", after=latest))
+        for assignment in document.models:
+            status = report.models.get(assignment.manifest.name) if report else None
+            # An update that was under way has lost its gates, so what serves is kept if the server knows that version.
+            serving = status and status.engine and self._by_digest(assignment.manifest.name, status.digest)
+            self._assign(device, serving or self.version(assignment.manifest), assignment, bool(serving))
+        for spec in (*document.jobs, *document.reporting):
+            kind, name = (JOB, spec.name) if isinstance(spec, Job) else (REPORTING, spec.model)
+            label, duty = f"{kind}.{name}"[:64], session.get(Duty, (kind, name))
+            if duty is None:
+                duty = Duty(kind=kind, name=name, selector=f"{label}=adopted", spec_json=spec.model_dump_json())
+                session.add(duty)
+            if duty.selector == f"{label}=adopted":
+                device.labels = device.labels | {label: "adopted"}
+
+    def _assign(self, device: Device, version: ModelVersion, told: messages.Assignment, serves: bool) -> None:
+        rollout, same = self._rollout(version), version.digest == told.manifest.digest
+        target = Target.of(rollout.id, Member(device=device.id, state=SUCCEEDED, phase=SERVE, unchanged=True))
+        target.generation, target.previous_version_id, target.previous_rollout_id = (
+            device.generation + 1,
+            version.id,
+            rollout.id,
+        )
+        self._session.add(target)
+        self._session.flush()
+        self._session.add(
+            Assignment(
+                device_id=device.id,
+                model=version.name,
+                version_id=version.id,
+                rollout_id=rollout.id,
+                phase=SERVE if serves else told.phase,
+                window=None if serves else told.window,
+                rebuild=told.rebuild * same,
+            )
+        )
+
+    def _rollout(self, version: ModelVersion) -> Rollout:
+        if version.id not in self._rollouts:
+            rollout = self._rollouts[version.id] = Rollout(
+                version_id=version.id,
+                selector="",
+                policy_json=Policy().model_dump_json(),
+                run_json=Run(state=SUCCEEDED, since=time.time(), reason="Adopted after a restore.").model_dump_json(),
+                state=SUCCEEDED,
+                standing=False,
+            )
+            self._session.add(rollout)
+            self._session.flush()
+            self._session.add(Note(rollout_id=rollout.id, who=self._who, text="Adopted from the devices' documents."))
+        return self._rollouts[version.id]
+
+    def _by_digest(self, name: str, digest: str) -> ModelVersion | None:
+        return next(
+            (version for version in registry.list_versions(self._session, name) if version.digest == digest), None
+        )

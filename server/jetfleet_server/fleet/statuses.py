@@ -1,0 +1,33 @@
+"""Taking in a device's status."""
+
+from jetfleet_protocol.messages import Position, Status
+from jetfleet_server.rules import clones
+from jetfleet_server.rules.selection import platform_facts
+from jetfleet_server.store.tables import Device, now
+
+SHARED_IDENTITY = "Another machine connects with its identity, and is told to stand back. Enrol that one again."
+
+
+def store_status(device: Device, status: Status) -> bool:
+    """False if it is a clone's."""
+    moment, report = now(), status.report
+    if status.run:
+        runs = [clones.Run(*run) for run in device.runs]
+        last_seen = device.last_seen.timestamp() if device.last_seen else 0
+        runs, is_clone = clones.heard(runs, status.run, last_seen, moment.timestamp())
+        device.runs = [list(run) for run in runs]
+        if is_clone:
+            device.note_fault("cloned", SHARED_IDENTITY)
+            return False
+    device.last_seen, device.session, device.report_json = moment, status.session, report.model_dump_json()
+    if report.position and report.position > Position(device.epoch, device.told_generation):
+        device.ahead_epoch = max(device.ahead_epoch or 0, report.position.epoch)
+    device.held_epoch, device.held_generation = report.position if report.position and not device.ahead else (0, 0)
+    if report.platform and report.platform.fingerprint != device.fingerprint:
+        device.fingerprint, device.unsettled = report.platform.fingerprint, True
+    device.platform_facts = platform_facts(report.platform)
+    if report.trusted_keys and list(report.trusted_keys) != device.trusted_keys:
+        device.trusted_keys = list(report.trusted_keys)
+        device.generation += 1  # its next document is signed with the newest of them, and drops the rest
+    device.unsettled |= any(model.reverted for model in report.models.values())
+    return True

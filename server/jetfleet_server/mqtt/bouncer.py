@@ -1,0 +1,84 @@
+"""Putting a device out: a revoked one for good, and one that floods for a while."""
+
+import logging
+import signal
+import ssl
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from sqlalchemy.exc import OperationalError
+
+from jetfleet_protocol import topics
+from jetfleet_protocol.enrolment import Endpoint
+from jetfleet_protocol.link import Link, mutual_tls
+from jetfleet_server.fleet.revocation import barred
+from jetfleet_server.mqtt.broker import Broker
+from jetfleet_server.store.authority import Authority
+from jetfleet_server.store.database import Database
+from jetfleet_server.store.home import Home
+from jetfleet_server.store.tables import Device
+
+log = logging.getLogger(__name__)
+
+MUTED_S = 300
+EVICTION_DELAYS_S = (0.2, 1.5)  # twice, in case it came back before the broker had reloaded
+EVICTION_TIMEOUT_S = 2
+FLOODED = f"It flooded the server, and is muted for {MUTED_S // 60} minutes at a time. Revoke it if it is not yours."
+
+
+class Bouncer:
+    def __init__(
+        self, home: Home, endpoint: Endpoint, database: Database, authority: Authority, broker: Broker
+    ) -> None:
+        self._home, self._endpoint, self._database, self._authority, self._broker = (
+            home,
+            endpoint,
+            database,
+            authority,
+            broker,
+        )
+        self._muted: dict[str, float] = {}
+        self._lock = threading.Lock()
+
+    def update(self, restart: bool = False) -> None:
+        """Make the broker's rules those of the database."""
+        with self._lock, self._database.read() as session:
+            self._muted = {name: until for name, until in self._muted.items() if until > time.monotonic()}
+            certificates, revoked = barred(session)
+            self._broker.bar(self._authority.revocation_list(certificates), [*revoked, *self._muted], restart)
+
+    def unmute_due(self) -> None:
+        if any(until <= time.monotonic() for until in list(self._muted.values())):
+            self.update()
+
+    def mute(self, name: str) -> None:
+        if name not in self._muted:
+            log.warning("%s floods the server, and is muted for %d s", name, MUTED_S)
+            self._muted = self._muted | {name: time.monotonic() + MUTED_S}
+            threading.Thread(target=self._mute, args=(name,), daemon=True).start()
+
+    def evict(self, name: str) -> None:
+        """The rules have silenced it, but a reload ends no connection. Taking its client id does, and only its."""
+        with tempfile.TemporaryDirectory(dir=self._home.run) as scratch:
+            tls = mutual_tls(self._home.ca, *self._authority.issue_files(Path(scratch, "stand-in"), name))
+        for delay_s in EVICTION_DELAYS_S:
+            time.sleep(delay_s)
+            if not self._connects_as(name, tls):
+                self._broker.send(signal.SIGKILL)
+                return
+
+    def _connects_as(self, name: str, tls: ssl.SSLContext) -> bool:
+        connected = threading.Event()
+        with Link(name, [self._endpoint], tls, [topics.down(name)], lambda *_: None, lambda _: connected.set()):
+            return connected.wait(EVICTION_TIMEOUT_S)
+
+    def _mute(self, name: str) -> None:
+        try:
+            self.update()
+            with self._database.write() as session:
+                if device := session.get(Device, name):
+                    device.note_fault("flooding", FLOODED)
+        except (OSError, OperationalError) as error:
+            log.error("Cannot mute %s: %s", name, error)

@@ -1,0 +1,121 @@
+import shutil
+import stat
+
+import tomli
+
+from tests.support import models
+from tests.support.fleet import run, wait_for
+from tests.support.invariants import Application, Versions
+
+
+def server(*arguments, **options):
+    return run("jetfleet_server", "server", *arguments, **options)
+
+
+def restore(fleet, backup):
+    fleet.stop()
+    shutil.rmtree(fleet.home)
+    server("restore", backup, "--dir", fleet.home)
+    token = tomli.loads((fleet.home / "operator.toml").read_text())["token"]
+    fleet.http.headers["Authorization"] = f"Bearer {token}"
+    fleet.start()
+
+
+def ahead(fleet, count):
+    def shown():
+        found = {device["device"]: device["differences"] for device in fleet.get("recovery")["ahead"]}
+        return (
+            len(found) == count and not any("not shown" in line for lines in found.values() for line in lines) and found
+        )
+
+    return wait_for(shown, f"{count} devices to be ahead")
+
+
+def in_step(device):
+    """It has taken a document from the restored server."""
+    wait_for(lambda: device.local()["position"][0] > 1, "a new epoch")
+
+
+def test_a_restored_server_is_held_and_adopts_or_overrides_only_on_command(own_site, tmp_path):
+    site, fleet, versions, backup = own_site, own_site.fleet, Versions(own_site), tmp_path / "backup.tar"
+    kept, overridden, late = site.crowd({}, {}, {})
+    site.roll_out(versions.push())
+    server("backup", backup, "--dir", fleet.home)
+    assert stat.S_IMODE(backup.stat().st_mode) == 0o600
+    site.roll_out(versions.push())
+    fleet.cli(
+        "job", "add", "door", "--model", site.name, "--source", "cam", "--every", "1h", "--select", f"id={kept.id}"
+    )
+    newcomer = site.device()
+    wait_for(lambda: site.serving() == [2] * 4 and kept.view()["jobs"])
+    late.kill()
+
+    with Application(kept, site.name, versions) as application:
+        restore(fleet, backup)
+        shown = ahead(fleet, 3)
+        assert shown[kept.id] == [f"has {site.name}:2; the server would give it {site.name}:1"]
+        assert shown[newcomer.id][0] == "enrolled after the backup"
+        assert "The server is held" in fleet.cli("recovery", "show").stdout
+        for change in (
+            ("rollout", "start", f"{site.name}:1"),
+            ("token", "create"),
+            ("device", "label", kept.id, "a=b"),
+        ):
+            assert "jetfleet recovery show" in fleet.cli(*change, status=1).stderr
+        assert "--yes" in fleet.cli("recovery", "override", status=1).stderr
+        assert site.serving()[:2] == [2, 2]
+
+        fleet.cli("recovery", "override", "--yes", "--select", f"id={overridden.id}")
+        wait_for(lambda: site.serving()[:2] == [2, 1])
+        fleet.cli("recovery", "adopt")
+        for device in (kept, newcomer):
+            in_step(device)
+        assert (kept.view()["assigned"], list(kept.view()["jobs"])) == ({site.name: 2}, ["door"])
+
+        late.start()
+        wait_for(lambda: [(alert["kind"], alert["device"]) for alert in fleet.get("alerts")] == [("ahead", late.id)])
+        ahead(fleet, 1)
+        fleet.cli("recovery", "adopt")
+        in_step(late)
+        assert (site.serving(), application.version) == ([2, 1, 2, 2], 2)
+
+        assert "Push it again" in fleet.cli("rollout", "start", f"{site.name}:2", status=1).stderr
+        server("backup", tmp_path / "second.tar", "--dir", fleet.home)
+        site.roll_out(versions.push(bad=True), status=1)
+        wait_for(lambda: not any(device.update(site.name) for device in site.devices))
+        assert site.serving() == [2, 1, 2, 2], "a rollback returns to what was adopted"
+        assert site.push(models.scaler(tmp_path, 3)) == f"{site.name}:2"
+        site.roll_out(f"{site.name}:2")
+        assert site.serving() == [2] * 4
+    assert len(kept.events("built")) <= 2
+
+
+def test_a_folder_put_back_by_hand_downgrades_nobody_either(own_site, tmp_path):
+    site, fleet, versions = own_site, own_site.fleet, Versions(own_site)
+    device = site.device()
+    site.roll_out(versions.push())
+    fleet.stop()
+    shutil.copytree(fleet.home, tmp_path / "snapshot")
+    fleet.start()
+    site.roll_out(versions.push())
+    fleet.stop()
+    shutil.rmtree(fleet.home)
+    (tmp_path / "snapshot").rename(fleet.home)
+    for interval_s in range(2, 8):  # each start takes its generation further, and in the end past the device's
+        fleet.configure(telemetry_interval_s=interval_s)
+        fleet.start()
+        ahead(fleet, 1)
+        fleet.stop()
+    assert device.infer(site.name, models.X).version == 2
+
+
+def test_a_damaged_backup_or_a_folder_in_use_is_refused(shared_fleet, tmp_path):
+    backup, target = tmp_path / "backup.tar", tmp_path / "restored"
+    server("backup", backup, "--dir", shared_fleet.home)
+    whole = backup.read_bytes()
+    assert "exists" in server("backup", backup, "--dir", shared_fleet.home, status=1).stderr
+    assert "not empty" in server("restore", backup, "--dir", shared_fleet.home, status=1).stderr
+    for content in (whole[: len(whole) // 2], whole.replace(b"SQLite format 3", b"SQLite format 4"), b""):
+        backup.write_bytes(content)
+        assert "damaged, cut short" in server("restore", backup, "--dir", target, status=1).stderr
+        assert list(target.iterdir()) == []

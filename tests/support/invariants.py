@@ -1,0 +1,104 @@
+"""What must hold whatever goes wrong."""
+
+import shutil
+import sqlite3
+import tempfile
+import threading
+from collections import Counter
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from jetfleet_client import Client, InferenceError
+from tests.support import models
+from tests.support.fleet import wait_for
+from tests.support.models import X
+
+
+class Versions:
+    """Version n multiplies by n + 1. A bad one is pushed with answers that it does not give."""
+
+    def __init__(self, site):
+        self._site, self.latest, self.bad = site, 0, set()
+
+    def push(self, bad=False):
+        folder, self.latest = self._site.folder, self.latest + 1
+        self.bad |= {self.latest} if bad else set()
+        wrong = ("--samples", models.npz(folder, **X), "--expected", models.npz(folder, y=-X["x"])) if bad else ()
+        return self._site.push(models.scaler(folder, self.latest + 1), *wrong)
+
+
+class Application(threading.Thread):
+    """Asks a device all the time. No answer may be wrong, and none may be missing unless that is excused."""
+
+    def __init__(self, device, name, versions, pause_s=0.02):
+        super().__init__()
+        self.answers, self.version, self.violations = 0, None, []
+        self._device, self._model, self._versions, self._pause_s = device, name, versions, pause_s
+        self._done, self._excused = threading.Event(), False
+
+    def __enter__(self):
+        self.start()
+        self.await_answer()
+        return self
+
+    def __exit__(self, failed, *_):
+        self._done.set()
+        self.join()
+        assert failed or self.violations == []
+
+    @contextmanager
+    def excused(self):
+        self._excused = True
+        yield
+        self.await_answer()
+        self._excused = False
+
+    def await_answer(self):
+        before = self.answers
+        wait_for(lambda: self.answers > before + 1, f"{self._device.id} to answer")
+        assert self.violations == []
+
+    def run(self):
+        with Client(self._device.state, reconnect_for=0) as client:
+            while not self._done.wait(self._pause_s):
+                try:
+                    result = client.infer(self._model, X)
+                except InferenceError as error:
+                    self.violations += [repr(error)] * (not self._excused)
+                    continue
+                if result.version in self._versions.bad or (result.outputs["y"] != (result.version + 1) * X["x"]).any():
+                    self.violations.append(f"version {result.version} gave {result.outputs}")
+                self.answers, self.version = self.answers + 1, result.version
+
+
+class Books:
+    """Every record that was seen committed on a device is stored exactly once, or counted as dropped."""
+
+    def __init__(self, fleet):
+        self._fleet, self.committed = fleet, set()
+
+    def look(self, device):
+        """At a copy, while the agent is dead, so that recovery is left to the agent."""
+        with tempfile.TemporaryDirectory() as scratch, suppress(sqlite3.DatabaseError):
+            for part in device.state.glob("agent.db*"):
+                shutil.copy(part, scratch)
+            with closing(sqlite3.connect(Path(scratch, "agent.db"))) as database:
+                rows = database.execute("SELECT stream, sequence FROM outboxrow")
+                self.committed |= {(device.id, *row) for row in rows}
+
+    def check(self, may_drop=False):
+        def all_heard():
+            heard = {row[:2]: row[2] for row in self._ask("SELECT device_id, id, sequence FROM stream")}
+            return all(heard.get(record[:2], 0) >= record[2] for record in self.committed)
+
+        wait_for(all_heard, "the server to hear of every committed record")
+        stored = Counter(self._ask("SELECT device_id, stream, sequence FROM storedrecord"))
+        assert max(stored.values()) == 1
+        assert may_drop or self.committed <= stored.keys()
+        unaccounted = """SELECT id FROM device WHERE (SELECT total(sequence) FROM stream WHERE device_id = device.id)
+            != records_dropped + (SELECT count(*) FROM storedrecord WHERE device_id = device.id)"""
+        assert self._ask(unaccounted) == []
+
+    def _ask(self, query):
+        with closing(sqlite3.connect(self._fleet.home / "server.db")) as database:
+            return database.execute(query).fetchall()
