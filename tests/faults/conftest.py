@@ -24,4 +24,5 @@ def carded(disk, own_site, tmp_path):
     (tmp_path / "run").mkdir()
     (device.state / "run").symlink_to(tmp_path / "run")
     device.configure(results_flush_s=0.5)
-    return own_site.enrol(device)
+    yield own_site.enrol(device)
+    device.close()  # before its disk goes

@@ -122,10 +122,8 @@ def test_roles_expiry_revocation_and_the_audit_log(own_site):
     tokens["expired"] = fleet.post("operators", name="brief", role="admin", expires_in_s=0.001)["token"]
 
     def answers(method, path, **body):
-        ask = lambda token: fleet.http.request(
-            method, path, json=body or None, headers={"Authorization": f"Bearer {token}"}
-        )
-        return [ask(token).status_code for token in tokens.values()]
+        headers = ({"Authorization": f"Bearer {token}"} for token in tokens.values())
+        return [fleet.http.request(method, path, json=body or None, headers=each).status_code for each in headers]
 
     assert answers("GET", "devices") == [200, 200, 401]
     assert answers("POST", "enrolment-tokens", uses=7) == [403, 200, 401]

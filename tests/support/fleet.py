@@ -27,10 +27,11 @@ from jetfleet_protocol.enrolment import EnrolmentToken
 from jetfleet_server.cli.main import main
 from jetfleet_server.demo.local_fleet import free_ports
 
+PATIENCE_S = float(os.environ.get("JETFLEET_TEST_PATIENCE_S", 90))
 _numbers = itertools.count(1)
 
 
-def wait_for(condition, what="a condition", timeout=90):
+def wait_for(condition, what="a condition", timeout=PATIENCE_S):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"

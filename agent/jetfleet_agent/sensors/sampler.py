@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,15 +56,17 @@ class Sampler:
 
     def _of_system(self) -> dict[str, Any]:
         memory, swap = psutil.virtual_memory(), psutil.swap_memory()
-        disk = psutil.disk_usage(str(self._state_dir))
+        disk = None
+        with suppress(OSError):
+            disk = psutil.disk_usage(str(self._state_dir))
         return {
             "cpu_percent": self._cpu_percent(),
             "memory_total_mb": memory.total >> 20,
             "memory_available_mb": memory.available >> 20,
             "swap_total_mb": swap.total >> 20,
             "swap_used_mb": swap.used >> 20,
-            "disk_total_mb": disk.total >> 20,
-            "disk_free_mb": disk.free >> 20,
+            "disk_total_mb": disk and disk.total >> 20,
+            "disk_free_mb": disk and disk.free >> 20,
             "uptime_s": round(time.clock_gettime(time.CLOCK_BOOTTIME)),
             "boot": boot_id()[:8],
         }

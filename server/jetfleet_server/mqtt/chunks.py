@@ -44,12 +44,12 @@ class Chunks:
             return False
         with self._changed:
             waiting = self._waiting.setdefault(device, deque())
-            if waiting and (waiting[-1].sha256 != fetch.sha256 or waiting[-1].offset >= fetch.offset):
+            if rewinds := bool(waiting) and (waiting[-1].sha256 != fetch.sha256 or waiting[-1].offset >= fetch.offset):
                 waiting.clear()  # it has given those up
             if fits := len(waiting) < MAX_WAITING:
                 waiting.append(fetch)
                 self._changed.notify()
-        return fits
+        return fits and not rewinds  # rare for an agent, so it counts towards a flood
 
     def _keep_answering(self) -> None:
         while True:

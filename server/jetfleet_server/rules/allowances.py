@@ -39,8 +39,7 @@ class Allowance:
     def admits(self, kind: str, size: int, now: float) -> bool:
         fits = size <= MAX_BYTES.get(kind, size)
         fits = fits and (kind not in STORED or self._stored.take(max(size, LEAST_STORED_BYTES), now))
-        # What is stored is limited already, and a fast link carries many fetches.
-        self._noise.charge(0.25 if kind == "fetch" else 1 if fits and kind in STORED else 1 + size / 4096, now)
+        self._noise.charge(1 if fits and kind in STORED else 1 + size / 4096, now)
         return fits
 
     def refuse(self, size: int, now: float) -> None:

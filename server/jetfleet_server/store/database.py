@@ -10,7 +10,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 from pydantic_core import to_json
-from sqlalchemy import URL, event
+from sqlalchemy import URL, Connection, event
 from sqlalchemy.exc import DatabaseError
 from sqlmodel import Session, create_engine
 
@@ -31,7 +31,8 @@ class Database:
         self._writer = threading.Lock()
         event.listen(self.engine, "connect", _configure)
         # The driver would begin only at the first write, and never for a migration's statements.
-        event.listen(self.engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+        event.listen(self.engine, "begin", _begin)
+        self._for_writing = self.engine.execution_options(writes=True)
         try:
             with self.engine.begin() as connection:
                 command.upgrade(alembic_config(connection), "head")
@@ -50,7 +51,7 @@ class Database:
     @contextmanager
     def write(self) -> Iterator[Session]:
         """Writers take turns, so what one reads is still true when it commits."""
-        with self._writer, Session(self.engine, expire_on_commit=False) as session, session.begin():
+        with self._writer, Session(self._for_writing, expire_on_commit=False) as session, session.begin():
             yield session
 
     def close(self) -> None:
@@ -66,6 +67,11 @@ def alembic_config(connection: object) -> Config:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     return config
+
+
+def _begin(connection: Connection) -> None:
+    """A reader that turns writer fails at once if another process has written meanwhile, so a writer says so first."""
+    connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN")
 
 
 def _configure(connection: Any, _record: Any) -> None:
