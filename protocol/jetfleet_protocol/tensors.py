@@ -2,7 +2,6 @@
 
 import io
 import zipfile
-import zlib
 from collections.abc import Generator, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -43,7 +42,9 @@ def unpack(source: IO[bytes], what: str) -> Tensors:
         if not tensors or not all(isinstance(array, np.ndarray) for array in tensors.values()):
             raise ValueError("it holds something other than arrays")
         return tensors
-    except (ValueError, EOFError, OSError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except JetfleetError:
+        raise
+    except Exception as error:  # zipfile, its codecs and NumPy's header parser each have their own
         reason = "it holds Python objects" if "pickle" in str(error) else str(error)
         raise JetfleetError(
             f"{what} is not a readable NumPy file: {reason}.", "Save plain arrays with np.savez(path, name=array)."

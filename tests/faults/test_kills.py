@@ -10,7 +10,7 @@ import pytest
 from tests.support import models
 from tests.support.fleet import Fleet, wait_for
 from tests.support.invariants import Application, Books, Versions
-from tests.support.mishaps import Shim
+from tests.support.mishaps import Shim, kill_runtime
 from tests.support.valve import Valve
 
 STEPS = {
@@ -29,14 +29,6 @@ STEPS = {
     "report": ("sync\t*/agent.db-wal\t", 12),
 }
 MAIN_STEPS = [step for step in STEPS if "," not in step]
-
-
-def kill_runtime(device):
-    for action in ("build", "run"):
-        for process in device.runtime_processes(action):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-    device.kill_serving()
 
 
 def walk(site, device, steps, harm, may_interrupt=False):

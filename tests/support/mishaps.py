@@ -16,6 +16,14 @@ from tests.support.needs import ROOT, skip_for_want_of
 EXT4_SHUTDOWN, WITHOUT_FLUSHING = 0x8004587D, 2
 
 
+def kill_runtime(device):
+    for action in ("build", "run"):
+        for process in device.runtime_processes(action):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    device.kill_serving()
+
+
 class Shim:
     """Steers shim.c in one daemon and its children."""
 
