@@ -43,6 +43,8 @@ class Config(Settings):
     outbox_limit_mb: float = Field(default=32, gt=0)
     results_flush_s: float = Field(default=10, gt=0)
     broker: str | None = None
+    download_mbit_s: float | None = Field(default=None, ge=0.02)
+    share_timings: bool = True
     keepalive_s: int = Field(default=KEEPALIVE_S, ge=5, le=1200)
     http: bool = True
     http_port: int | None = Field(default=None, ge=0, lt=65536)

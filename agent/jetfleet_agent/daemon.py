@@ -13,7 +13,7 @@ from jetfleet_agent.host.system import boot_id, module_serial
 from jetfleet_agent.http.server import serve_http
 from jetfleet_agent.jobs.runs import Jobs
 from jetfleet_agent.reconciler import Reconciler
-from jetfleet_agent.remote.clones import CLONE_REPORT_INTERVAL_S, report_clone
+from jetfleet_agent.remote import direct
 from jetfleet_agent.remote.requests import Requests
 from jetfleet_agent.remote.uplink import Uplink
 from jetfleet_agent.reporter import Reporter
@@ -34,13 +34,17 @@ from jetfleet_agent.state.switch_lock import SwitchLock
 from jetfleet_agent.work.download import Downloader
 from jetfleet_agent.work.executor import Executor
 from jetfleet_agent.work.switch import Switch
+from jetfleet_agent.work.timings import Timings
 from jetfleet_agent.work.workshop import Workshop
 from jetfleet_protocol.encoding import decode, digest_of
-from jetfleet_protocol.messages import DEFAULT_TELEMETRY_INTERVAL_S, Chunk, Desired, Request
+from jetfleet_protocol.enrolment import CLONES_PATH
+from jetfleet_protocol.messages import DEFAULT_TELEMETRY_INTERVAL_S, Chunk, Desired, Offer, Request
 from jetfleet_protocol.program import installed_version, notify_systemd
 from jetfleet_protocol.scheduling import Scheduler
 
 log = logging.getLogger(__name__)
+
+CLONE_REPORT_INTERVAL_S = 900
 
 
 def run_agent(
@@ -59,9 +63,11 @@ def run_agent(
         watch = PlatformWatch(layout, config, launcher, outbox)
 
         uplink = Uplink(credentials, config, documents, outbox)
-        downloader = Downloader(cache, uplink)
+        downloader = Downloader(cache, uplink, config.download_mbit_s)
+        timings = Timings(layout.timings, credentials, lambda: config.share_timings and uplink.session is not None)
         lock = SwitchLock(layout.switch_lock)
-        workshop, switch = Workshop(layout, config, launcher, cache), Switch(config, serving, slots, cache, lock)
+        workshop = Workshop(layout, config, launcher, cache, timings)
+        switch = Switch(config, serving, slots, cache, lock)
         executor = Executor(cache, slots, attempts, outbox, watch, downloader, workshop, switch)
         desk = Desk(layout.root, slots, cache)
         tally = Tally(serving, slots, desk, outbox, lambda: documents.current)
@@ -76,7 +82,7 @@ def run_agent(
         scheduler.every(config.probe_interval_s, cache.repair)
         scheduler.every(1, tally.collect)
         scheduler.every(config.results_flush_s, outbox.flush)
-        scheduler.every(config.results_flush_s, database.return_to_disk)
+        scheduler.every(config.results_flush_s, database.tend)
         scheduler.every(GLANCE_INTERVAL_S, reporter.sampler.glance)
         scheduler.every(20, give_back_memory)
         scheduler.every(_telemetry_interval(documents.current), reporter.sample, "telemetry", at_once=True)
@@ -102,6 +108,7 @@ def run_agent(
         uplink.handlers |= {
             Desired.kind: on_desired,
             Chunk.kind: lambda payload: downloader.receive(*decode(Chunk, payload)),
+            Offer.kind: lambda payload: downloader.receive(*decode(Offer, payload)),
             Request.kind: requests.receive,
         }
         watch.on_probe, reconciler.before_turn = reconciler.wake, take_up_document
@@ -119,7 +126,9 @@ def run_agent(
         if serial and credentials.clone_of(serial):
             log.error("This card is a copy of %s's. Run `jetfleet-agent doctor`.", identity.device)
             reporter.is_clone = True
-            scheduler.every(CLONE_REPORT_INTERVAL_S, partial(report_clone, credentials, serial), at_once=True)
+            # Over HTTPS, since the broker would drop the original for it.
+            report = partial(direct.call, credentials, "POST", CLONES_PATH, serial=serial)
+            scheduler.every(CLONE_REPORT_INTERVAL_S, report, at_once=True)
         else:
             stack.enter_context(uplink)
         notify_systemd("READY=1")

@@ -1,4 +1,4 @@
-"""What a device says over HTTPS: a token and a signing request for a certificate; or that it is a clone."""
+"""What a device says over HTTPS: a token and a signing request for a certificate; later, requests that it signs."""
 
 import base64
 import hashlib
@@ -17,6 +17,8 @@ TOKEN_PREFIX = "jf1_"
 CA_PATH = "/api/v1/ca"
 ENROL_PATH = "/api/v1/enrolments"
 CLONES_PATH = "/api/v1/clones"
+TIMINGS_PATH = "/api/v1/timing-caches"
+SIGNATURE_HEADER = "Jetfleet-Signature"
 
 
 class Endpoint(Value):
@@ -82,7 +84,7 @@ class Identity(Value):
     device: Name
     trusted_keys: tuple[str, ...]
     endpoints: tuple[Endpoint, ...] = Field(min_length=1)
-    https_port: int = 8443
+    urls: tuple[str, ...]
     serial: str | None = None  # of the module that enrolled
 
 
@@ -91,19 +93,14 @@ class Trust(Value):
 
     trusted_keys: tuple[str, ...] = Field(min_length=1)
     endpoints: tuple[Endpoint, ...] = Field(min_length=1)
-    https_port: int
+    urls: tuple[str, ...]
     authority: str
     certificate: str | None = None  # for the key that it has
 
 
-class CloneReport(Value):
-    device: Name
-    serial: Name
-    signature: str = Field(default="", pattern="^([0-9a-f]{2}){0,80}$")
-
-    @property
-    def signed_bytes(self) -> bytes:
-        return f"jetfleet clone\n{self.device} {self.serial}".encode()
+def signed_request(method: str, path: str, query: str) -> bytes:
+    """What a device signs with its key. The query names it, and the digest of any body."""
+    return f"jetfleet https\n{method} {path}?{query}".encode()
 
 
 class EnrolmentResponse(Value):

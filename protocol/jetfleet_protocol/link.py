@@ -101,6 +101,11 @@ class Link:
         """For the next connection."""
         self._endpoints, self._tls = endpoints, tls
 
+    def resubscribe(self, subscriptions: Sequence[str]) -> None:
+        """On a new connection."""
+        self._subscriptions = subscriptions
+        self._wake()
+
     def stay_away(self, seconds: float) -> None:
         self._away_until = time.monotonic() + seconds
         self._wake()
@@ -146,7 +151,8 @@ class Link:
         self._call(self._on_change, session is not None)
 
     def _converse(self, endpoint: Endpoint) -> None:
-        client = self._new_client(secrets.token_hex(8), endpoint)
+        subscriptions = self._subscriptions
+        client = self._new_client(secrets.token_hex(8), endpoint, subscriptions)
         client.connect(endpoint.host, endpoint.port, self._keepalive_s, clean_start=True)
         connection = client.socket()
         if not isinstance(connection, ssl.SSLSocket):
@@ -157,7 +163,7 @@ class Link:
             selector.register(self._wake_reader, selectors.EVENT_READ)
             selector.register(connection, selectors.EVENT_READ)
             deadline = time.monotonic() + CONNECT_TIMEOUT_S
-            while not (self._closing.is_set() or self.away):
+            while not (self._closing.is_set() or self.away) and subscriptions is self._subscriptions:
                 self._hand_over(client)
                 if client.loop_misc() or client.socket() is None:
                     raise ConnectionError("the connection was lost" if self.session else "the broker refused us")
@@ -182,20 +188,25 @@ class Link:
                 self.queued_bytes -= len(payload) + QUEUE_ENTRY_BYTES
             client.publish(topic, payload)
 
-    def _new_client(self, session: str, endpoint: Endpoint) -> Client:
+    def _new_client(self, session: str, endpoint: Endpoint, subscriptions: Sequence[str]) -> Client:
         def on_connect(client: Client, _data: Any, _flags: Any, reason: ReasonCode, _properties: Any) -> None:
             if not reason.is_failure:
                 self.endpoint = endpoint
-                client.subscribe([(topic, 0) for topic in self._subscriptions])
+                client.subscribe([(topic, 0) for topic in subscriptions])
 
         def on_message(_client: Client, _data: Any, message: MQTTMessage) -> None:
             self._call(self._on_message, message.topic, message.payload)
+
+        def on_subscribe(client: Client, _data: Any, _id: int, reasons: list[ReasonCode], _properties: Any) -> None:
+            if any(reason.is_failure for reason in reasons):
+                raise ConnectionError("the broker refused a subscription")
+            self._set_session(session)
 
         client = Client(CallbackAPIVersion.VERSION2, self._client_id, protocol=MQTTv5, reconnect_on_failure=False)
         client.tls_set_context(self._tls)
         client.connect_timeout = CONNECT_TIMEOUT_S
         client.on_connect = on_connect
-        client.on_subscribe = lambda *_: self._set_session(session)
+        client.on_subscribe = on_subscribe
         client.on_message = on_message
         if self._will:
             client.will_set(*self._will(session))

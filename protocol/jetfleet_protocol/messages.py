@@ -8,10 +8,11 @@ from pydantic import Field
 from jetfleet_protocol.encoding import Message, Value
 from jetfleet_protocol.enrolment import Trust
 from jetfleet_protocol.jobs import MAX_JOBS, Job, JobStatus, Reporting
-from jetfleet_protocol.manifest import Manifest
+from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.names import Name, Sha256
 from jetfleet_protocol.status import CacheStatus, Finding, ModelStatus, Platform, Told
 from jetfleet_protocol.telemetry import MAX_MODELS
+from jetfleet_protocol.topics import SHARDS
 
 MAX_CHUNK_BYTES = 256 << 10
 MAX_RECORDS = 500
@@ -63,6 +64,7 @@ class Hello(Message):
 
     kind: ClassVar[str] = "hello"
     spread_s: float = Field(default=0, ge=0, le=600)
+    shards: tuple[int, ...] | None = None  # only devices in these
 
 
 class Ack(Message):
@@ -86,6 +88,15 @@ class Chunk(Message):
     refusal: str | None = None
 
 
+class Offer(Message):
+    """How a file can be had in fewer bytes, if it can."""
+
+    kind: ClassVar[str] = "offer"
+    sha256: Sha256
+    patch: File | None = None
+    source: Sha256 | None = None  # to which the patch applies
+
+
 class Request(Message):
     """Signed, and bound to one connection so that it cannot be replayed later."""
 
@@ -97,6 +108,7 @@ class Request(Message):
     model: Name | None = None
     with_tensors: bool = False
     expires_in_s: float
+    shard: int | None = Field(default=None, ge=0, lt=SHARDS)  # for the reply, so that it reaches the replica that asked
 
 
 # From a device.
@@ -156,6 +168,14 @@ class Records(Message):
     stream: Name
     sent_at: Seconds  # by the same clock as the records, so the server can take out its error
     records: tuple[Record, ...] = Field(min_length=1, max_length=MAX_RECORDS)
+
+
+class Ask(Message):
+    """For an offer, naming a file that the device holds and that may be much like it."""
+
+    kind: ClassVar[str] = "ask"
+    sha256: Sha256
+    source: Sha256 | None = None
 
 
 class Fetch(Message):

@@ -1,11 +1,25 @@
 """Topic names. The broker confines each device to its own, so a topic proves who spoke."""
 
+import zlib
+
 ROOT = "jetfleet"
 SERVER_IDENTITY = "@server"  # no device id can contain "@"
+SHARDS = 64  # a server's replicas divide them, which takes no shared subscriptions and keeps a device's order
 
 
-def up(device: str, kind: str = "+") -> str:
-    return f"{ROOT}/up/{device}/{kind}"
+def shard_of(device: str) -> int:
+    return zlib.crc32(device.encode()) % SHARDS
+
+
+def up(device: str, kind: str = "+", shard: int | None = None) -> str:
+    if shard is None and device != "+":
+        shard = shard_of(device)
+    return f"{ROOT}/up/{'+' if shard is None else shard}/{device}/{kind}"
+
+
+def up_from(device: str) -> str:
+    """All that it may write."""
+    return f"{ROOT}/up/+/{device}/+"
 
 
 def down(device: str, kind: str = "+") -> str:
@@ -21,9 +35,13 @@ def kind_of(topic: str) -> str:
 
 
 def device_of(topic: str) -> str:
-    return topic.split("/")[2]
+    return topic.split("/")[-2]
 
 
 def reader(name: str) -> str:
     """The identity of another program that may read records. No device's id holds a colon."""
     return f"reader:{name[:56]}"
+
+
+def is_reader(identity: str) -> bool:
+    return identity.startswith(reader(""))

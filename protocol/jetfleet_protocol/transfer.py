@@ -16,7 +16,7 @@ MAX_PATIENCE_S = 60.0
 class Pull:
     """Keeps about a second of the link in flight: enough to fill it, little enough for a rollback to pass."""
 
-    def __init__(self, file: File, held_bytes: int, now: float) -> None:
+    def __init__(self, file: File, held_bytes: int, now: float, bytes_per_s: float | None = None) -> None:
         self.received = held_bytes
         self.window = 4 * MIN_WINDOW_BYTES
         self._file = file
@@ -26,6 +26,7 @@ class Pull:
         self._patience_s = FIRST_PATIENCE_S
         self._last_progress = now
         self._rewound_at: int | None = None
+        self._bytes_per_s, self._paid_until = bytes_per_s, now
 
     @property
     def done(self) -> bool:
@@ -33,16 +34,24 @@ class Pull:
 
     def due(self, now: float) -> list[Fetch]:
         """The requests to send now."""
-        if now - self._last_progress > self._patience_s:
+        if self._requested > self.received and now - self._last_progress > self._patience_s:
             self.window = max(MIN_WINDOW_BYTES, self.window // 2)
             self._patience_s = min(MAX_PATIENCE_S, 2 * self._patience_s)
             self.rewind(now)
         fetches = []
-        while self._requested < self._file.size and self._requested - self.received < self.window:
+        while (
+            self._requested < self._file.size
+            and self._requested - self.received < self.window
+            and now >= self._paid_until
+        ):
+            if self._requested == self.received:  # waiting to ask is no silence
+                self._last_progress = now
             length = min(self.window // CHUNKS_PER_WINDOW, self._file.size - self._requested)
             fetches.append(Fetch(sha256=self._file.sha256, offset=self._requested, length=length))
             self._in_flight.append((now, self.received))
             self._requested += length
+            if self._bytes_per_s:
+                self._paid_until = max(self._paid_until, now - HORIZON_S) + length / self._bytes_per_s
         return fetches
 
     def accept(self, offset: int, data: bytes, now: float) -> bytes:

@@ -6,20 +6,22 @@ import json
 import os
 import re
 import shutil
-import sqlite3
 import tarfile
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from sqlalchemy.exc import DatabaseError
 from sqlmodel import select
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.storage import BLOCK_BYTES, move_durably, sha256_of
 from jetfleet_server.config import load_config
 from jetfleet_server.fleet.recovery import hold
+from jetfleet_server.store.copying import copy_rows
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.home import Home
+from jetfleet_server.store.places import open_database, open_files
 from jetfleet_server.store.tables import ModelFile, ModelVersion
 
 CONTENTS = "contents.json"  # last, so that a backup that was cut short lacks it
@@ -29,16 +31,16 @@ MAX_CONTENTS_BYTES = 64 << 20
 
 def back_up(home: Home, destination: Path) -> int:
     """Returns its size. It appears only when it is whole, and only its owner can read it."""
-    load_config(home)
+    config = load_config(home)
     if destination.is_dir() or destination.exists():
         raise JetfleetError(f"{destination} exists.", "Name a new file, as in fleet-backup.tar.")
     if not destination.parent.is_dir():
         raise JetfleetError(f"There is no folder {destination.parent}.", "Create it, or name another.")
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".jetfleet-") as scratch:
         snapshot, draft = Path(scratch, "server.db"), Path(scratch, "backup")
-        members = {"server.db": snapshot} | {
-            f"files/{sha256}": home.files / sha256 for sha256 in _snapshot(home, snapshot)
-        }
+        with closing(open_database(home, config)) as database:
+            digests, files = _snapshot(database, snapshot), open_files(home, config)
+        members = {"server.db": snapshot} | {f"files/{sha256}": files.path(sha256) for sha256 in digests}
         small = (home.config, home.ca, *home.keys.glob("[!.]*"), *home.readers.glob("[!.]*"))
         members |= {name: path for path in small if MEMBER.fullmatch(name := str(path.relative_to(home.root)))}
         draft.touch(0o600)
@@ -69,17 +71,15 @@ def restore(source: Path, home: Home) -> None:
             move_durably(path, home.root / path.name)
 
 
-def _snapshot(home: Home, copy: Path) -> set[str]:
-    """Returns the digests of the files that the copy names."""
+def _snapshot(database: Database, copy: Path) -> set[str]:
+    """Always as SQLite. Returns the digests of the files that the copy names."""
     try:
-        with closing(sqlite3.connect(home.database, timeout=60)) as live, closing(sqlite3.connect(copy)) as target:
-            live.backup(target)
-    except sqlite3.Error as error:
-        raise JetfleetError(
-            f"Cannot copy {home.database}: {error}.", "Check the space and rights at both ends."
-        ) from None
-    with closing(Database(copy)) as database, database.read() as session:
-        return set(session.exec(select(ModelFile.sha256).join(ModelVersion).where(ModelVersion.has_files)))
+        with closing(Database(copy)) as target:
+            copy_rows(database, target)
+            with target.read() as session:
+                return set(session.exec(select(ModelFile.sha256).join(ModelVersion).where(ModelVersion.has_files)))
+    except DatabaseError as error:
+        raise JetfleetError(f"Cannot copy the database: {error.orig}.", "Check the space at both ends.") from None
 
 
 def _add(archive: tarfile.TarFile, name: str, path: Path) -> str:

@@ -12,6 +12,7 @@ from jetfleet_server.fleet.rebuilds import advance_rebuilds
 from jetfleet_server.fleet.rollouts import advance_rollouts, resume_after_restart
 from jetfleet_server.fleet.settling import settle_devices
 from jetfleet_server.mqtt.documents import Dispatcher
+from jetfleet_server.replicas import Replica
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.tables import Fleet
 
@@ -21,8 +22,8 @@ IDLE_S = 1.0
 
 
 class Controller:
-    def __init__(self, database: Database, dispatcher: Dispatcher) -> None:
-        self._database, self._dispatcher = database, dispatcher
+    def __init__(self, database: Database, dispatcher: Dispatcher, replica: Replica) -> None:
+        self._database, self._dispatcher, self._replica = database, dispatcher, replica
         self._woken = threading.Event()
         self._jumps, self._rarely = Jumps(), Rarely()
         self._was_away = True
@@ -47,7 +48,9 @@ class Controller:
             self._woken.wait(IDLE_S)
 
     def _turn(self) -> None:
-        self._was_away |= self._jumps.happened()
+        self._was_away |= self._jumps.happened() or not self._replica.leads
+        if not self._replica.leads:
+            return
         with self._database.write() as session:
             if session.get_one(Fleet, 1).held:
                 return
@@ -58,6 +61,10 @@ class Controller:
                 self.wake()
             advance_rebuilds(session)
             self._dispatcher.clear_for_sending(session)
+            if self._jumps.happened():
+                session.rollback()
+                self._was_away = True
+                return
         self._was_away = False
         with self._database.read() as session:
             self._dispatcher.send_due(session)

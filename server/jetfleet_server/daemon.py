@@ -2,108 +2,89 @@
 
 import logging
 import socket
+import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import uvicorn
 from fastapi import FastAPI
-from sqlalchemy.exc import OperationalError
 
 from jetfleet_protocol import topics
-from jetfleet_protocol.enrolment import Endpoint
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.link import mutual_tls
 from jetfleet_protocol.program import notify_systemd
-from jetfleet_protocol.scheduling import Scheduler
 from jetfleet_protocol.storage import exclusive, write_atomically
 from jetfleet_server.api.app import create_app
+from jetfleet_server.chores import start_chores
 from jetfleet_server.config import Config, load_config
 from jetfleet_server.controller import Controller
 from jetfleet_server.fleet.push import Pushes
 from jetfleet_server.fleet.trust import follow_settings
 from jetfleet_server.guesses import Guesses
 from jetfleet_server.health.watch import Watch
-from jetfleet_server.health.webhooks import Courier, make_notices
-from jetfleet_server.housekeeping import tidy
 from jetfleet_server.mqtt.bouncer import Bouncer
 from jetfleet_server.mqtt.broker import Broker
 from jetfleet_server.mqtt.chunks import Chunks
 from jetfleet_server.mqtt.documents import Dispatcher
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.mqtt.ingest import Ingest
+from jetfleet_server.mqtt.offers import Offers
 from jetfleet_server.mqtt.questions import Questions
+from jetfleet_server.replicas import Replica
 from jetfleet_server.services import Services
 from jetfleet_server.store.authority import Authority
-from jetfleet_server.store.database import Database
-from jetfleet_server.store.files import Files
 from jetfleet_server.store.home import Home
+from jetfleet_server.store.places import open_database, open_files
 
 log = logging.getLogger(__name__)
 
 START_TIMEOUT_S = 20
-HOUSEKEEPING_INTERVAL_S = 30
+SWITCH_INTERVAL_S = 0.0005  # SQLite gives up the GIL for each row, and would wait 5 ms behind a busy thread
 
 
 def run_server(home: Home, stop: threading.Event) -> None:
     config = load_config(home)
+    if config.database and home.database.exists():
+        raise JetfleetError(f"The fleet is still in {home.database}.", "Run `jetfleet server move`.")
     home.create()
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
     with ExitStack() as stack:
-        stack.enter_context(exclusive(home.run / "server.lock", "server"))
+        stack.enter_context(exclusive(home.lock, "server"))
         https = stack.enter_context(_listen(config.bind, config.https_port, "https_port"))
-        _listen(config.bind, config.mqtt_port, "mqtt_port").close()
-        database = stack.enter_context(closing(Database(home.database)))
-        authority, files = Authority(home), Files(home)
+        database = stack.enter_context(closing(open_database(home, config)))
+        replica = stack.enter_context(closing(Replica(database, config.may_have_replicas)))
+        authority, files = Authority(home), open_files(home, config)
         listener, client = _issue_certificates(home, config, authority)
         with database.write() as session:
             follow_settings(session, authority, config)
-        endpoint = Endpoint(host=config.own_address, port=config.mqtt_port)
-        broker = Broker(home, config, listener, "".join(authority.by_fingerprint.values()))
-        bouncer = Bouncer(home, endpoint, database, authority, broker)
+        broker = None if config.brokers else Broker(home, config, listener, authority.all_certificates)
+        bouncer = Bouncer(home, config.own_endpoints, database, authority, broker)
         bouncer.update()
-        stack.enter_context(broker)
 
-        gateway = Gateway(endpoint, mutual_tls(home.ca, *client), config.device_upload_kb_s * 1000)
+        gateway = Gateway(config, mutual_tls(home.ca, *client), replica.shards)
         gateway.on_flood = bouncer.mute
-        controller = Controller(database, Dispatcher(gateway, authority, config))
+        controller = Controller(database, Dispatcher(gateway, authority, config), replica)
         ingest = stack.enter_context(closing(Ingest(database, authority, gateway, on_status=controller.wake)))
-        Chunks(config, database, files, gateway)
-        questions = Questions(gateway, authority)
-        _await_broker(config, broker)
-        stack.enter_context(gateway)
-        if not gateway.connected.wait(START_TIMEOUT_S):
-            raise JetfleetError(
-                f"Mosquitto refuses the server: {broker.last_words}", "It needs Mosquitto 2.0 or later."
-            )
+        stack.enter_context(closing(Offers(database, files, gateway)))
+        chunks, questions = Chunks(config, database, files, gateway), Questions(gateway, authority)
+        if broker:
+            _start_broker(stack, config, broker, gateway)
+        else:
+            stack.enter_context(gateway)  # it may not get in until we answer the broker's questions
 
-        def keep_house() -> None:
-            ingest.drop_silent(config.telemetry_interval_s)
-            files.drop_stale_uploads()
-            tidy(database, config.keep_days)
-
-        def announce() -> None:
-            with database.write() as session:
-                make_notices(session, config.notice_wait_s, config.dashboard)
-
-        watch = Watch(database)
-        scheduler = Scheduler()
-        scheduler.every(HOUSEKEEPING_INTERVAL_S, _in_spite_of_the_disk(keep_house))
-        for job in (watch.round_if_due, announce, Courier(database).deliver_due, bouncer.unmute_due):
-            scheduler.every(1, _in_spite_of_the_disk(job))
-        scheduler.start()
-        stack.callback(scheduler.shutdown)
-
-        pushes = Pushes(config, database, files)
+        pushes, watch = Pushes(config, database, files), Watch(database, replica)
         services = Services(
             config, database, authority, files, pushes, bouncer, gateway, questions, controller, watch, Guesses()
         )
+        stack.callback(start_chores(services, replica, ingest, chunks).shutdown)
         app = create_app(services)
         _serve(stack, app, https, listener)
         if config.http_port:
             _serve(stack, app, stack.enter_context(_listen("127.0.0.1", config.http_port, "http_port")), None)
-        log.info("Ready at %s, with MQTT on port %d", config.url, config.mqtt_port)
+        log.info("Ready at %s, with MQTT at %s", config.url, config.endpoints[0])
         notify_systemd("READY=1")
         controller.run(stop)
 
@@ -116,19 +97,17 @@ def _issue_certificates(
     for name in config.readers:
         if not ((path := home.readers / f"{name}.crt").exists() and authority.issued_last(path.read_text())):
             authority.issue_files(home.readers / name, topics.reader(name))
-    names = dict.fromkeys([*(endpoint.host for endpoint in config.endpoints), config.own_address, "localhost"])
+    names = dict.fromkeys(
+        [
+            *config.hosts,
+            *(e.host for e in config.endpoints),
+            urlsplit(config.url).hostname or "",
+            config.own_address,
+            "localhost",
+        ]
+    )
     listener = authority.issue_files(home.run / "listener", "jetfleet server", names)
     return listener, authority.issue_files(home.run / "client", topics.SERVER_IDENTITY)
-
-
-def _in_spite_of_the_disk(job: Callable[[], None]) -> Callable[[], None]:
-    """Ingest and the controller say so once; these would, every second."""
-
-    def run() -> None:
-        with suppress(OSError, OperationalError):
-            job()
-
-    return run
 
 
 def _listen(address: str, port: int, setting: str) -> socket.socket:
@@ -141,15 +120,17 @@ def _listen(address: str, port: int, setting: str) -> socket.socket:
         ) from None
 
 
-def _await_broker(config: Config, broker: Broker) -> None:
+def _start_broker(stack: ExitStack, config: Config, broker: Broker, gateway: Gateway) -> None:
+    _listen(config.bind, config.mqtt_port, "mqtt_port").close()
+    stack.enter_context(broker)
     deadline = time.monotonic() + START_TIMEOUT_S
     while time.monotonic() < deadline:
-        try:
-            socket.create_connection((config.own_address, config.mqtt_port), 1).close()
-            return
-        except OSError:
-            time.sleep(0.02)
-    raise JetfleetError(f"Mosquitto does not start: {broker.last_words}", "It needs Mosquitto 2.0 or later.")
+        with suppress(OSError), socket.create_connection((config.own_address, config.mqtt_port), 1):
+            break
+        time.sleep(0.02)
+    stack.enter_context(gateway)
+    if not gateway.connected.wait(max(1, deadline - time.monotonic())):
+        raise JetfleetError(f"Mosquitto does not work: {broker.last_words}", "It needs Mosquitto 2.0 or later.")
 
 
 def _serve(stack: ExitStack, app: FastAPI, listening: socket.socket, listener: tuple[Path, Path] | None) -> None:

@@ -5,14 +5,18 @@ from datetime import timedelta
 from sqlalchemy.orm import aliased
 from sqlmodel import Session, col, delete, select
 
-from jetfleet_server.fleet.records import KEPT_KINDS
+from jetfleet_server.fleet.clerk import KEPT_KINDS
+from jetfleet_server.fleet.patches import forget_patches
 from jetfleet_server.health.history import roll_up
 from jetfleet_server.store.database import Database
+from jetfleet_server.store.files import Files
 from jetfleet_server.store.health_tables import Alert, Hour, Silence
 from jetfleet_server.store.tables import AuditEntry, EnrolmentGrant, StoredRecord, Stream, Visit, now
+from jetfleet_server.store.transfer_tables import Patch
 
 EXPIRED_AT_ONCE = 20_000
 MAX_ROUNDS = 50
+PATCHES_KEPT = timedelta(days=30)
 AUDIT_KEPT = timedelta(days=400)
 
 
@@ -22,6 +26,13 @@ def tidy(database: Database, keep_days: float) -> None:
         with database.write() as session:
             if not (roll_up(session) | _expire(session, keep_days)):
                 return
+
+
+def drop_old_patches(database: Database, files: Files) -> None:
+    """One that is asked for again comes out the same, so a download of it resumes."""
+    with database.write() as session:
+        orphans = forget_patches(session, col(Patch.created_at) < now() - PATCHES_KEPT)
+    files.drop(orphans)
 
 
 def _expire(session: Session, keep_days: float) -> bool:

@@ -15,6 +15,7 @@ from jetfleet_server.operator_config import OperatorConfig
 from jetfleet_server.store.authority import Authority, add_authority, add_signing_key
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.home import Home
+from jetfleet_server.store.places import open_database
 from jetfleet_server.store.tables import AuditEntry, Fleet
 
 
@@ -35,12 +36,12 @@ def initialise(home: Home, config: Config) -> None:
             session.add(Fleet(telemetry_interval_s=config.telemetry_interval_s))
     renew_admin(home, config)
     # Last, so that an init that was cut short can be run again.
-    write_atomically(home.config, tomli_w.dumps(config.model_dump(mode="json", exclude_none=True)).encode())
+    write_atomically(home.config, tomli_w.dumps(config.model_dump(mode="json", exclude_defaults=True)).encode(), 0o600)
 
 
 def renew_admin(home: Home, config: Config) -> None:
     """Whoever can read the server's folder has its keys anyway."""
-    with closing(Database(home.database)) as database, database.write() as session:
+    with closing(open_database(home, config)) as database, database.write() as session:
         with suppress(NotFound):
             revoke_operator(session, "admin", even_the_last=True)
         token = create_operator(session, OperatorRequest(name="admin", role="admin")).token or ""

@@ -88,6 +88,8 @@ class DeviceView(Value):
     labels: dict[str, str]
     platform: Platform | None = None
     telemetry: dict[str, Any]
+    bytes_up: int = 0  # of payload, since it enrolled
+    bytes_down: int = 0
     local_url: str | None = None
     models: dict[str, ModelStatus] = Field(default_factory=dict)
     jobs: dict[str, JobStatus] = Field(default_factory=dict)

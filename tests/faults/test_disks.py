@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import models
-from tests.support.fleet import Fleet, wait_for
+from tests.support.fleet import Fleet, run, wait_for
 from tests.support.invariants import Application, Books, Versions
 from tests.support.mishaps import Shim
 from tests.support.models import X
@@ -138,24 +138,41 @@ def test_a_read_only_disk_is_named_at_start_up_and_the_cached_engine_serves_on(o
     assert len(carded.events("built")) == 2
 
 
-@pytest.mark.parametrize("fault", ["full", "read-only"])
-def test_a_server_whose_disk_fails_says_so_and_loses_nothing(tmp_path, disk, fault):
+def test_a_server_whose_disk_is_full_says_so_and_loses_nothing(tmp_path, disk):
     fleet = Fleet(tmp_path, disk.path / "server")
     with fleet, fleet.site(tmp_path) as site:
         device, versions, books = site.device(), Versions(site), Books(fleet)
         site.roll_out(versions.push())
         reference = versions.push()
-        disk.fill() if fault == "full" else disk.set_read_only(True)
+        disk.fill()
         try:
             wait_for(lambda: "cannot be written" in fleet.log and device.unsent() > 2)
-            assert "The server's disk fails" in fleet.cli("rollout", "start", reference, status=1).stderr
+            assert "The server's storage fails" in fleet.cli("rollout", "start", reference, status=1).stderr
             assert device.id in fleet.cli("device", "list").stdout
             assert device.infer(site.name, X).version == 1
-            broker = fleet.broker()
-            broker.kill()
+            fleet.broker().kill()
             wait_for(lambda: device.log.count("Connected") > 1, "the broker to start without writing")
             books.look(device)
         finally:
-            disk.empty() if fault == "full" else disk.set_read_only(False)
+            disk.empty()
         site.roll_out(reference)
+        books.check()
+
+
+def test_a_server_whose_disk_is_read_only_acknowledges_nothing_and_names_it_at_start(tmp_path, disk):
+    fleet = Fleet(tmp_path, disk.path / "server")
+    with fleet, fleet.site(tmp_path) as site:
+        device, versions, books = site.device(), Versions(site), Books(fleet)
+        site.roll_out(versions.push())
+        disk.set_read_only(True)
+        try:
+            wait_for(lambda: device.unsent() > 3)
+            books.look(device)
+            fleet.kill()
+            assert str(fleet.home) in run("jetfleet_server", "server", "run", "--dir", fleet.home, status=1).stderr
+            assert device.infer(site.name, X).version == 1
+        finally:
+            disk.set_read_only(False)
+        fleet.start()
+        site.roll_out(versions.push())
         books.check()

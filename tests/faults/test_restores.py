@@ -73,7 +73,7 @@ def test_a_restored_server_is_held_and_adopts_or_overrides_only_on_command(own_s
         assert (kept.view()["assigned"], list(kept.view()["jobs"])) == ({site.name: 2}, ["door"])
 
         late.start()
-        wait_for(lambda: [(alert["kind"], alert["device"]) for alert in fleet.get("alerts")] == [("ahead", late.id)])
+        wait_for(lambda: [alert["device"] for alert in fleet.get("alerts") if alert["kind"] == "ahead"] == [late.id])
         ahead(fleet, 1)
         fleet.cli("recovery", "adopt")
         in_step(late)

@@ -61,6 +61,7 @@ def test_key_ca_and_address_change_without_a_visit_even_to_a_device_that_was_awa
         site.roll_out(versions.push())
         assert site.serving() == [2, 2, 2]
 
+        old_tls.load_verify_locations(fleet.home / "ca.crt")
         with Peer(new_port, old_tls, ["#"]) as peer:
             wait_for(lambda: peer.last_error)
             assert peer.session is None

@@ -148,7 +148,9 @@ def test_roles_expiry_revocation_and_the_audit_log(own_site):
         ).status_code
         != 403
     ]
-    assert sorted(open_to_viewers) == ["/api/v1/clones", "/api/v1/enrolments", "/api/v1/sign-in-links"]
+    assert sorted(open_to_viewers) == [
+        f"/api/v1/{name}" for name in ("clones", "enrolments", "sign-in-links", "timing-caches")
+    ]
     logged = {entry["action"] for entry in fleet.json("audit", "--who", "a-viewer", "--limit", 1000)}
     assert logged == {f"{method} {path}" for method, path in changes if path not in open_to_viewers}
 

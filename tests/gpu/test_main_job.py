@@ -107,5 +107,5 @@ def test_a_new_version_reuses_the_timing_cache_and_a_forced_rebuild_does_not(sit
     before = device.model(site.name)
     site.fleet.cli("rebuild", site.name, *site.select, "--wait")
     print("FIGURE cold, cached and forced builds, in s:", [event["seconds"] for event in device.events("built")])
-    assert next((device.state / "timings").iterdir()).stat().st_size > 1000
+    assert next(device.state.glob("timings/*.cache")).stat().st_size > 1000
     assert device.model(site.name)["built_at"] > before["built_at"]

@@ -7,9 +7,10 @@ from sqlmodel import func, select
 from jetfleet_protocol.messages import Record, Records
 from jetfleet_server import housekeeping
 from jetfleet_server.dashboard.charts import charts
-from jetfleet_server.fleet import records
+from jetfleet_server.fleet import clerk
 from jetfleet_server.health import history
-from jetfleet_server.store.database import SCHEMA, Database
+from jetfleet_server.store.database import Database
+from jetfleet_server.store.schema import SCHEMA
 from jetfleet_server.store.tables import Device, Fleet, now
 
 
@@ -28,9 +29,9 @@ def server(tmp_path, monkeypatch):
                 )
             ]
             with database.write() as session:
-                records.store_records(
-                    session, session.get(Device, "d"), Records(stream=f"s{number}", sent_at=86400, records=made)
-                )
+                keeper = clerk.Clerk(session, ["d"])
+                keeper.take("d", Records(stream=f"s{number}", sent_at=86400, records=made))
+                keeper.store({})
             housekeeping.tidy(database, keep_days=5)
 
         def rows(self):
@@ -47,7 +48,7 @@ def server(tmp_path, monkeypatch):
         with database.write() as session:
             session.add_all([Fleet(telemetry_interval_s=1800), Device(id="d", labels={}, certificate="")])
         running = Server()
-        for module in (records, history, housekeeping):
+        for module in (clerk, history, housekeeping):
             monkeypatch.setattr(module, "now", lambda: running.time)
         yield running
 

@@ -187,7 +187,7 @@ def check_step(simulation, before, passed_over):
     if failed > allowed(len(members)):
         assert run.state in ("rolling_back", "rolled_back", "failed") or run.over_budget, "the budget passed unnoticed"
     punctual = [device for name, device in devices.items() if name not in passed_over and states[name] == "pending"]
-    assert sum(device.step == 0 for device in punctual) <= policy.max_downloads
+    assert sum(device.step == 0 for device in punctual) <= (policy.max_downloads or 50)
     assert sum(device.step == 2 for device in punctual) <= (policy.max_builds or len(devices))
 
 

@@ -6,7 +6,8 @@ from alembic.migration import MigrationContext
 from cryptography import x509
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_server.store.database import SCHEMA, Database
+from jetfleet_server.store.database import Database
+from jetfleet_server.store.schema import SCHEMA
 from tests.support.fleet import run
 
 

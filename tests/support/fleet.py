@@ -4,10 +4,12 @@ import io
 import itertools
 import json
 import os
+import shutil
 import sqlite3
 import ssl
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout, suppress
@@ -115,9 +117,16 @@ class Device(Daemon):
         path = self.state / "run/status.json"
         return json.loads(path.read_text())["report"] if path.exists() else {"models": {}}
 
+    def outbox(self):
+        """From a copy, since the agent locks its database; None if that was caught in mid-change."""
+        with tempfile.TemporaryDirectory() as scratch, suppress(sqlite3.DatabaseError, FileNotFoundError):
+            for part in sorted(self.state.glob("agent.db*"), reverse=True):
+                shutil.copy(part, scratch)
+            with closing(sqlite3.connect(Path(scratch, "agent.db"))) as database:
+                return database.execute("SELECT stream, sequence FROM outboxrow").fetchall()
+
     def unsent(self):
-        with closing(sqlite3.connect(self.state / "agent.db")) as database:
-            return database.execute("SELECT count(*) FROM outboxrow").fetchone()[0]
+        return len(wait_for(lambda: (rows := self.outbox()) is not None and [rows])[0])
 
     def model(self, name):
         return self.view()["models"].get(name) or {}

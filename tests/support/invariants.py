@@ -1,12 +1,9 @@
 """What must hold whatever goes wrong."""
 
-import shutil
 import sqlite3
-import tempfile
 import threading
 from collections import Counter
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from contextlib import closing, contextmanager
 
 from jetfleet_client import Client, InferenceError
 from tests.support import models
@@ -78,13 +75,7 @@ class Books:
         self._fleet, self.committed = fleet, set()
 
     def look(self, device):
-        """At a copy, while the agent is dead, so that recovery is left to the agent."""
-        with tempfile.TemporaryDirectory() as scratch, suppress(sqlite3.DatabaseError):
-            for part in device.state.glob("agent.db*"):
-                shutil.copy(part, scratch)
-            with closing(sqlite3.connect(Path(scratch, "agent.db"))) as database:
-                rows = database.execute("SELECT stream, sequence FROM outboxrow")
-                self.committed |= {(device.id, *row) for row in rows}
+        self.committed |= {(device.id, *row) for row in device.outbox() or ()}
 
     def check(self, may_drop=False):
         def all_heard():

@@ -60,7 +60,7 @@ class Requests:
         try:
             self._waiting.put_nowait((request, attachment, time.monotonic() + request.expires_in_s))
         except queue.Full:
-            self._uplink.send(Reply(id=request.id, cause="The device has too many requests.", remedy="Try again."))
+            self._reply(request, cause="The device has too many requests.", remedy="Try again.")
 
     def _work(self) -> None:
         actions: dict[str, Callable[[Request, bytes], Answer]] = {"infer": self._infer, "logs": self._logs}
@@ -70,14 +70,17 @@ class Requests:
                 continue
             try:
                 body, data = actions[request.action](request, attachment)
-                self._uplink.send(Reply(id=request.id, body=body), data)
+                self._reply(request, data, body=body)
             except JetfleetError as error:
-                self._uplink.send(Reply(id=request.id, cause=error.cause, remedy=error.remedy))
+                self._reply(request, cause=error.cause, remedy=error.remedy)
             except InferenceError as error:
-                self._uplink.send(Reply(id=request.id, cause=str(error)))
+                self._reply(request, cause=str(error))
             except Exception as error:
                 log.exception("A request failed")
-                self._uplink.send(Reply(id=request.id, cause=f"The agent failed: {error!r}.", remedy="See its logs."))
+                self._reply(request, cause=f"The agent failed: {error!r}.", remedy="See its logs.")
+
+    def _reply(self, request: Request, data: bytes = b"", **fields: Any) -> None:
+        self._uplink.send(Reply(id=request.id, **fields), data, request.shard)
 
     def _infer(self, request: Request, content: bytes) -> Answer:
         record, result = self._desk.ask(request.model or "", partial(prepare, content=content))

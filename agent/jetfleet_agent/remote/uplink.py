@@ -129,8 +129,8 @@ class Uplink:
             self.trust, self.trusted_keys = digest_of(trust)[:SHORT], trust.trusted_keys
         self._followed = trust, working
 
-    def send(self, message: Message, attachment: bytes = b"") -> None:
-        self._link.publish(topics.up(self._device, message.kind), encode(message, attachment))
+    def send(self, message: Message, attachment: bytes = b"", shard: int | None = None) -> None:
+        self._link.publish(topics.up(self._device, message.kind, shard), encode(message, attachment))
 
     def announce(self, report: Report) -> None:
         with self._changed:
@@ -192,7 +192,10 @@ class Uplink:
             self._outbox.event("refused", f"Refused: {error}")
 
     def _on_hello(self, payload: bytes) -> None:
-        delay_s = random.uniform(0, decode(Hello, payload)[0].spread_s)
+        hello, _ = decode(Hello, payload)
+        if hello.shards is not None and topics.shard_of(self._device) not in hello.shards:
+            return
+        delay_s = random.uniform(0, hello.spread_s)
         with self._changed:
             self._records.restart(delay_s)
             self._repeat_status(delay_s)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from jetfleet_agent.rules import switching
 from jetfleet_agent.rules.engines import Engine, Reversion, Route, Slot, proof_key, retry_routes, routes
 from jetfleet_agent.rules.failures import GONE_AFTER_REBOOT, MENDED_BY_FP32, failure
+from jetfleet_agent.rules.sources import source_for
 from jetfleet_agent.rules.steps import (
     Activate,
     Build,
@@ -121,8 +122,13 @@ def _towards_engine(assignment: Assignment, need: Need, observed: Observed) -> l
 def _along(ways: list[Route], assignment: Assignment, need: Need, observed: Observed) -> list[Step]:
     manifest = assignment.manifest
     ready = ready_engine(manifest, observed)
+    slot = observed.slots.get(manifest.name)
+    earlier = [version for version in (slot.manifest, slot.last_good) if version] if slot else []
     steps = [
-        _unless_set_back(Download(manifest, file.sha256, file, need=need), observed)
+        _unless_set_back(
+            Download(manifest, file.sha256, file, source_for(file, manifest, earlier, observed.files), need=need),
+            observed,
+        )
         for file in _missing([*ways[0].graph.files, *manifest.companions], observed)
     ]
     # With nothing to serve, any graph at hand beats waiting for a network that may not come.

@@ -72,6 +72,7 @@ class Work:
 @dataclass(frozen=True)
 class Download(Work):
     file: File
+    source: File | None = None  # held, and probably much like it
 
 
 @dataclass(frozen=True)

@@ -72,12 +72,22 @@ class Cache:
     def partial_path(self, file: File) -> Path:
         return self._layout.files / f"{file.sha256}.part"
 
+    def patch_path(self, file: File, patch: File) -> Path:
+        return self._layout.files / f"{file.sha256}.{patch.sha256}.part"
+
+    def drop_patches(self, file: File, but: Path | None = None) -> None:
+        for path in set(self._layout.files.glob(f"{file.sha256}.*.part")) - {but}:
+            path.unlink(missing_ok=True)
+
     def verified_path(self, file: File) -> Path:
         """A damaged file is forgotten, so that it is downloaded again."""
         if not self.path(file).exists() or sha256_of(self.path(file)) != file.sha256:
             self.remove([file.sha256])
             raise Failed("damaged_file", f"The kept copy of {file.name} is damaged.")
         return self.path(file)
+
+    def has_space(self, size: int) -> bool:
+        return shutil.disk_usage(self._layout.root).free >= size + RESERVED_BYTES
 
     def require_space(self, size: int) -> None:
         free = shutil.disk_usage(self._layout.root).free
@@ -94,6 +104,7 @@ class Cache:
         with self._lock:
             move_durably(self.partial_path(file), self.path(file))
             self._store(FileRow(sha256=file.sha256, size=file.size, used=next(self._uses)))
+        self.drop_patches(file)
 
     def add_engine(self, engine: Engine, folder: Path) -> None:
         plan = self._layout.plans / engine.plan
@@ -126,7 +137,7 @@ class Cache:
     def trim(self, kept: Set[str], limit_bytes: float) -> None:
         with self._lock, suppress(OSError):  # a read-only disk is reported elsewhere
             for partial in self._layout.files.glob("*.part"):
-                if partial.stem not in kept:
+                if partial.name.partition(".")[0] not in kept:
                     partial.unlink()
             if chosen := evictions(self._items(), kept, limit_bytes):
                 log.info("Evicting %d files and engines from the cache", len(chosen))

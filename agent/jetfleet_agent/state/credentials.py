@@ -72,5 +72,5 @@ class Credentials:
                 raise BadMessage("The certificate in a document does not fit this device's key.") from None
         # A mistyped address must not strand it, so the one that works stays until another has.
         endpoints = tuple(dict.fromkeys([*trust.endpoints, *([working] if working else self.identity().endpoints)]))
-        changes = {"trusted_keys": trust.trusted_keys, "endpoints": endpoints, "https_port": trust.https_port}
+        changes = {"trusted_keys": trust.trusted_keys, "endpoints": endpoints, "urls": trust.urls}
         self.save(self.identity().model_copy(update=changes), own, trust.authority)

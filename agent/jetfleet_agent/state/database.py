@@ -74,7 +74,7 @@ class Database:
             self._use(_connect(path, check=True))
         except (sqlite3.DatabaseError, DatabaseError) as error:
             self._go_on_in_memory(getattr(error, "orig", error), None)
-            self.return_to_disk()
+            self.tend()
 
     @contextmanager
     def transaction(self) -> Iterator[Session]:
@@ -88,8 +88,10 @@ class Database:
                 self._go_on_in_memory(error.orig, self._connection)
                 raise OperationalError(None, None, error.orig or error) from None
 
-    def return_to_disk(self) -> None:
+    def tend(self) -> None:
+        """Return to the disk if that works again; and forget cached pages, which would hide damage to it."""
         with self._lock, suppress(OSError, sqlite3.DatabaseError, DatabaseError):
+            self._connection.execute("PRAGMA shrink_memory")
             if not self.in_memory or shutil.disk_usage(self._path.parent).free < LEAST_FREE_BYTES:
                 return
             if self._damaged:
@@ -137,6 +139,8 @@ class Database:
 def _connect(path: Path | None, check: bool = False) -> sqlite3.Connection:
     connection = sqlite3.connect(path or ":memory:", check_same_thread=False)
     try:
+        # Or the log's index is a mapped file, and touching that on a disk that has turned read-only is a SIGBUS.
+        connection.execute("PRAGMA locking_mode=EXCLUSIVE")
         if check and (verdict := connection.execute("PRAGMA quick_check").fetchone()[0]) != "ok":
             raise sqlite3.DatabaseError(verdict)
         connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL")

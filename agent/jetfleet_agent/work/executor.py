@@ -64,7 +64,7 @@ class Executor:
     def _perform(self, job: Job) -> None:
         step, started = job.step, time.monotonic()
         if isinstance(step, Download):
-            self._downloader.download(step.file, job)
+            self._downloader.download(step.file, step.source, job)
         elif isinstance(step, Build):
             engine = self._workshop.build(step, job, self._watch.adopted, self._attempts.has_failed(step.work))
             seconds = round(time.monotonic() - started, 1)

@@ -25,30 +25,29 @@ from jetfleet_agent.state.cache import Cache, plan_digest
 from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.slots import interface_of
 from jetfleet_agent.work.lane import Job
+from jetfleet_agent.work.timings import Start, Timings
 from jetfleet_client import wire
 from jetfleet_protocol.compare import WrongOutput, compare
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.preprocessing import read_samples
 from jetfleet_protocol.status import SMOKE_ONLY, VERIFIED
-from jetfleet_protocol.storage import link_or_copy, move_durably
+from jetfleet_protocol.storage import link_or_copy
 from jetfleet_protocol.tensors import read_series
 
 CHECK_DEADLINE_S = 900
 LOG_INTERVAL_S = 2
 MAX_WORKSPACE_BYTES = 2 << 30
-MAX_TIMING_CACHE_BYTES = 128 << 20
 
 
 class Workshop:
-    def __init__(self, layout: Layout, config: Config, launcher: Launcher, cache: Cache) -> None:
+    def __init__(self, layout: Layout, config: Config, launcher: Launcher, cache: Cache, timings: Timings) -> None:
+        self._timings = timings
         self._layout, self._config, self._launcher, self._cache = layout, config, launcher, cache
 
     def build(self, step: Build, job: Job, found: Discovery, retrying: bool) -> Engine:
         manifest, (graph, recipe, key) = step.manifest, step.route
         self._cache.require_space(2 * sum(file.size for file in graph.files) + manifest.proof.samples.size)
-        timings = self._layout.timings / found.platform.fingerprint
-        # A damaged timing cache could be what broke the last attempt.
-        reuse_timings = timings.exists() and not (step.fresh_timings or retrying)
+        fingerprint = found.platform.fingerprint
         with self._scratch() as scratch:
             for file in graph.files:
                 link_or_copy(self._cache.verified_path(file), scratch / "onnx" / file.name)
@@ -61,25 +60,28 @@ class Workshop:
                 "keep_fp32": graph.keep_fp32,
                 "has_external_weights": len(graph.files) > 1,
                 "workspace_bytes": self._workspace_bytes(),
-                "timing_cache": timings if reuse_timings else None,
                 "new_timing_cache": scratch / "timings",
                 "samples": self._sample_frames(manifest, scratch) if recipe.precision == "int8" else None,
                 "calibration_cache": recipe.calibration_cache and self._cache.verified_path(recipe.calibration_cache),
             }
-            built = self._run("build", request, self._config.build_deadline_s, job, found)
+            timed = found.platform.tensorrt and not step.fresh_timings
+            start = self._timings.start(manifest.name, fingerprint, scratch) if timed else Start()
+            if retrying:  # a damaged timing cache could be what broke the last attempt
+                start = start._replace(path=None)
+            built, start = self._build(request, start, job, found)
             plan, size = plan_digest(scratch / "plan")
             engine = Engine(
                 build=secrets.token_hex(8),
                 key=key,
                 built_for=manifest.reference,
                 rebuild=step.rebuild,
-                fingerprint=found.platform.fingerprint,
+                fingerprint=fingerprint,
                 plan=plan,
                 size=size,
                 built_at=datetime.now(timezone.utc),
                 **built,
             )
-            self._keep_timings(scratch / "timings", timings)
+            self._timings.keep(manifest.name, fingerprint, scratch / "timings", start)
             self._cache.add_engine(engine, scratch / "plan")
         return engine
 
@@ -113,6 +115,16 @@ class Workshop:
             best_ms=round(times["best_ms"], 3),
         )
         self._cache.save_engine(engine.model_copy(update={"passed": engine.passed | {proof_key(manifest): passed}}))
+        self._timings.share(manifest.name, engine.fingerprint)
+
+    def _build(self, request: dict[str, Any], start: Start, job: Job, found: Discovery) -> tuple[Event, Start]:
+        try:
+            timed = request | {"timing_cache": start.path}
+            return self._run("build", timed, self._config.build_deadline_s, job, found), start
+        except Failed as failed:
+            if not (start.path and failed.kind == "build_failed"):  # which would get no second attempt
+                raise
+        return self._build(request, start._replace(path=None), job, found)
 
     def _run(self, action: str, request: dict[str, Any], deadline_s: float, job: Job, found: Discovery) -> Event:
         manifest, log = job.step.manifest, BoundedLog()
@@ -169,16 +181,6 @@ class Workshop:
         if self._config.workspace_mb:
             return self._config.workspace_mb << 20
         return min(MAX_WORKSPACE_BYTES, psutil.virtual_memory().total // 8)
-
-    def _keep_timings(self, new: Path, kept: Path) -> None:
-        """One cache, for the current platform, begun again when it grows large."""
-        if new.exists():
-            for old in set(self._layout.timings.iterdir()) - {kept}:
-                old.unlink()
-            if new.stat().st_size <= MAX_TIMING_CACHE_BYTES:
-                move_durably(new, kept)
-            else:
-                kept.unlink(missing_ok=True)
 
     @contextmanager
     def _scratch(self) -> Iterator[Path]:

@@ -12,7 +12,19 @@ from jetfleet_protocol.encoding import MAX_ATTACHMENT_BYTES
 from jetfleet_protocol.enrolment import ENROL_PATH
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import installed_version
-from jetfleet_server.api import audit, devices, enrolment, health, models, operators, recovery, results, rollouts
+from jetfleet_server.api import (
+    audit,
+    brokers,
+    devices,
+    enrolment,
+    from_devices,
+    health,
+    models,
+    operators,
+    recovery,
+    results,
+    rollouts,
+)
 from jetfleet_server.api.context import admin, by_method, caller, unless_held
 from jetfleet_server.dashboard import site as dashboard
 from jetfleet_server.services import Services
@@ -25,7 +37,7 @@ def create_app(services: Services) -> FastAPI:
     app = FastAPI(title="jetfleet", version=installed_version(), docs_url=None, redoc_url=None)
     app.state.services = services
     for guard, routers in (
-        (caller, (operators.for_anyone,)),
+        (caller, (operators.for_anyone, brokers.router)),
         (by_method, (devices.in_emergencies, health.router, recovery.router)),
         (unless_held, (enrolment.tokens, devices.router, models.router, results.router, rollouts.router)),
         (admin, (operators.for_admins, health.for_admins, recovery.for_admins)),
@@ -34,6 +46,9 @@ def create_app(services: Services) -> FastAPI:
             app.include_router(router, prefix="/api/v1", dependencies=[Depends(guard)])
     app.include_router(health.prometheus, dependencies=[Depends(caller)])
     app.include_router(enrolment.public)
+    app.include_router(from_devices.router)
+    if services.config.brokers:
+        app.include_router(brokers.rabbitmq, prefix="/api/v1")
     dashboard.add_to(app)
 
     @app.exception_handler(JetfleetError)
@@ -42,9 +57,9 @@ def create_app(services: Services) -> FastAPI:
 
     @app.exception_handler(OSError)
     @app.exception_handler(OperationalError)
-    def refuse_for_the_disk(request: Request, error: Exception) -> Response:
+    def refuse_for_storage(request: Request, error: Exception) -> Response:
         cause = getattr(error, "orig", None) or getattr(error, "strerror", None) or type(error).__name__
-        return _refusal(request, 507, f"The server's disk fails: {cause}.", "Free space there, or make it writable.")
+        return _refusal(request, 507, f"The server's storage fails: {cause}.", "See that it has space, and is up.")
 
     @app.exception_handler(RequestValidationError)
     def refuse_invalid(request: Request, error: RequestValidationError) -> Response:

@@ -26,10 +26,15 @@ Timeout = Annotated[float, Query(gt=0, le=3600)]
 
 
 @router.get("/devices")
-def list_devices(server: Server, select: Annotated[list[str] | None, Query()] = None) -> list[DeviceView]:
+def list_devices(
+    server: Server,
+    select: Annotated[list[str] | None, Query()] = None,
+    after: Name | None = None,
+    limit: Annotated[int | None, Query(ge=1, le=10_000)] = None,
+) -> list[DeviceView]:
+    """In order of id. For the next page, give the last one's id as `after`."""
     with server.database.read() as session:
-        chosen = devices.select_devices(session, select) if select else devices.all_devices(session)
-        return [devices.device_view(device) for device in chosen]
+        return [devices.device_view(device) for device in devices.page_of_devices(session, select, after, limit)]
 
 
 @router.get("/devices/{device_id}")

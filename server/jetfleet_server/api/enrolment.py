@@ -8,9 +8,7 @@ from fastapi.responses import PlainTextResponse
 
 from jetfleet_protocol.enrolment import (
     CA_PATH,
-    CLONES_PATH,
     ENROL_PATH,
-    CloneReport,
     EnrolmentRequest,
     EnrolmentResponse,
     EnrolmentToken,
@@ -74,17 +72,8 @@ def enrol(body: EnrolmentRequest, request: Request, server: Server) -> Enrolment
     identity = Identity(
         device=device.id,
         trusted_keys=(public_key_text(server.authority.key_for(device.trusted_keys)),),
-        endpoints=server.config.endpoints,
-        https_port=server.config.https_port,
+        endpoints=server.config.endpoints_for(device.id),
+        urls=server.config.urls,
     )
     server.controller.wake()
     return EnrolmentResponse(identity=identity, certificate=device.certificate, authority=server.authority.certificate)
-
-
-@public.post(CLONES_PATH, status_code=204)
-def report_clone(report: CloneReport, request: Request, server: Server) -> None:
-    """From a copy of a device's card, signed with that device's key."""
-    with server.guesses.counted(address_of(request), time.monotonic()), server.database.read() as session:
-        access.require_signature(session, report)
-    with server.database.write() as session:
-        access.note_clone(session, report)

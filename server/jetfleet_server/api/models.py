@@ -24,7 +24,7 @@ router = APIRouter()
 
 @router.post("/files/missing")
 def missing_files(digests: list[Sha256], server: Server) -> list[str]:
-    return [sha256 for sha256 in digests if server.files.find(sha256) is None]
+    return [sha256 for sha256 in digests if not (server.files.has(sha256) or server.files.has_upload(sha256))]
 
 
 @router.put("/files/{sha256}", status_code=204)
@@ -73,7 +73,7 @@ def undeploy_model(name: str, request: UndeployRequest, server: Server, who: Ope
 
 @router.post("/prunings")
 def prune_versions(request: PruneRequest, server: Server) -> PruneView:
-    with server.pushes.one_at_a_time:
+    with server.database.keeping_files():
         with server.database.write() as session:
             view, orphans = pruning.prune(session, request)
         server.files.drop(orphans)

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query
 from jetfleet_protocol.names import Name
 from jetfleet_server.api.context import Server
 from jetfleet_server.fleet import devices, duties, registry
+from jetfleet_server.fleet.clerk import RECORDS
 from jetfleet_server.fleet.records import list_records
 from jetfleet_server.schemas import DutyView, JobRequest, RecordFilter, RecordView, ReportingRequest
 
@@ -15,12 +16,13 @@ router = APIRouter()
 
 @router.get("/results")
 def list_results(server: Server, wanted: Annotated[RecordFilter, Query()]) -> list[RecordView]:
+    settled = server.database.settled_up_to(RECORDS.c.id)
     with server.database.read() as session:
         if wanted.device:
             devices.get_device(session, wanted.device, even_revoked=True)
         if wanted.model:
             registry.find_version(session, wanted.model)
-        return list_records(session, "result", wanted)
+        return list_records(session, "result", wanted, settled)
 
 
 @router.get("/duties")

@@ -3,6 +3,7 @@
 from typing import Annotated
 
 import typer
+from rich.filesize import decimal
 
 from jetfleet_protocol.status import ModelStatus
 from jetfleet_protocol.textfiles import validated
@@ -26,6 +27,7 @@ from jetfleet_server.schemas import (
 
 app = group("Look at, label, pin and revoke devices.")
 
+PAGE = 1000
 NO_DEVICES = "No devices yet. `jetfleet token create` lets one join."
 
 
@@ -33,7 +35,10 @@ NO_DEVICES = "No devices yet. `jetfleet token create` lets one join."
 def list_devices(select: Select = None, as_json: AsJson = False) -> None:
     """List the fleet."""
     with Api() as api:
-        devices = api.get(list[DeviceView], "devices", select=select)
+        devices = page = api.get(list[DeviceView], "devices", select=select, limit=PAGE)
+        while len(page) == PAGE:
+            page = api.get(list[DeviceView], "devices", select=select, limit=PAGE, after=page[-1].id)
+            devices = devices + page
     if as_json:
         print_json(devices)
     else:
@@ -69,6 +74,7 @@ def show(device_id: Device, as_json: AsJson = False) -> None:
         "Platform": device.platform,
         "Agent": device.agent_version,
         "Health": ", ".join(f"{name} {text}" for name, text in vital_signs(device.telemetry).items()),
+        "Traffic": f"{decimal(device.bytes_down)} to it, {decimal(device.bytes_up)} from it",
         "Assigned": ", ".join(f"{name}:{version}" for name, version in device.assigned.items()),
         "Pinned": ", ".join(device.pins).replace("*", "every model"),
         "Dropped": (device.records_dropped and f"{counted(device.records_dropped, 'record')} did not fit the outbox")

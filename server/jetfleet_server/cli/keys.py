@@ -1,6 +1,7 @@
 """`jetfleet server keys`. These work on the server's folder, and take effect when it next starts."""
 
 from contextlib import closing
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -62,20 +63,35 @@ def retire(
     say(f"Retired. Restart the server. After a new CA, operators log in again with {Authority(home).fingerprint}.")
 
 
+@app.command("for-broker")
+def for_broker(
+    target: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write them.")], folder: ServerFolder
+) -> None:
+    """Write a certificate and key for the hosts under `brokers`, and the CAs that they must trust."""
+    config, authority = load_config(home := Home(folder)), Authority(home)
+    if not config.brokers:
+        raise JetfleetError("server.toml names no outside broker.", 'Add brokers = ["HOST:8883"].')
+    target.mkdir(0o700, parents=True, exist_ok=True)
+    authority.issue_files(target / "broker", "jetfleet broker", {endpoint.host for endpoint in config.endpoints})
+    (target / "ca.crt").write_text(authority.all_certificates)
+    _log(home, "A certificate for the broker, made on the server")
+    say(f"Wrote broker.crt, broker.key and ca.crt in {target}.")
+
+
 def _laggards(home: Home) -> list[str]:
     with needing_server_extra():
         from jetfleet_server.fleet.trust import laggards
-        from jetfleet_server.store.database import Database
+        from jetfleet_server.store.places import open_database
 
     config = load_config(home)
-    with closing(Database(home.database)) as database, database.read() as session:
+    with closing(open_database(home, config)) as database, database.read() as session:
         return laggards(session, Authority(home), config)
 
 
 def _log(home: Home, action: str) -> None:
     with needing_server_extra():
-        from jetfleet_server.store.database import Database
+        from jetfleet_server.store.places import open_database
         from jetfleet_server.store.tables import AuditEntry
 
-    with closing(Database(home.database)) as database, database.write() as session:
+    with closing(open_database(home, load_config(home))) as database, database.write() as session:
         session.add(AuditEntry.on_the_server(action))

@@ -84,11 +84,17 @@ def _write_csv(found: Iterator[RecordView]) -> None:
     writer.writerow(COLUMNS)
     for result in found:
         values = result.model_dump(mode="json")
-        for prediction in values.get("predictions") or [{}]:
-            row = values | prediction | dict(zip(("x1", "y1", "x2", "y2"), prediction.get("box") or (), strict=False))
+        for prediction in [each for each in _listed(values.get("predictions")) if isinstance(each, dict)] or [{}]:
+            corners = dict(zip(("x1", "y1", "x2", "y2"), _listed(prediction.get("box")), strict=False))
+            row = prediction | corners | values
             row["outputs"] = values.get("outputs") if values.get("predictions") is None else None
             writer.writerow([_cell(row.get(column)) for column in COLUMNS])
         sys.stdout.flush()
+
+
+def _listed(value: object) -> list[Any]:
+    """A device may have sent anything."""
+    return value if isinstance(value, list) else []
 
 
 def _cell(value: Any) -> Any:

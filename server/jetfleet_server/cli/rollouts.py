@@ -48,7 +48,7 @@ def start(
     window: Annotated[
         str | None, _option(PACE, metavar="'sat,sun 02:00-04:00'", help="Switch only then, by each device's clock.")
     ] = None,
-    max_downloads: Annotated[int | None, _option(PACE, help="At the same time. Default: 50.")] = None,
+    max_downloads: Annotated[int | None, _option(PACE, help="At the same time. Default: 50, or a tenth.")] = None,
     max_builds: Annotated[int | None, _option(PACE, help="At the same time. Default: any number.")] = None,
     deadline: Annotated[float | None, duration("For a device to download, build and switch.", "6h", PACE)] = None,
     offline_grace: Annotated[float | None, duration("For one that drops out to return.", "2m", PACE)] = None,

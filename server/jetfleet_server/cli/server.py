@@ -84,6 +84,16 @@ def restore(file: Annotated[Path, typer.Argument(help="From `server backup`.")],
 
 
 @app.command()
+def move(folder: ServerFolder) -> None:
+    """Copy the database to PostgreSQL and the models to a bucket, as server.toml names them. Stop the server first."""
+    with needing_server_extra():
+        from jetfleet_server.moving import move as move_from
+
+    for done in move_from(Home(folder)):
+        say(done)
+
+
+@app.command()
 def admin(folder: ServerFolder) -> None:
     """Replace the token called admin, as when it is lost or leaked. The server may be running."""
     with needing_server_extra():

@@ -3,6 +3,7 @@
 import hmac
 import re
 from typing import Annotated, NamedTuple
+from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Depends, Form, Request, Response
 from fastapi.responses import RedirectResponse
@@ -28,7 +29,7 @@ class Visitor(NamedTuple):
 
 def _cookie(server: Server) -> str:
     """Cookies ignore ports, and one machine may run two servers."""
-    return f"jetfleet-{server.config.https_port}"
+    return f"jetfleet-{urlsplit(server.config.url).port or 443}"
 
 
 def signed_in(request: Request, server: Server) -> Visitor:

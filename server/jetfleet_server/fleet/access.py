@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from sqlmodel import Session, select
 
-from jetfleet_protocol.enrolment import CloneReport, EnrolmentRequest
+from jetfleet_protocol.enrolment import EnrolmentRequest
 from jetfleet_protocol.messages import SHORT
 from jetfleet_protocol.signing import public_key_text
 from jetfleet_server.access_schemas import GrantView
@@ -58,23 +58,21 @@ def revoke_grant(session: Session, grant_id: str) -> None:
     grant.expires_at = min(grant.expires_at, now())
 
 
-def require_signature(session: Session, report: CloneReport) -> None:
-    device = session.get(Device, report.device)
-    with suppress(InvalidSignature):
+def signer_of(session: Session, device_id: str, signed: bytes, signature: str) -> Device:
+    device = session.get(Device, device_id)
+    with suppress(InvalidSignature, ValueError):
         if device and device.certificate and not device.revoked_at:
-            key_of(device.certificate).verify(
-                bytes.fromhex(report.signature), report.signed_bytes, ec.ECDSA(hashes.SHA256())
-            )
-            return
+            key_of(device.certificate).verify(bytes.fromhex(signature), signed, ec.ECDSA(hashes.SHA256()))
+            return device
     raise Denied("That is not signed by an enrolled device.", "Enrol it again, with --force.")
 
 
-def note_clone(session: Session, report: CloneReport) -> None:
+def note_clone(session: Session, device_id: str, serial: str) -> None:
     text = (
-        f"A copy of its card runs on the module with serial {report.serial}. There, run `jetfleet-agent enroll TOKEN "
-        f"--force`; if the card was moved, with a token from `jetfleet token create --replace {report.device}`."
+        f"A copy of its card runs on the module with serial {serial}. There, run `jetfleet-agent enroll TOKEN "
+        f"--force`; if the card was moved, with a token from `jetfleet token create --replace {device_id}`."
     )
-    get_device(session, report.device).note_fault("cloned", text)
+    get_device(session, device_id).note_fault("cloned", text)
 
 
 def enrol(session: Session, authority: Authority, request: EnrolmentRequest) -> tuple[Device, str | None]:

@@ -63,6 +63,20 @@ def select_devices(session: Session, selectors: Sequence[str]) -> list[Device]:
     return [device for device in all_devices(session) if device.id in chosen]
 
 
+def page_of_devices(
+    session: Session, selectors: Sequence[str] | None, after: str | None, limit: int | None
+) -> Sequence[Device]:
+    later = [col(Device.id) > after] if after else []
+    query = select(Device).where(ENROLLED, *later).order_by(col(Device.id))
+    if not selectors:
+        return session.exec(query.limit(limit)).all()
+    chosen = set(select_ids(session, selectors))
+    ids = [name for name in session.exec(select(Device.id).where(*later).order_by(col(Device.id))) if name in chosen]
+    if limit is None:
+        return [device for device in session.exec(query) if device.id in chosen]
+    return session.exec(query.where(col(Device.id).in_(ids[:limit]))).all()
+
+
 def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
     if len(labels) > MAX_LABELS:
         raise JetfleetError(f"A device may have at most {MAX_LABELS} labels.", "Remove some with KEY-.")
@@ -95,6 +109,8 @@ def device_view(device: Device) -> DeviceView:
         last_seen=device.last_seen,
         labels=device.labels,
         telemetry=device.telemetry,
+        bytes_up=device.bytes_up,
+        bytes_down=device.bytes_down,
         **{name: getattr(report, name) for name in REPORTED_FIELDS if report},
     )
 

@@ -6,11 +6,13 @@ from sqlmodel import Session, col, delete, select
 
 from jetfleet_server.fleet.assignments import Assignments, standing_of
 from jetfleet_server.fleet.devices import all_reports
+from jetfleet_server.fleet.patches import forget_patches
 from jetfleet_server.fleet.registry import find_version, list_versions
 from jetfleet_server.fleet.settling import standing_rollouts
 from jetfleet_server.rules.standing import is_covered
 from jetfleet_server.schemas import PruneRequest, PruneView
 from jetfleet_server.store.tables import Assignment, ModelFile, ModelVersion, Rollout, Target
+from jetfleet_server.store.transfer_tables import Patch
 
 
 def prune(session: Session, request: PruneRequest) -> tuple[PruneView, set[str]]:
@@ -40,7 +42,7 @@ def prune(session: Session, request: PruneRequest) -> tuple[PruneView, set[str]]
     for rollout in session.exec(select(Rollout).where(col(Rollout.version_id).in_(numbers))):
         rollout.standing = False
     session.exec(delete(ModelFile).where(col(ModelFile.version_id).in_(numbers)))
-    return view, set(freed)
+    return view, set(freed) | forget_patches(session, col(Patch.target).in_(freed) | col(Patch.source).in_(freed))
 
 
 def _in_use(session: Session) -> set[int | None]:

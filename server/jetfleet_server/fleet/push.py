@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -26,11 +25,10 @@ POLL_S = 0.05
 class Pushes:
     def __init__(self, config: Config, database: Database, files: Files) -> None:
         self._config, self._database, self._files = config, database, files
-        self.one_at_a_time = threading.Lock()  # pruning takes it too, so that no file goes while a push counts on it
 
     def accept(self, request: PushRequest) -> tuple[ModelVersion, bool]:
         """The version, and whether it is new."""
-        with self.one_at_a_time:
+        with self._database.keeping_files():
             try:
                 with self._files.scratch() as scratch:
                     return self._admit(request, Bench(Path(scratch)))
@@ -48,7 +46,7 @@ class Pushes:
         whole = [
             digest
             for digest, version in known.items()
-            if all(self._files.path(f.sha256).exists() for f in version.manifest().files) and version.has_files
+            if all(self._files.has(f.sha256) for f in version.manifest().files) and version.has_files
         ]
         bench.job.write_text(Job(request=request, known_digests=tuple(whole)).model_dump_json())
         outcome = self._run_intake(bench)

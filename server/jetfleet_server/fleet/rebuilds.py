@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from sqlmodel import Session, col, select
+from sqlmodel import Session, col, func, select
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.messages import SERVE, TRIAL
@@ -25,7 +25,8 @@ def start_rebuild(session: Session, request: RebuildRequest) -> Rebuild:
         raise JetfleetError(
             f"None of the selected devices is assigned {request.model or 'a model'}.", "Start a rollout instead."
         )
-    rebuild = Rebuild(at_once=request.at_once)
+    latest = session.exec(select(func.max(Rebuild.id))).one() or 0  # no sequence knows of one adopted from devices
+    rebuild = Rebuild(id=latest + 1, at_once=request.at_once)
     session.add(rebuild)
     session.flush()
     for assignment in assignments:

@@ -6,6 +6,7 @@ from jetfleet_server.rules.outcomes import PENDING, QUEUED, SUPERSEDED
 from jetfleet_server.rules.rollout.state import SKIPPED, UNDECIDED
 from jetfleet_server.store.health_tables import Alert
 from jetfleet_server.store.tables import Assignment, Device, Pin, RebuildTarget, RevokedCertificate, Target, now
+from jetfleet_server.store.transfer_tables import TimingCache
 
 
 def revoke_device(session: Session, device: Device) -> None:
@@ -15,7 +16,7 @@ def revoke_device(session: Session, device: Device) -> None:
     for target in session.exec(select(Target).where(Target.device_id == device.id, Target.open)):
         member = target.member()
         target.store(member.but(state=SKIPPED if member.state in UNDECIDED else member.state, phase=None))
-    for table in (Assignment, Pin):
+    for table in (Assignment, Pin, TimingCache):
         session.exec(delete(table).where(col(table.device_id) == device.id))
     waiting = (col(RebuildTarget.device_id) == device.id) & col(RebuildTarget.state).in_([QUEUED, PENDING])
     session.exec(update(RebuildTarget).where(waiting).values(state=SUPERSEDED))

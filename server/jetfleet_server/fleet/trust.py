@@ -18,8 +18,8 @@ def trust_for(device: Device, authority: Authority, config: Config) -> Trust:
     keys = dict.fromkeys([authority.signing_key, authority.key_for(device.trusted_keys)])
     return Trust(
         trusted_keys=tuple(map(public_key_text, keys)),
-        endpoints=config.endpoints,
-        https_port=config.https_port,
+        endpoints=config.endpoints_for(device.id),
+        urls=config.urls,
         authority=authority.certificate,
         certificate=device.certificate or None if device.earlier_certificates else None,
     )

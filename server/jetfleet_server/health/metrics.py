@@ -82,6 +82,8 @@ def _of_device(device: Device, sample: Telemetry | None) -> Iterator[Reading]:
     yield "device_info", 1, info
     yield "device_online", device.online, {}
     yield "device_last_seen_timestamp_seconds", device.last_seen.timestamp() if device.last_seen else None, {}
+    yield "device_sent_bytes_total", device.bytes_up, {}
+    yield "device_received_bytes_total", device.bytes_down, {}
     yield "device_records_dropped_total", device.records_dropped, {}
     for name, status in report.models.items() if report and device.online else ():
         yield "model_serving", status.state == SERVING, {"model": name}

@@ -8,6 +8,7 @@ from typing import Any
 from sqlmodel import Session, col, select, update
 
 from jetfleet_server.health.observing import observe_fleet
+from jetfleet_server.replicas import Replica
 from jetfleet_server.rules.alerts.conditions import Key, examine
 from jetfleet_server.rules.alerts.kinds import Rule, limits_for
 from jetfleet_server.rules.alerts.timing import changes
@@ -23,8 +24,8 @@ MAX_MESSAGE_CHARS = 600
 class Watch:
     """Waits are not stored. After a restart they begin again, so the server's own absence alerts on no device."""
 
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, replica: Replica) -> None:
+        self._database, self._replica = database, replica
         self._waiting: dict[str, dict[Key, float]] = {}
         self._lock = threading.Lock()
         self._rests_until = self._judged_at = time.monotonic()
@@ -36,6 +37,9 @@ class Watch:
 
     def round(self) -> None:
         with self._lock:
+            if not self._replica.leads:
+                self._waiting, self._judged_at = {}, time.monotonic()
+                return
             with self._database.read() as session:
                 fired, changed, waiting = self._judge(session)
             if fired or changed:

@@ -6,6 +6,7 @@ import ssl
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from sqlalchemy.exc import OperationalError
@@ -29,16 +30,13 @@ FLOODED = f"It flooded the server, and is muted for {MUTED_S // 60} minutes at a
 
 
 class Bouncer:
+    """An outside broker has its own way to learn the rules, so there it only ends connections."""
+
     def __init__(
-        self, home: Home, endpoint: Endpoint, database: Database, authority: Authority, broker: Broker
+        self, home: Home, endpoints: Sequence[Endpoint], database: Database, authority: Authority, broker: Broker | None
     ) -> None:
-        self._home, self._endpoint, self._database, self._authority, self._broker = (
-            home,
-            endpoint,
-            database,
-            authority,
-            broker,
-        )
+        self._home, self._endpoints, self._database = home, endpoints, database
+        self._authority, self._broker = authority, broker
         self._muted: dict[str, float] = {}
         self._lock = threading.Lock()
 
@@ -47,7 +45,8 @@ class Bouncer:
         with self._lock, self._database.read() as session:
             self._muted = {name: until for name, until in self._muted.items() if until > time.monotonic()}
             certificates, revoked = barred(session)
-            self._broker.bar(self._authority.revocation_list(certificates), [*revoked, *self._muted], restart)
+            if self._broker:
+                self._broker.bar(self._authority.revocation_list(certificates), [*revoked, *self._muted], restart)
 
     def unmute_due(self) -> None:
         if any(until <= time.monotonic() for until in list(self._muted.values())):
@@ -62,16 +61,17 @@ class Bouncer:
     def evict(self, name: str) -> None:
         """The rules have silenced it, but a reload ends no connection. Taking its client id does, and only its."""
         with tempfile.TemporaryDirectory(dir=self._home.run) as scratch:
-            tls = mutual_tls(self._home.ca, *self._authority.issue_files(Path(scratch, "stand-in"), name))
+            identity = name if self._broker else topics.SERVER_IDENTITY  # Mosquitto's client ids are identities
+            tls = mutual_tls(self._home.ca, *self._authority.issue_files(Path(scratch, "stand-in"), identity))
         for delay_s in EVICTION_DELAYS_S:
             time.sleep(delay_s)
-            if not self._connects_as(name, tls):
+            if not self._connects_as(name, tls) and self._broker:
                 self._broker.send(signal.SIGKILL)
                 return
 
     def _connects_as(self, name: str, tls: ssl.SSLContext) -> bool:
         connected = threading.Event()
-        with Link(name, [self._endpoint], tls, [topics.down(name)], lambda *_: None, lambda _: connected.set()):
+        with Link(name, self._endpoints, tls, [topics.down(name)], lambda *_: None, lambda _: connected.set()):
             return connected.wait(EVICTION_TIMEOUT_S)
 
     def _mute(self, name: str) -> None:

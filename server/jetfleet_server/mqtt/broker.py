@@ -27,7 +27,7 @@ RULES = f"""\
 user {topics.SERVER_IDENTITY}
 topic readwrite {topics.ROOT}/#
 
-pattern write {topics.up("%u")}
+pattern write {topics.up_from("%u")}
 pattern read {topics.down("%u")}
 pattern read {topics.everyone()}
 """

@@ -5,17 +5,15 @@ import threading
 import time
 from collections import deque
 
-from sqlmodel import col, select
-
 from jetfleet_protocol.encoding import decode
 from jetfleet_protocol.errors import BadMessage
 from jetfleet_protocol.messages import Chunk, Fetch
 from jetfleet_server.config import Config
+from jetfleet_server.fleet.patches import may_fetch
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.rules.allowances import Bucket
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.files import Files
-from jetfleet_server.store.tables import ModelFile, Rollout, Target
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +26,8 @@ BURST_S = 0.25
 class Chunks:
     def __init__(self, config: Config, database: Database, files: Files, gateway: Gateway) -> None:
         self._database, self._files, self._gateway = database, files, gateway
-        self._device_mbit_s, self._of_all = config.device_download_mbit_s, _limit(config.download_mbit_s)
+        self._device_mbit_s, self._mbit_s = config.device_download_mbit_s, config.download_mbit_s
+        self._share, self._of_all = 1.0, _limit(self._mbit_s)
         self._of_device: dict[str, Bucket | None] = {}
         self._waiting: dict[str, deque[Fetch]] = {}
         self._changed = threading.Condition()
@@ -36,6 +35,11 @@ class Chunks:
         self._remembered_since = time.monotonic()
         gateway.routes[Fetch.kind] = self._take
         threading.Thread(target=self._keep_answering, name="chunks", daemon=True).start()
+
+    def take_share(self, share: float) -> None:
+        """Of the limit for the whole fleet."""
+        if share != self._share:
+            self._share, self._of_all = share, _limit(self._mbit_s and self._mbit_s * share)
 
     def _take(self, device: str, _: str, payload: bytes) -> bool:
         try:
@@ -83,26 +87,17 @@ class Chunks:
 
     def _read(self, fetch: Fetch) -> tuple[bytes, str | None]:
         try:
-            with self._files.path(fetch.sha256).open("rb") as file:
-                file.seek(fetch.offset)
-                data = file.read(fetch.length)
+            data = self._files.read(fetch.sha256, fetch.offset, fetch.length)
         except OSError as error:
             return b"", f"its copy cannot be read ({error.strerror})."
         return data, None if data else "its copy is shorter than that."
 
     def _may_fetch(self, device: str, sha256: str) -> bool:
-        """Any version that was ever assigned to the device, since it may still be the one that serves there."""
         if time.monotonic() - self._remembered_since > REMEMBER_S:
             self._allowed, self._remembered_since = set(), time.monotonic()
         if (device, sha256) not in self._allowed:
-            query = (
-                select(Target.rollout_id)
-                .join(Rollout, col(Rollout.id) == Target.rollout_id)
-                .join(ModelFile, col(ModelFile.version_id) == Rollout.version_id)
-                .where(Target.device_id == device, Target.generation > 0, ModelFile.sha256 == sha256)
-            )
             with self._database.read() as session:
-                if session.exec(query.limit(1)).first() is None:
+                if not may_fetch(session, device, sha256):
                     return False
             self._allowed.add((device, sha256))
         return True

@@ -60,7 +60,7 @@ class Dispatcher:
             self._sent[name], device = Sent(what, now, patience_s), session.get_one(Device, name)
             desired = desired_state(session, device, trust_for(device, self._authority, self._config))
             try:
-                self._gateway.send_signed(
+                self._gateway.send_encoded(
                     name, Desired.kind, sign(self._authority.key_for(device.trusted_keys), desired)
                 )
             except BadMessage as error:

@@ -1,6 +1,8 @@
 """The server's MQTT link. What arrives is held to its sender's allowance, and handed on by its kind."""
 
 import logging
+import random
+import secrets
 import ssl
 import threading
 import time
@@ -9,8 +11,9 @@ from collections.abc import Callable
 
 from jetfleet_protocol import topics
 from jetfleet_protocol.encoding import Message, encode
-from jetfleet_protocol.enrolment import Endpoint
 from jetfleet_protocol.link import Link
+from jetfleet_server.config import Config
+from jetfleet_server.mqtt.traffic import Traffic
 from jetfleet_server.rules.allowances import Allowance
 
 log = logging.getLogger(__name__)
@@ -22,21 +25,20 @@ Route = Callable[[str, str, bytes], bool]
 
 
 class Gateway:
-    def __init__(self, endpoint: Endpoint, tls: ssl.SSLContext, stored_bytes_per_s: float) -> None:
+    def __init__(self, config: Config, tls: ssl.SSLContext, shards: tuple[int, ...]) -> None:
         self.connected = threading.Event()
         self.routes: dict[str, Route] = {}
         self.on_change: Callable[[], None] = lambda: None
         self.on_flood: Callable[[str], None] = lambda device: None
         self.received: Counter[str] = Counter()
-        self.shed = 0
+        self.shed, self.shards, self.traffic = 0, shards, Traffic()
         self._allowances: dict[str, Allowance] = {}
-        self._stored_bytes_per_s = stored_bytes_per_s
-        subscriptions = [topics.up("+")]
+        self._stored_bytes_per_s = config.device_upload_kb_s * 1000
         self._link = Link(
-            topics.SERVER_IDENTITY,
-            [endpoint],
+            f"{topics.SERVER_IDENTITY}-{secrets.token_hex(4)}",
+            random.sample(config.own_endpoints, len(config.own_endpoints)),
             tls,
-            subscriptions,
+            _subscriptions(shards),
             self._on_message,
             self._on_change,
             longest_delay_s=0.5,
@@ -53,11 +55,18 @@ class Gateway:
     def is_backed_up(self) -> bool:
         return self._link.queued_bytes > BACKED_UP_BYTES
 
-    def send(self, device: str, message: Message, attachment: bytes = b"") -> bool:
-        return self._link.publish(topics.down(device, message.kind), encode(message, attachment), bulk=bool(attachment))
+    def serve(self, shards: tuple[int, ...]) -> None:
+        if shards != self.shards:
+            self.shards = shards
+            self._link.resubscribe(_subscriptions(shards))
 
-    def send_signed(self, device: str, kind: str, payload: bytes) -> bool:
-        return self._link.publish(topics.down(device, kind), payload)
+    def send(self, device: str, message: Message, attachment: bytes = b"") -> bool:
+        return self.send_encoded(device, message.kind, encode(message, attachment), bulk=bool(attachment))
+
+    def send_encoded(self, device: str, kind: str, payload: bytes, bulk: bool = False) -> bool:
+        if sent := self._link.publish(topics.down(device, kind), payload, bulk):
+            self.traffic.count(device, down=len(payload))
+        return sent
 
     def broadcast(self, message: Message) -> None:
         self._link.publish(topics.everyone(message.kind), encode(message))
@@ -66,6 +75,7 @@ class Gateway:
         device, kind, now = topics.device_of(topic), topics.kind_of(topic), time.monotonic()
         if not (allowance := self._allowances.get(device)):
             allowance = self._allowances[device] = Allowance(self._stored_bytes_per_s, now)
+        self.traffic.count(device, up=len(payload))
         route = self.routes.get(kind)
         if route and allowance.admits(kind, len(payload), now) and route(device, kind, payload):
             self.received[kind] += 1
@@ -82,3 +92,7 @@ class Gateway:
             self.connected.set()
         else:
             self.connected.clear()
+
+
+def _subscriptions(shards: tuple[int, ...]) -> list[str]:
+    return [topics.up("+")] if len(shards) == topics.SHARDS else [topics.up("+", shard=shard) for shard in shards]

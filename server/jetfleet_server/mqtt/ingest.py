@@ -2,9 +2,11 @@
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
+from sqlalchemy import bindparam
 from sqlalchemy.exc import OperationalError
 from sqlmodel import Session, col, func, select, update
 
@@ -14,7 +16,8 @@ from jetfleet_protocol.messages import Ack, Desired, Held, Hello, Offline, Recor
 from jetfleet_protocol.names import NAME_PATTERN
 from jetfleet_protocol.program import Rarely, printable
 from jetfleet_protocol.signing import public_key_text, verify
-from jetfleet_server.fleet.records import store_records
+from jetfleet_protocol.topics import SHARDS
+from jetfleet_server.fleet.clerk import Clerk
 from jetfleet_server.fleet.statuses import store_status
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.mqtt.inbox import Arrival, Inbox
@@ -48,18 +51,40 @@ class Ingest:
     def ask_everyone(self) -> None:
         self._inbox.put("", LINK_CHANGED, b"")
 
+    def store_traffic(self) -> None:
+        """Of devices that have sent no records here since."""
+        rows = [{"name": name, "up": up, "down": down} for name, (up, down) in self._gateway.traffic.take().items()]
+        more: dict[str, object] = {
+            "bytes_up": Device.bytes_up + bindparam("up"),
+            "bytes_down": Device.bytes_down + bindparam("down"),
+        }
+        if rows:
+            with self._database.write() as session:
+                session.connection().execute(
+                    update(Device).where(col(Device.id) == bindparam("name")).values(more), rows
+                )
+
     def drop_silent(self, telemetry_interval_s: float) -> None:
         """A will can be lost like any other message."""
         cutoff = now() - timedelta(seconds=max(LEAST_SILENCE_S, 3 * telemetry_interval_s))
         with self._database.write() as session:
             silent = col(Device.session).is_not(None) & (col(Device.last_seen) < cutoff)
             session.exec(update(Device).where(silent).values(session=None))
+
+    def make_up_for_outage(self) -> None:
+        """Of the database."""
         if self._owes_hello:
             self.ask_everyone()
 
     def _handle(self, arrivals: list[Arrival]) -> None:
+        if others := [arrival for arrival in arrivals if arrival.kind != Records.kind]:
+            self._commit(others, self._store)
+        if batches := [arrival for arrival in arrivals if arrival.kind == Records.kind]:
+            self._commit(batches, self._store_records)
+
+    def _commit(self, arrivals: list[Arrival], store: Callable[[list[Arrival]], Answers]) -> None:
         try:
-            answers = self._store(arrivals)
+            answers = store(arrivals)
         except OperationalError as error:
             self._owes_hello = True  # wills are not repeated, and devices are backing off
             if self._rarely("database"):
@@ -68,7 +93,7 @@ class Ingest:
         except Exception:
             if len(arrivals) > 1:  # one message must not cost the others theirs
                 for arrival in arrivals:
-                    self._handle([arrival])
+                    self._commit([arrival], store)
             elif self._rarely(arrivals[0].device):
                 log.exception("Cannot store a message from %s", arrivals[0].device)
             return
@@ -78,9 +103,6 @@ class Ingest:
             else:
                 self._owes_hello = False
                 self._gateway.broadcast(answer)
-        if self._owes_hello:
-            self._owes_hello = False
-            self.ask_everyone()
         if any(arrival.kind == Status.kind for arrival in arrivals):
             self._on_status()
 
@@ -91,9 +113,9 @@ class Ingest:
             devices = {device.id: device for device in session.exec(senders)}
             for name, kind, payload in arrivals:
                 if not name:
-                    answers.append(("", _forget_connections(session)))
+                    answers.append(("", _forget_connections(session, self._gateway.shards)))
                     continue
-                try:
+                with self._unless_rubbish(name):
                     if name not in devices and kind == Status.kind and re.fullmatch(NAME_PATTERN, name):
                         decode(Status, payload)
                         # Our CA vouches for it, so it enrolled after the backup that this database is from.
@@ -101,10 +123,32 @@ class Ingest:
                         session.flush()
                     if name in devices and not devices[name].revoked_at:
                         answers += [(name, answer) for answer in self._apply(session, devices[name], kind, payload)]
-                except BadMessage as error:
-                    if self._rarely(name):
-                        log.warning("From %s: %s", name, " ".join(printable(str(error)).split())[:300])
         return answers
+
+    def _store_records(self, arrivals: list[Arrival]) -> Answers:
+        batches, answers = [], Answers()
+        for name, _, payload in arrivals:
+            with self._unless_rubbish(name):
+                batches.append((name, decode(Records, payload)[0]))
+        with self._database.write(only_records=True) as session:
+            clerk, moment = Clerk(session, {name for name, _ in batches}), now()
+            for name, batch in batches:
+                if device := clerk.devices.get(name):
+                    last, owes = clerk.take(name, batch), device.owes_document
+                    answers.append(
+                        (name, Ack(server_time=moment, stream=batch.stream, sequence=last, show_document=owes))
+                    )
+                    answers += [] if device.session else [(name, Hello())]
+            clerk.store(self._gateway.traffic.take(clerk.devices))
+        return answers
+
+    @contextmanager
+    def _unless_rubbish(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except BadMessage as error:
+            if self._rarely(name):
+                log.warning("From %s: %s", name, " ".join(printable(str(error)).split())[:300])
 
     def _apply(self, session: Session, device: Device, kind: str, payload: bytes) -> list[Message]:
         if kind == Offline.kind:
@@ -117,19 +161,15 @@ class Ingest:
             if device.ahead and document.device == device.id:
                 device.ahead_json = document.model_dump_json()
             return []
-        if kind == Status.kind:
-            status, _ = decode(Status, payload)
-            if not store_status(device, status):
-                return [Ack(server_time=now(), stand_back=status.run)]
-            return [Ack(server_time=now(), status=status.serial, show_document=device.owes_document)]
-        batch, _ = decode(Records, payload)
-        device.last_seen, sequence = now(), store_records(session, device, batch)
-        ack = Ack(server_time=now(), stream=batch.stream, sequence=sequence, show_document=device.owes_document)
-        return [ack] if device.online else [ack, Hello()]
+        status, _ = decode(Status, payload)
+        if not store_status(device, status):
+            return [Ack(server_time=now(), stand_back=status.run)]
+        return [Ack(server_time=now(), status=status.serial, show_document=device.owes_document)]
 
 
-def _forget_connections(session: Session) -> Hello:
+def _forget_connections(session: Session, shards: tuple[int, ...]) -> Hello:
     """Wills were missed while the link was down, so nobody is online until they say so again."""
-    session.exec(update(Device).values(session=None))
-    devices = session.exec(select(func.count()).select_from(Device)).one()
-    return Hello(spread_s=min(600, devices / STATUSES_PER_SECOND))
+    ours = col(Device.shard).in_(shards)
+    session.exec(update(Device).where(ours).values(session=None))
+    devices = session.exec(select(func.count()).where(ours)).one()
+    return Hello(spread_s=min(600, devices / STATUSES_PER_SECOND), shards=shards if len(shards) < SHARDS else None)

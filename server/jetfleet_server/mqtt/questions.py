@@ -50,10 +50,11 @@ class Questions:
             model=model,
             with_tensors=with_tensors,
             expires_in_s=timeout_s,
+            shard=self._gateway.shards[0],
         )
         answer = self._open[device.id, request.id] = Future()
         try:
-            if not self._gateway.send_signed(
+            if not self._gateway.send_encoded(
                 device.id, request.kind, sign(self._authority.key_for(device.trusted_keys), request, data)
             ):
                 raise Unreachable("The server's link to its broker is down or full.", "Try again.")

@@ -45,6 +45,7 @@ class Authority:
         self.certificate = self._newest.certificate
         self.fingerprint = fingerprint_of(self.certificate)
         self.by_fingerprint = {fingerprint_of(ca.certificate): ca.certificate for ca in self._authorities}
+        self.all_certificates = "".join(self.by_fingerprint.values())
 
     def key_for(self, trusted: Sequence[str]) -> Ed25519PrivateKey:
         """The newest that a device says it trusts."""

@@ -2,46 +2,43 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from pydantic_core import to_json
-from sqlalchemy import URL, Connection, event
+from sqlalchemy import ColumnElement, Connection, func, select
 from sqlalchemy.exc import DatabaseError
-from sqlmodel import Session, create_engine
+from sqlmodel import Session
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_server.store.health_tables import Alert
+from jetfleet_server.store.engines import FILES_LOCK, WRITERS_LOCK, postgres_engine, sqlite_engine
 
 MIGRATIONS = Path(__file__).parent / "migrations"
-SCHEMA = Alert.metadata  # shared by all tables; this import is the one that defines the last of them
 
 
 class Database:
-    def __init__(self, path: Path) -> None:
-        with suppress(OSError):
-            path.touch(0o600, exist_ok=False)  # it holds webhooks' secrets; SQLite gives its other files the same mode
-        self.engine = create_engine(
-            URL.create("sqlite", database=str(path)), max_overflow=-1, json_serializer=_json, hide_parameters=True
-        )
-        self._writer = threading.Lock()
-        event.listen(self.engine, "connect", _configure)
-        # The driver would begin only at the first write, and never for a migration's statements.
-        event.listen(self.engine, "begin", _begin)
-        self._for_writing = self.engine.execution_options(writes=True)
+    """SQLite at a path, or PostgreSQL at a URL. On either, a reader sees one moment, and writers take turns."""
+
+    def __init__(self, place: Path | str) -> None:
+        self.is_shared = isinstance(place, str)
+        self.engine = postgres_engine(place) if isinstance(place, str) else sqlite_engine(place)
+        self._writer, self._keeper = threading.Lock(), threading.Lock()
+        # Under the lock, a PostgreSQL writer must see what the one before it committed.
+        options = {"isolation_level": "READ COMMITTED"} if self.is_shared else {"writes": True}
+        self._for_writing = self.engine.execution_options(**options)
+        name = self.engine.url.set(query={}) if self.is_shared else place
         try:
-            with self.engine.begin() as connection:
-                command.upgrade(alembic_config(connection), "head")
+            with self.write() as session:
+                command.upgrade(alembic_config(session.connection()), "head")
         except CommandError as error:
             self.close()
-            raise JetfleetError(f"{path} is from a newer jetfleet ({error}).", "Upgrade jetfleet.") from None
+            raise JetfleetError(f"{name} is from a newer jetfleet ({error}).", "Upgrade jetfleet.") from None
         except DatabaseError as error:
             self.close()
-            raise JetfleetError(f"Cannot open {path}: {error.orig}.", "Check the disk, or restore a copy.") from None
+            remedy = "Check `database` in server.toml." if self.is_shared else "Check the disk, or restore a backup."
+            raise JetfleetError(f"Cannot open {name}: {' '.join(str(error.orig).split())}.", remedy) from None
 
     @contextmanager
     def read(self) -> Iterator[Session]:
@@ -49,33 +46,35 @@ class Database:
             yield session
 
     @contextmanager
-    def write(self) -> Iterator[Session]:
-        """Writers take turns, so what one reads is still true when it commits."""
+    def write(self, only_records: bool = False) -> Iterator[Session]:
+        """What a writer reads is still true when it commits. Those of records lock only their devices."""
         with self._writer, Session(self._for_writing, expire_on_commit=False) as session, session.begin():
+            if self.is_shared:
+                lock = func.pg_advisory_xact_lock_shared if only_records else func.pg_advisory_xact_lock
+                session.connection().execute(select(lock(*WRITERS_LOCK)))
             yield session
+
+    def settled_up_to(self, ids: ColumnElement[int]) -> int | None:
+        """Where writers go side by side, a lower id can commit after a higher one. Up to this one, none will."""
+        if not self.is_shared:
+            return None
+        with self.write() as session:
+            return session.connection().scalar(select(func.max(ids))) or 0
+
+    @contextmanager
+    def keeping_files(self) -> Iterator[None]:
+        """One push or pruning at a time, so that no file goes while a push counts on it."""
+        with self._keeper, self._for_writing.connect() as connection:
+            if self.is_shared:
+                connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+                connection.execute(select(func.pg_advisory_xact_lock(*FILES_LOCK)))
+            yield
 
     def close(self) -> None:
         self.engine.dispose()
 
 
-def _json(value: object) -> str:
-    """One NaN would make SQLite's JSON functions fail for every row."""
-    return to_json(value, inf_nan_mode="null").decode()
-
-
-def alembic_config(connection: object) -> Config:
+def alembic_config(connection: Connection) -> Config:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
     return config
-
-
-def _begin(connection: Connection) -> None:
-    """A reader that turns writer fails at once if another process has written meanwhile, so a writer says so first."""
-    connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN")
-
-
-def _configure(connection: Any, _record: Any) -> None:
-    connection.isolation_level = None
-    # FULL, because a device forgets whatever the server has acknowledged.
-    for pragma in ("busy_timeout=30000", "journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
-        connection.execute(f"PRAGMA {pragma}")

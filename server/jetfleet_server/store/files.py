@@ -20,14 +20,29 @@ UPLOAD_LIFETIME_S = 24 * 3600
 
 
 class Files:
+    """On this machine's disk."""
+
     def __init__(self, home: Home) -> None:
         self._kept, self._uploads = home.files, home.uploads
 
     def path(self, sha256: str) -> Path:
         return self._kept / sha256
 
+    def has(self, sha256: str) -> bool:
+        return (self._kept / sha256).exists()
+
+    def has_upload(self, sha256: str) -> bool:
+        return (self._uploads / sha256).exists()
+
     def find(self, sha256: str) -> Path | None:
-        return next((path for path in (self.path(sha256), self._uploads / sha256) if path.exists()), None)
+        if self.has(sha256):
+            return self.path(sha256)
+        return self._upload_path(sha256) if self.has_upload(sha256) else None
+
+    def read(self, sha256: str, offset: int, length: int) -> bytes:
+        with (self._kept / sha256).open("rb") as file:
+            file.seek(offset)
+            return file.read(length)
 
     def labels(self, manifest: Manifest) -> list[str]:
         file = manifest.task.labels
@@ -46,21 +61,21 @@ class Files:
                     file.write(block)
             if digest.hexdigest() != sha256:
                 raise JetfleetError("The file changed while it was being uploaded.", "Push again.")
-            await to_thread.run_sync(move_durably, draft, self._uploads / sha256)
+            await to_thread.run_sync(self._hold_upload, sha256, draft)
 
     def keep(self, file: File, source: Path) -> None:
-        if not self.path(file.sha256).exists():
-            move_durably(source, self.path(file.sha256))
+        if not (self._kept / file.sha256).exists():
+            move_durably(source, self._kept / file.sha256)
 
     def drop(self, digests: Iterable[str]) -> None:
         for sha256 in digests:
-            self.path(sha256).unlink(missing_ok=True)
+            (self._kept / sha256).unlink(missing_ok=True)
 
     def drop_uploads(self, files: Iterable[File]) -> None:
         for file in files:
             (self._uploads / file.sha256).unlink(missing_ok=True)
 
-    def drop_stale_uploads(self) -> None:
+    def drop_stale(self) -> None:
         for path in self._uploads.iterdir():
             if time.time() - path.stat().st_mtime > UPLOAD_LIFETIME_S:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -68,3 +83,9 @@ class Files:
     def scratch(self) -> "tempfile.TemporaryDirectory[str]":
         """On the same disk, so that files can be linked in and moved out."""
         return tempfile.TemporaryDirectory(dir=self._uploads)
+
+    def _upload_path(self, sha256: str) -> Path:
+        return self._uploads / sha256
+
+    def _hold_upload(self, sha256: str, draft: Path) -> None:
+        move_durably(draft, self._uploads / sha256)

@@ -24,6 +24,7 @@ class Home:
         self.uploads = root / "uploads"
         self.readers = root / "readers"
         self.run = root / "run"  # made again at each start
+        self.lock = self.run / "server.lock"
 
     def create(self) -> None:
         for folder in (self.root, self.keys, self.files, self.uploads, self.readers, self.run):

@@ -10,6 +10,7 @@ from sqlmodel import Field, SQLModel, col
 
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import SERVE, Position, Report
+from jetfleet_protocol.topics import shard_of
 from jetfleet_server.rules.alerts.vitals import Vitals
 from jetfleet_server.rules.operators import Survey
 from jetfleet_server.rules.rollout.policy import Policy
@@ -94,8 +95,13 @@ class EnrolmentGrant(Table, table=True):
         return self.digest[:12]
 
 
+def _shard(insertion: Any) -> int:
+    return shard_of(insertion.get_current_parameters()["id"])
+
+
 class Device(Table, table=True):
     id: str = Field(primary_key=True)
+    shard: int = Field(default=None, sa_column_kwargs={"default": _shard})
     labels: dict[str, str] = Field(sa_type=JSON)
     serial: str | None = Field(default=None, index=True)
     certificate: str  # empty if it enrolled after the backup that this database is from
@@ -122,6 +128,8 @@ class Device(Table, table=True):
     vitals_json: str = "{}"
     records_dropped: int = 0
     dropped_at: datetime | None = Field(default=None, sa_type=Utc)
+    bytes_up: int = 0
+    bytes_down: int = 0
 
     @property
     def online(self) -> bool:

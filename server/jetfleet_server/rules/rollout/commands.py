@@ -71,7 +71,11 @@ def give_up(turn: Turn, devices: Set[str], now: float) -> Turn:
 def after_restart(policy: Policy, turn: Turn, down_since: float, now: float) -> Turn:
     """The server's own absence is held against no device, and they all need time to reconnect."""
     members = [
-        member.but(since=member.since + now - down_since, offline_since=None)
+        member.but(
+            since=member.since + now - down_since,
+            serving_since=member.serving_since and member.serving_since + now - down_since,
+            offline_since=None,
+        )
         if member.open and not member.absent(policy, down_since)
         else member
         for member in turn.members

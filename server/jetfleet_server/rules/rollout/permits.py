@@ -13,7 +13,7 @@ MOVING = (RUNNING, AWAITING_APPROVAL, STAGED, SUCCEEDED)
 def permit(policy: Policy, run: Run, members: Sequence[Member], seen: Mapping[str, Seen], now: float) -> list[Member]:
     """A device that is absent or overdue gives its place up."""
     busy = [m for m in members if m.state == PENDING and not (m.absent(policy, now) or m.overdue(policy, now))]
-    downloads = policy.max_downloads - sum(not member.downloaded for member in busy)
+    downloads = policy.downloads_allowed(len(members)) - sum(not member.downloaded for member in busy)
     builds = (policy.max_builds or len(members)) - sum(m.phase != DOWNLOAD and not m.built for m in busy)
     changed = {}
     for member in sorted((m for m in members if m.state in (QUEUED, PENDING)), key=lambda member: member.wave):

@@ -10,6 +10,7 @@ from jetfleet_protocol.textfiles import Settings
 from jetfleet_protocol.window import Window
 
 MAX_WAVES = 50
+USUAL_DOWNLOADS = 50
 USUAL_SOAK_S = 600
 USUAL_SLOWDOWN = 2.0
 USUAL_ERROR_RATE = 0.01
@@ -27,7 +28,7 @@ class Policy(Settings):
     approve: bool = False
     stage: bool = False
     window: str | None = Field(default=None, max_length=200)
-    max_downloads: int = Field(default=50, ge=1)
+    max_downloads: int | None = Field(default=None, ge=1)
     max_builds: int | None = Field(default=None, ge=1)
     deadline_s: float = Field(default=6 * 3600, gt=0, le=YEAR_S)
     offline_grace_s: float = Field(default=120, ge=0, le=YEAR_S)
@@ -72,6 +73,10 @@ class Policy(Settings):
     @property
     def builds_ahead(self) -> bool:
         return self.stage or self.window is not None
+
+    def downloads_allowed(self, devices: int) -> int:
+        """A share, so that a large fleet takes no more turns than a small one."""
+        return self.max_downloads or max(USUAL_DOWNLOADS, devices // 10)
 
     def failures_allowed(self, devices: int) -> int:
         return math.floor(share_of(self.max_failures, devices))

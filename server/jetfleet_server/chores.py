@@ -1,0 +1,53 @@
+"""What the server does at intervals."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from sqlalchemy.exc import OperationalError
+
+from jetfleet_protocol.scheduling import Scheduler
+from jetfleet_protocol.topics import SHARDS
+from jetfleet_server.health.webhooks import Courier, make_notices
+from jetfleet_server.housekeeping import drop_old_patches, tidy
+from jetfleet_server.mqtt.chunks import Chunks
+from jetfleet_server.mqtt.ingest import Ingest
+from jetfleet_server.replicas import Replica
+from jetfleet_server.services import Services
+
+HOUSEKEEPING_INTERVAL_S = 30
+
+
+def start_chores(services: Services, replica: Replica, ingest: Ingest, chunks: Chunks) -> Scheduler:
+    config, database, files, scheduler = services.config, services.database, services.files, Scheduler()
+
+    def every(seconds: float, chore: Callable[[], None], as_leader: bool = False) -> None:
+        def run() -> None:
+            with suppress(OSError, OperationalError):  # ingest and the controller say so once
+                if replica.leads or not as_leader:
+                    chore()
+
+        scheduler.every(seconds, run)
+
+    def take_share() -> None:
+        replica.look_around()
+        services.gateway.serve(replica.shards)
+        chunks.take_share(len(replica.shards) / SHARDS)
+
+    def announce() -> None:
+        with database.write() as session:
+            make_notices(session, config.notice_wait_s, config.dashboard)
+
+    def keep_house() -> None:
+        ingest.drop_silent(config.telemetry_interval_s)
+        drop_old_patches(database, files)
+        tidy(database, config.keep_days)
+
+    for chore in (take_share, services.watch.round_if_due, services.bouncer.unmute_due, ingest.make_up_for_outage):
+        every(1, chore)
+    for chore in (announce, Courier(database).deliver_due):
+        every(1, chore, as_leader=True)
+    for chore in (files.drop_stale, ingest.store_traffic):
+        every(HOUSEKEEPING_INTERVAL_S, chore)
+    every(HOUSEKEEPING_INTERVAL_S, keep_house, as_leader=True)
+    scheduler.start()
+    return scheduler
