@@ -77,6 +77,7 @@ class Simulated:
         self._stream, self._outbox, self._serial = secrets.token_hex(8), deque[Record](), 0
         self._status, self._records = Repeater(), Repeater()
         self._sample_at = time.monotonic() + random.uniform(0, 5)
+        self._spread = random.random()  # devices are not started all at once
 
     def record(self, kind: str, body: dict[str, Any], at: float | None = None) -> None:
         self.recorded += 1
@@ -103,6 +104,7 @@ class Simulated:
         client.tls_set_context(self.tls)
         client.will_set(topics.up(self.name, Offline.kind), encode(Offline(session=session)))
         client.on_connect = lambda c, *_: c.subscribe([(topics.down(self.name), 0), (topics.everyone(), 0)])
+        client.on_socket_open = lambda _c, _d, opened: opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         client.on_subscribe = on_subscribe
         client.on_message = lambda _c, _d, message: self._receive(topics.kind_of(message.topic), message.payload)
         client.connect(endpoint.host, endpoint.port, KEEPALIVE_S)
@@ -112,7 +114,8 @@ class Simulated:
         """Send what is due, and return when there is next something to do."""
         now = time.monotonic()
         if now >= self._sample_at:
-            self._sample_at = now + (self._desired.telemetry_interval_s if self._desired else 5)
+            self._sample_at = now + self._spread * (self._desired.telemetry_interval_s if self._desired else 5)
+            self._spread = 1 if self._desired else self._spread
             self.record("telemetry", self.sample(time.time()))
         if not self.session:
             return now + 1
@@ -138,7 +141,8 @@ class Simulated:
 
     def _receive(self, kind: str, payload: bytes) -> None:
         if kind == Hello.kind:
-            self._announce(random.uniform(0, decode(Hello, payload)[0].spread_s))
+            if (hello := decode(Hello, payload)[0]).shards is None or topics.shard_of(self.name) in hello.shards:
+                self._announce(random.uniform(0, hello.spread_s))
         elif kind == Ack.kind:
             ack, _ = decode(Ack, payload)
             if ack.status == self._serial:
@@ -215,6 +219,10 @@ class Swarm:
             self._drop(index)
         self._selector.close()
 
+    @property
+    def calm(self) -> bool:
+        return not self._calls
+
     def call(self, index: int, action: Callable[[Simulated], None]) -> None:
         self._calls.append((index, action))
 
@@ -244,7 +252,6 @@ class Swarm:
             if not (client and isinstance(connection := client.socket(), ssl.SSLSocket)):
                 raise ConnectionError
             if index not in self._sockets:
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._selector.register(connection, selectors.EVENT_READ, index)
                 self._sockets[index] = connection
             client.loop_read()

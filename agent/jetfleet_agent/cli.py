@@ -190,6 +190,39 @@ def doctor(state_dir: StateDir, as_json: AsJson = False) -> None:
     raise typer.Exit(int(any(finding.severity == "error" for finding in findings)))
 
 
+@app.command()
+def selftest(state_dir: StateDir, as_json: AsJson = False) -> None:
+    """Build, check and time five small models, and print a report. It needs no server, and changes nothing."""
+    from jetfleet_agent.config import load_config
+    from jetfleet_agent.host.doctor import gather_facts
+    from jetfleet_agent.rules.diagnosis import diagnose
+    from jetfleet_agent.runtime.discovery import discover, remembered
+    from jetfleet_agent.runtime.launcher import Launcher
+    from jetfleet_agent.selftest import report
+    from jetfleet_agent.selftest.bench import bench_in
+    from jetfleet_agent.selftest.cases import all_cases
+    from jetfleet_agent.sensors.sampler import Sampler
+
+    layout, outcomes = Layout(state_dir), []
+    config = load_config(layout.config)
+    with tempfile.TemporaryDirectory() as name:
+        found = discover(Launcher(scratch := Path(name), config), config, remembered(layout.platform))
+        findings = diagnose(gather_facts(config.host_root, scratch, found))
+        if not as_json:
+            print(report.heading(installed_version(), found.platform, Sampler(config.host_root, scratch).sample()))
+            _print_findings(findings)
+            print(report.HEAD if found.platform.usable else "No model can be tried until that is mended.", flush=True)
+        with bench_in(scratch / "state", config, found) as bench:
+            for case in all_cases() if found.platform.usable else ():
+                outcomes.append(bench.try_out(case))
+                if not as_json:
+                    print(printable(report.row(outcomes[-1])), flush=True)
+    if as_json:
+        body = {"version": installed_version(), "platform": found.platform, "findings": findings, "models": outcomes}
+        print(json.dumps(body, indent=2, default=lambda value: value.model_dump()))
+    raise typer.Exit(int(not outcomes or any(outcome.failure for outcome in outcomes)))
+
+
 def _print_findings(findings: Iterable["Finding"]) -> None:
     for finding in findings:
         print(printable(f"{finding.severity}: {finding.cause}\n  {finding.remedy}"))

@@ -1,8 +1,8 @@
 """`jetfleet server run`: putting the server's parts together."""
 
+import gc
 import logging
 import socket
-import sys
 import threading
 import time
 from contextlib import ExitStack, closing, suppress
@@ -21,6 +21,7 @@ from jetfleet_server.api.app import create_app
 from jetfleet_server.chores import start_chores
 from jetfleet_server.config import Config, load_config
 from jetfleet_server.controller import Controller
+from jetfleet_server.cores import keep_to_one_core
 from jetfleet_server.fleet.push import Pushes
 from jetfleet_server.fleet.trust import follow_settings
 from jetfleet_server.guesses import Guesses
@@ -42,7 +43,6 @@ from jetfleet_server.store.places import open_database, open_files
 log = logging.getLogger(__name__)
 
 START_TIMEOUT_S = 20
-SWITCH_INTERVAL_S = 0.0005  # SQLite gives up the GIL for each row, and would wait 5 ms behind a busy thread
 
 
 def run_server(home: Home, stop: threading.Event) -> None:
@@ -50,7 +50,8 @@ def run_server(home: Home, stop: threading.Event) -> None:
     if config.database and home.database.exists():
         raise JetfleetError(f"The fleet is still in {home.database}.", "Run `jetfleet server move`.")
     home.create()
-    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    if not config.database:
+        keep_to_one_core()
     with ExitStack() as stack:
         stack.enter_context(exclusive(home.lock, "server"))
         https = stack.enter_context(_listen(config.bind, config.https_port, "https_port"))
@@ -84,6 +85,9 @@ def run_server(home: Home, stop: threading.Event) -> None:
         _serve(stack, app, https, listener)
         if config.http_port:
             _serve(stack, app, stack.enter_context(_listen("127.0.0.1", config.http_port, "http_port")), None)
+        # A pass over a large fleet makes objects by the hundred thousand, each a cue for the collector.
+        gc.freeze()
+        gc.set_threshold(50_000, 10, 10)
         log.info("Ready at %s, with MQTT at %s", config.url, config.endpoints[0])
         notify_systemd("READY=1")
         controller.run(stop)

@@ -187,9 +187,10 @@ def test_every_route_but_enrolment_needs_an_operator(shared_fleet):
     for path, methods in document["paths"].items():
         url = shared_fleet.operator["url"] + path.replace("{", "").replace("}", "")
         for method in methods:
-            if shared_fleet.http.request(method, url, headers={"Authorization": "Bearer wrong"}).status_code != 401:
+            wrong = {"Authorization": "Bearer wrong", "Jetfleet-Signature": "00"}
+            if shared_fleet.http.request(method, url, headers=wrong, params={"device": "d"}).status_code != 401:
                 unguarded.append(path)
-    assert sorted(unguarded) == ["/api/v1/ca", "/api/v1/clones", "/api/v1/enrolments"]
+    assert sorted(unguarded) == ["/api/v1/ca", "/api/v1/enrolments"]
     assert (
         shared_fleet.http.post("enrolments", content=json.dumps(base64.b64encode(bytes(20_000)).decode())).status_code
         == 413

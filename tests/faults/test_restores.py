@@ -1,8 +1,6 @@
 import shutil
 import stat
 
-import tomli
-
 from tests.support import models
 from tests.support.fleet import run, wait_for
 from tests.support.invariants import Application, Versions
@@ -16,8 +14,7 @@ def restore(fleet, backup):
     fleet.stop()
     shutil.rmtree(fleet.home)
     server("restore", backup, "--dir", fleet.home)
-    token = tomli.loads((fleet.home / "operator.toml").read_text())["token"]
-    fleet.http.headers["Authorization"] = f"Bearer {token}"
+    fleet.log_in()
     fleet.start()
 
 

@@ -1,7 +1,4 @@
 import json
-import ssl
-
-import httpx
 
 from jetfleet_protocol import topics
 from jetfleet_protocol.messages import Desired
@@ -49,13 +46,7 @@ def test_key_ca_and_address_change_without_a_visit_even_to_a_device_that_was_awa
         away.stop()
         fleet.configure(hosts=["localhost"], mqtt_port=new_port, also_at=[])
         fleet.mqtt_port = new_port
-        headers = fleet.http.headers
-        fleet.http.close()
-        fleet.http = httpx.Client(
-            base_url=fleet.http.base_url,
-            headers=headers,
-            verify=ssl.create_default_context(cafile=fleet.home / "ca.crt"),
-        )
+        fleet.log_in()
         fleet.start()
         away.start()
         site.roll_out(versions.push())

@@ -228,15 +228,24 @@ class Site:
 
 class Fleet(Daemon):
     def __init__(self, folder, home=None):
+        """A new server, unless the folder holds one."""
         self.home = home or folder / "server"
         super().__init__(folder / "server.log", "jetfleet_server", "server", "run", "--dir", self.home)
         self.https_port, self.mqtt_port = free_ports(2)
-        ports = ("--https-port", self.https_port, "--mqtt-port", self.mqtt_port)
-        run("jetfleet_server", "server", "init", "--dir", self.home, "--bind", "127.0.0.1", *ports)
-        self.configure(telemetry_interval_s=1)
-        self.operator = tomli.loads((self.home / "operator.toml").read_text())
-        self.env = {"JETFLEET_CONFIG": str(self.home / "operator.toml")}
+        if not (self.home / "server.toml").exists():
+            run("jetfleet_server", "server", "init", "--dir", self.home, "--bind", "127.0.0.1")
+        self.configure(telemetry_interval_s=1, https_port=self.https_port, mqtt_port=self.mqtt_port)
+        self.env, self.http = {"JETFLEET_CONFIG": str(self.home / "operator.toml")}, None
+        self.log_in()
+
+    def log_in(self, url=None):
+        path = self.home / "operator.toml"
+        where = {"url": url or f"https://127.0.0.1:{self.https_port}", "ca": str(self.home / "ca.crt")}
+        self.operator = tomli.loads(path.read_text()) | where
+        path.write_text(tomli_w.dumps(self.operator))
         self.tls = ssl.create_default_context(cafile=self.operator["ca"])
+        if self.http:
+            self.http.close()
         self.http = httpx.Client(
             base_url=f"{self.operator['url']}/api/v1",
             verify=self.tls,
@@ -298,7 +307,7 @@ class Fleet(Daemon):
         return json.loads(self.cli(*arguments, "--json").stdout)
 
     def get(self, path, **query):
-        return self.http.get(path, params=query).raise_for_status().json()
+        return self.http.get(path, params=query or None).raise_for_status().json()
 
     def post(self, path, **body):
         response = self.http.post(path, json=body)

@@ -5,6 +5,9 @@ import threading
 from collections import Counter
 from contextlib import closing, contextmanager
 
+import psycopg
+import tomli
+
 from jetfleet_client import Client, InferenceError
 from tests.support import models
 from tests.support.fleet import wait_for
@@ -79,17 +82,21 @@ class Books:
 
     def check(self, may_drop=False):
         def all_heard():
-            heard = {row[:2]: row[2] for row in self._ask("SELECT device_id, id, sequence FROM stream")}
+            heard = {row[:2]: row[2] for row in self.ask("SELECT device_id, id, sequence FROM stream")}
             return all(heard.get(record[:2], 0) >= record[2] for record in self.committed)
 
         wait_for(all_heard, "the server to hear of every committed record")
-        stored = Counter(self._ask("SELECT device_id, stream, sequence FROM storedrecord"))
+        stored = Counter(self.ask("SELECT device_id, stream, sequence FROM storedrecord"))
         assert max(stored.values()) == 1
         assert may_drop or self.committed <= stored.keys()
-        unaccounted = """SELECT id FROM device WHERE (SELECT total(sequence) FROM stream WHERE device_id = device.id)
+        unaccounted = """SELECT id FROM device
+            WHERE (SELECT coalesce(sum(sequence), 0) FROM stream WHERE device_id = device.id)
             != records_dropped + (SELECT count(*) FROM storedrecord WHERE device_id = device.id)"""
-        assert self._ask(unaccounted) == []
+        assert self.ask(unaccounted) == []
 
-    def _ask(self, query):
+    def ask(self, query):
+        if url := tomli.loads((self._fleet.home / "server.toml").read_text()).get("database"):
+            with psycopg.connect(url) as connection:
+                return connection.execute(query).fetchall()
         with closing(sqlite3.connect(self._fleet.home / "server.db")) as database:
             return database.execute(query).fetchall()

@@ -59,11 +59,11 @@ def scaler(folder, factor=2.0):
     return save(folder, [node("MatMul", ["x", "w"], ["y"])], {"x": ["batch", 4]}, {"y": ["batch", 4]}, weights)
 
 
-def heavy(folder, megabytes, **options):
+def heavy(folder, megabytes, seed=0, **options):
     """Like `scaler` from outside, with incompressible weights."""
     width = (megabytes << 20) // 32
     nodes = [node("MatMul", ["x", "up"], ["wide"]), node("MatMul", ["wide", "down"], ["y"])]
-    weights = {"up": normal(4, width), "down": normal(width, 4, scale=0.01)}
+    weights = {"up": normal(4, width, seed=seed), "down": normal(width, 4, scale=0.01, seed=seed)}
     return save(folder, nodes, {"x": ["batch", 4]}, {"y": ["batch", 4]}, weights, **options)
 
 

@@ -111,5 +111,6 @@ class PaperFleet:
         models = {"m": status} if status else {}
         report = Report(agent_version="", capabilities=(), platform=self.platforms[device.id], models=models)
         device.report_json, device.held_epoch, device.held_generation = report.model_dump_json(), 1, device.generation
+        device.fingerprint, device.usable = report.platform.fingerprint, report.platform.usable
         device.platform_facts = platform_facts(report.platform)
         device.unsettled |= bool(status and status.reverted)

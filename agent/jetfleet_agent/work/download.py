@@ -98,7 +98,8 @@ class Downloader:
         with path.open("ab") as partial:
             held = partial.tell()
             log.info("Downloading %s of %s from byte %d of %d", title, job.step.manifest.reference, held, file.size)
-            self._fill(partial, file, Pull(file, held, time.monotonic(), self._limit), title, job)
+            self._fill(partial, file, Pull(file, held, started := time.monotonic(), self._limit), title, job)
+        log.info("Downloaded %d bytes of %s in %.2f s", file.size - held, title, time.monotonic() - started)
 
     def _fill(self, partial: IO[bytes], file: File, pull: Pull, title: str, job: Job) -> None:
         session, synced = self._uplink.session, time.monotonic()

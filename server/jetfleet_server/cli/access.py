@@ -26,7 +26,10 @@ tokens = group("Let devices join the fleet.")
 def login(
     url: Annotated[str, typer.Argument(help="The server, as https://HOST:8443.")],
     token: Annotated[
-        str, typer.Option(prompt=True, hide_input=True, help="An operator's token. Asked for if left out.")
+        str,
+        typer.Option(
+            prompt=True, hide_input=True, envvar="JETFLEET_TOKEN", help="An operator's token. Asked for if left out."
+        ),
     ],
     fingerprint: Annotated[str | None, typer.Option(help="Of the server's CA, as `server init` printed it.")] = None,
     ca: Annotated[Path | None, typer.Option(help="A copy of the server's ca.crt, in place of the fingerprint.")] = None,

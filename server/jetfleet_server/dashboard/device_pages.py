@@ -22,11 +22,13 @@ from jetfleet_server.health.alerts import firing_alerts
 from jetfleet_server.health.history import history
 from jetfleet_server.health.overview import fleet_status
 from jetfleet_server.rules.alerts.kinds import KINDS
+from jetfleet_server.rules.selection import Facts
 from jetfleet_server.schemas import RecordFilter
-from jetfleet_server.store.tables import Device, ModelVersion, now
+from jetfleet_server.store.tables import ENROLLED, Device, ModelVersion, now
 
 router = APIRouter()
 
+NO_FACTS: Facts = {}
 PAGE_ROWS = 50
 LOG_TIMEOUT_S = 30
 RANGES = {0.1: "6 min", 1: "1 hour", 24: "1 day", 168: "1 week", 720: "30 days"}
@@ -40,7 +42,12 @@ def overview(
         alerts, problem = firing_alerts(session), None
         online = set(session.exec(select(Device.id).where(col(Device.session).is_not(None))))
         try:
-            found = listed(devices.all_facts(session), online, alerts, q, show)
+            facts = (
+                devices.all_facts(session)
+                if q
+                else dict.fromkeys(session.exec(select(Device.id).where(ENROLLED)), NO_FACTS)
+            )
+            found = listed(facts, online, alerts, q, show)
         except JetfleetError as error:
             found, problem = [], str(error)
         pages = max(1, math.ceil(len(found) / PAGE_ROWS))

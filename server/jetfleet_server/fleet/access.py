@@ -95,6 +95,7 @@ def enrol(session: Session, authority: Authority, request: EnrolmentRequest) -> 
         revoke_certificates(session, device)
         device.ahead_epoch, device.ahead_json, device.runs, device.faults = None, None, [], {}
         device.session = device.report_json = device.fingerprint = None
+        device.usable, device.serving = True, {}
         device.held_epoch = device.held_generation = 0
     device.labels, device.unsettled = grant.labels | device.labels, True
     device.serial, device.certificate = request.serial, authority.issue(device.id, key)

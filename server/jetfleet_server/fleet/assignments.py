@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from functools import cache
+from typing import Any
 
+from sqlalchemy import Select
 from sqlmodel import Session, col, select
 
 from jetfleet_protocol.messages import SERVE
@@ -20,9 +22,12 @@ EVERY_MODEL = ""
 class Assignments:
     """Of one model, for the length of one transaction."""
 
-    def __init__(self, session: Session, model: str) -> None:
+    def __init__(self, session: Session, model: str, only: Select[Any] | None = None) -> None:
+        """`only` selects the ids of the devices that matter."""
         self._session, self._model = session, model
-        self.rows = {row.device_id: row for row in session.exec(select(Assignment).where(Assignment.model == model))}
+        rows = select(Assignment).where(Assignment.model == model)
+        rows = rows if only is None else rows.where(col(Assignment.device_id).in_(only))
+        self.rows = {row.device_id: row for row in session.exec(rows)}
         pins = session.exec(select(Pin).where(col(Pin.model).in_([model, EVERY_MODEL])))
         self.pins = {pin.device_id: pin for pin in sorted(pins, key=lambda pin: pin.model)}
         self._rollout = cache(lambda number: session.get_one(Rollout, number))
@@ -64,13 +69,12 @@ class Assignments:
         )
         if not in_full:
             return brief
-        report = device.report()
-        platform, fresh = report.platform if report else None, device.holds(generation)
-        status = report.models.get(self._model) if report and fresh else None
+        fresh = device.holds(generation)
+        status = self.status(device) if fresh and (generation or pin) else None  # else it is still in the queue
         serves = row and status and status.state == SERVING and status.digest == self._digest(row.version_id)
         return brief._replace(
-            usable=platform is None or platform.usable,
-            platform=platform.fingerprint if platform else "",
+            usable=device.usable,
+            platform=device.fingerprint or "",
             status=status,
             outranked=bool(row and rollout_id and row.rollout_id > rollout_id and self.claim(device)),
             restored=fresh and bool(serves or not (row or status)),

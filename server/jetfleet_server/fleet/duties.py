@@ -48,8 +48,11 @@ def list_duties(session: Session) -> list[DutyView]:
     return [_view(duty, [device for device, known in devices if matches(terms, known)]) for duty, terms in duties]
 
 
-def duties_of(session: Session, device: Device) -> tuple[tuple[Job, ...], tuple[Reporting, ...]]:
-    duties = session.exec(select(Duty).order_by(col(Duty.name))).all()
+def all_duties(session: Session) -> Sequence[Duty]:
+    return session.exec(select(Duty).order_by(col(Duty.name))).all()
+
+
+def duties_of(device: Device, duties: Sequence[Duty]) -> tuple[tuple[Job, ...], tuple[Reporting, ...]]:
     known = facts(device) if duties else {}
     own = [duty for duty in duties if matches(parse(duty.selector), known)]
     return (

@@ -2,6 +2,7 @@
 
 import time
 
+from sqlalchemy.orm import load_only
 from sqlmodel import Session, col, select
 
 from jetfleet_protocol.status import FAILED
@@ -12,6 +13,10 @@ from jetfleet_server.rules.wording import some
 from jetfleet_server.store.tables import Device, ModelVersion, Note, Rollout, Target, now
 
 SERVER = "jetfleet"
+USED_OF_DEVICE = (
+    *("session", "epoch", "generation", "ahead_epoch", "held_epoch", "held_generation"),
+    *("report_json", "fingerprint", "usable", "unsettled", "labels", "platform_facts"),
+)
 
 
 class Ledger:
@@ -20,6 +25,7 @@ class Ledger:
         self.version = session.get_one(ModelVersion, rollout.version_id)
         self.assignments = Assignments(session, self.version.name)
         query = select(Target, Device).join(Device).where(Target.rollout_id == rollout.id).order_by(col(Device.id))
+        query = query.options(load_only(*(getattr(Device, name) for name in USED_OF_DEVICE)))
         self.rows = {device.id: (target, device) for target, device in session.exec(query)}
         self.turn = Turn(rollout.run(), [target.member() for target, _ in self.rows.values()])
 
@@ -36,7 +42,7 @@ class Ledger:
         """True if anything changed."""
         members, failed = [], []
         for old, new in zip(self.turn.members, turn.members, strict=True):
-            if new != old:
+            if new is not old and new != old:
                 target, device = self.rows[new.device]
                 new = self.assignments.apply(self.rollout, target, device, old, new)
                 target.store(new)

@@ -1,4 +1,4 @@
-"""Who may fetch which file, and the patches that stand in for files."""
+"""The patches that stand in for files."""
 
 import errno
 import hashlib
@@ -14,30 +14,10 @@ from jetfleet_protocol.patches import make_patch
 from jetfleet_server.modelfiles.regions import Region, matched, regions_of
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.files import RESERVED_BYTES, Files
-from jetfleet_server.store.tables import ENROLLED, Device, ModelFile, ModelVersion, Rollout, Target
+from jetfleet_server.store.tables import ModelFile, ModelVersion
 from jetfleet_server.store.transfer_tables import Patch
 
 WORTHWHILE_SHARE = 0.97
-
-
-def was_assigned(session: Session, device: str, sha256: str) -> bool:
-    """At any time, since that version may still be the one that serves there."""
-    query = (
-        select(Target.rollout_id)
-        .join(Device)
-        .join(Rollout, col(Rollout.id) == Target.rollout_id)
-        .join(ModelFile, col(ModelFile.version_id) == Rollout.version_id)
-        .where(Target.device_id == device, ENROLLED, Target.generation > 0, ModelFile.sha256 == sha256)
-    )
-    return session.exec(query.limit(1)).first() is not None
-
-
-def may_fetch(session: Session, device: str, sha256: str) -> bool:
-    """A patch gives away its source as well as its target."""
-    return was_assigned(session, device, sha256) or any(
-        all(was_assigned(session, device, file) for file in (patch.target, patch.source) if file)
-        for patch in session.exec(select(Patch).where(Patch.sha256 == sha256)).all()
-    )
 
 
 def add_patch(database: Database, files: Files, target: str, source: str) -> Patch:

@@ -11,6 +11,7 @@ import psutil
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.storage import link_or_copy
 from jetfleet_server.config import Config
+from jetfleet_server.cores import use_all_cores
 from jetfleet_server.errors import Conflict
 from jetfleet_server.fleet import registry
 from jetfleet_server.intake.job import Bench, Job, Outcome
@@ -68,6 +69,7 @@ class Pushes:
         command = [sys.executable, "-m", "jetfleet_server.intake.main", str(bench.root)]
         with subprocess.Popen(command, stdin=subprocess.DEVNULL, cwd=bench.root) as child:
             try:
+                use_all_cores(child.pid)
                 while child.poll() is None:
                     with suppress(psutil.NoSuchProcess):
                         memory = psutil.Process(child.pid).memory_info()

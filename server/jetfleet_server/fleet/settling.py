@@ -40,7 +40,10 @@ def settle_devices(session: Session) -> None:
 
 class _Model:
     def __init__(self, session: Session, name: str, rollouts: list[Rollout]) -> None:
-        self._session, self._assignments = session, Assignments(session, name)
+        self._session, self._assignments = (
+            session,
+            Assignments(session, name, select(Device.id).where(Device.unsettled)),
+        )
         self._rollouts = [(rollout, standing_of(rollout)) for rollout in rollouts]
         removals = session.exec(select(Removal).where(Removal.model == name))
         self._removals = [(parse(removal.selector), removal.after) for removal in removals]

@@ -1,6 +1,7 @@
 """Taking in a device's status."""
 
 from jetfleet_protocol.messages import Position, Status
+from jetfleet_protocol.status import SERVING
 from jetfleet_server.rules import clones
 from jetfleet_server.rules.selection import platform_facts
 from jetfleet_server.store.tables import Device, now
@@ -25,7 +26,11 @@ def store_status(device: Device, status: Status) -> bool:
     device.held_epoch, device.held_generation = report.position if report.position and not device.ahead else (0, 0)
     if report.platform and report.platform.fingerprint != device.fingerprint:
         device.fingerprint, device.unsettled = report.platform.fingerprint, True
-    device.platform_facts = platform_facts(report.platform)
+    device.platform_facts, device.usable = (
+        platform_facts(report.platform),
+        not report.platform or report.platform.usable,
+    )
+    device.serving = {name: model.version for name, model in report.models.items() if model.state == SERVING}
     if report.trusted_keys and list(report.trusted_keys) != device.trusted_keys:
         device.trusted_keys = list(report.trusted_keys)
         device.generation += 1  # its next document is signed with the newest of them, and drops the rest

@@ -1,35 +1,36 @@
 """The fleet on one screen."""
 
+import json
 from collections import Counter, defaultdict
 
+from sqlalchemy import String, cast
 from sqlmodel import Session, col, func, select
 
-from jetfleet_protocol.status import SERVING
-from jetfleet_server.fleet.devices import all_labels, all_reports
+from jetfleet_server.fleet.devices import all_labels
 from jetfleet_server.fleet.rollout_views import rollout_view
 from jetfleet_server.health.alerts import firing_alerts
 from jetfleet_server.health_schemas import FleetStatus
 from jetfleet_server.rules.alerts.notices import grouped
 from jetfleet_server.rules.rollout.state import ROLLING_BACK, UNDER_WAY
-from jetfleet_server.store.tables import Device, Fleet, Rollout
+from jetfleet_server.store.tables import ENROLLED, Device, Fleet, Rollout
 
 
 def fleet_status(session: Session) -> FleetStatus:
-    alerts, labels = firing_alerts(session), all_labels(session)
+    alerts = firing_alerts(session)
     loud = [alert for alert in alerts if not alert.silenced]
     serving: dict[str, Counter[int]] = defaultdict(Counter)
-    for report in all_reports(session).values():
-        for name, status in report.models.items():
-            if status.state == SERVING:
-                serving[name][status.version] += 1
+    as_text = cast(col(Device.serving), String)
+    for versions, devices in session.exec(select(as_text, func.count()).where(ENROLLED).group_by(as_text)):
+        for name, version in json.loads(versions).items():
+            serving[name][version] += devices
     under_way = select(Rollout).where(col(Rollout.state).in_([*UNDER_WAY, ROLLING_BACK])).order_by(col(Rollout.id))
     return FleetStatus(
         held=session.get_one(Fleet, 1).held,
-        devices=len(labels),
+        devices=session.exec(select(func.count()).where(ENROLLED)).one(),
         online=session.exec(select(func.count(col(Device.session)))).one(),
         troubled=len({alert.device for alert in loud}),
         silenced=len(alerts) - len(loud),
-        alerts=grouped(loud, labels),
+        alerts=grouped(loud, all_labels(session)) if loud else [],
         serving={name: dict(sorted(serving[name].items(), reverse=True)) for name in sorted(serving)},
         rollouts=[rollout_view(session, rollout, in_full=False) for rollout in session.exec(under_way).all()],
     )

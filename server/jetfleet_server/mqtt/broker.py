@@ -19,6 +19,7 @@ from jetfleet_protocol.messages import Records
 from jetfleet_protocol.program import Rarely
 from jetfleet_protocol.storage import write_atomically
 from jetfleet_server.config import Config
+from jetfleet_server.cores import use_all_cores
 from jetfleet_server.store.home import Home
 
 log = logging.getLogger(__name__)
@@ -135,6 +136,7 @@ class Broker:
                 write_atomically(path, content, 0o600)
 
     def _keep_running(self) -> None:
+        use_all_cores()
         command = [sys.executable, "-I", "-S", "-c", PROLOGUE, self._program, "-c", str(self._configuration)]
         while not self._stopping.is_set():
             try:

@@ -9,7 +9,7 @@ from jetfleet_protocol.encoding import decode
 from jetfleet_protocol.errors import BadMessage
 from jetfleet_protocol.messages import Chunk, Fetch
 from jetfleet_server.config import Config
-from jetfleet_server.fleet.patches import may_fetch
+from jetfleet_server.fleet.entitlements import Entitlements
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.rules.allowances import Bucket
 from jetfleet_server.store.database import Database
@@ -17,7 +17,6 @@ from jetfleet_server.store.files import Files
 
 log = logging.getLogger(__name__)
 
-REMEMBER_S = 30
 MAX_WAITING = 64  # for one device; over two windows of the smallest chunks
 PAUSE_S = 0.005
 BURST_S = 0.25
@@ -25,14 +24,12 @@ BURST_S = 0.25
 
 class Chunks:
     def __init__(self, config: Config, database: Database, files: Files, gateway: Gateway) -> None:
-        self._database, self._files, self._gateway = database, files, gateway
+        self._entitlements, self._files, self._gateway = Entitlements(database), files, gateway
         self._device_mbit_s, self._mbit_s = config.device_download_mbit_s, config.download_mbit_s
         self._share, self._of_all = 1.0, _limit(self._mbit_s)
         self._of_device: dict[str, Bucket | None] = {}
         self._waiting: dict[str, deque[Fetch]] = {}
         self._changed = threading.Condition()
-        self._allowed: set[tuple[str, str]] = set()
-        self._remembered_since = time.monotonic()
         gateway.routes[Fetch.kind] = self._take
         threading.Thread(target=self._keep_answering, name="chunks", daemon=True).start()
 
@@ -79,7 +76,8 @@ class Chunks:
             fetch = self._waiting[device].popleft()
             if not self._waiting[device]:
                 del self._waiting[device]
-        data, refusal = self._read(fetch) if self._may_fetch(device, fetch.sha256) else (b"", "it is not assigned.")
+        allowed = self._entitlements.may_fetch(device, fetch.sha256)
+        data, refusal = self._read(fetch) if allowed else (b"", "it is not assigned.")
         self._gateway.send(device, Chunk(sha256=fetch.sha256, offset=fetch.offset, refusal=refusal), data)
         for bucket in filter(None, (own, self._of_all)):
             bucket.charge(len(data), time.monotonic())
@@ -91,16 +89,6 @@ class Chunks:
         except OSError as error:
             return b"", f"its copy cannot be read ({error.strerror})."
         return data, None if data else "its copy is shorter than that."
-
-    def _may_fetch(self, device: str, sha256: str) -> bool:
-        if time.monotonic() - self._remembered_since > REMEMBER_S:
-            self._allowed, self._remembered_since = set(), time.monotonic()
-        if (device, sha256) not in self._allowed:
-            with self._database.read() as session:
-                if not may_fetch(session, device, sha256):
-                    return False
-            self._allowed.add((device, sha256))
-        return True
 
 
 def _limit(mbit_s: float | None) -> Bucket | None:

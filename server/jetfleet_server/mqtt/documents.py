@@ -2,18 +2,20 @@
 
 import logging
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from sqlalchemy import tuple_
 from sqlmodel import Session, col, select, update
 
 from jetfleet_protocol import messages
-from jetfleet_protocol.enrolment import Trust
 from jetfleet_protocol.errors import BadMessage
 from jetfleet_protocol.messages import Desired, Position
 from jetfleet_protocol.signing import sign
 from jetfleet_server.config import Config
-from jetfleet_server.fleet.duties import duties_of
+from jetfleet_server.fleet.duties import all_duties, duties_of
 from jetfleet_server.fleet.trust import trust_for
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.store.authority import Authority
@@ -21,7 +23,8 @@ from jetfleet_server.store.tables import Assignment, Device, Fleet, ModelVersion
 
 log = logging.getLogger(__name__)
 
-FIRST_PATIENCE_S = 2.0
+AT_ONCE = 200
+FIRST_PATIENCE_S = 4.0
 LONGEST_PATIENCE_S = 300.0
 TOLD = {"rebuild", "phase", "window", "rollback"}
 REACHABLE = col(Device.session).is_not(None) & col(Device.ahead_epoch).is_(None)
@@ -51,42 +54,44 @@ class Dispatcher:
         behind = select(Device.id, Device.session, Device.generation).where(
             REACHABLE, lacks_it, Device.told_generation == Device.generation
         )
+        due = []
         for name, connection, generation in session.exec(behind).all():
             what, last, patience_s = (connection, generation), self._sent.get(name), FIRST_PATIENCE_S
             if last and last.what == what:
                 if now - last.at < last.patience_s:
                     continue
                 patience_s = min(LONGEST_PATIENCE_S, 2 * last.patience_s)
-            self._sent[name], device = Sent(what, now, patience_s), session.get_one(Device, name)
-            desired = desired_state(session, device, trust_for(device, self._authority, self._config))
-            try:
-                self._gateway.send_encoded(
-                    name, Desired.kind, sign(self._authority.key_for(device.trusted_keys), desired)
-                )
-            except BadMessage as error:
-                log.error("Cannot tell %s what to run: %s", name, error)
+            self._sent[name] = Sent(what, now, patience_s)
+            due.append(name)
+        for start in range(0, len(due), AT_ONCE):
+            for device, desired in self._documents(session, due[start : start + AT_ONCE]):
+                try:
+                    signed = sign(self._authority.key_for(device.trusted_keys), desired)
+                    self._gateway.send_encoded(device.id, Desired.kind, signed)
+                except BadMessage as error:
+                    log.error("Cannot tell %s what to run: %s", device.id, error)
 
-
-def desired_state(session: Session, device: Device, trust: Trust) -> Desired:
-    fleet = session.get_one(Fleet, 1)
-    assigned = (
-        select(Assignment, ModelVersion)
-        .join(ModelVersion, col(Assignment.version_id) == ModelVersion.id)
-        .where(Assignment.device_id == device.id)
-        .order_by(col(Assignment.model))
-    )
-    jobs, reporting = duties_of(session, device)
-    return Desired(
-        jobs=jobs,
-        reporting=reporting,
-        trust=trust,
-        device=device.id,
-        position=Position(device.epoch, device.generation),
-        models=tuple(
-            messages.Assignment(
-                manifest=version.manifest(), rollout=assignment.rollout_id, **assignment.model_dump(include=TOLD)
+    def _documents(self, session: Session, names: list[str]) -> Iterator[tuple[Device, Desired]]:
+        interval_s, duties = session.get_one(Fleet, 1).telemetry_interval_s, all_duties(session)
+        manifest = cache(lambda number: session.get_one(ModelVersion, number).manifest())
+        assigned = defaultdict(list)
+        rows = select(Assignment).where(col(Assignment.device_id).in_(names)).order_by(col(Assignment.model))
+        for row in session.exec(rows):
+            told = row.model_dump(include=TOLD)
+            assigned[row.device_id].append(
+                messages.Assignment(manifest=manifest(row.version_id), rollout=row.rollout_id, **told)
             )
-            for assignment, version in session.exec(assigned)
-        ),
-        telemetry_interval_s=fleet.telemetry_interval_s,
-    )
+        for device in session.exec(select(Device).where(col(Device.id).in_(names))).all():
+            jobs, reporting = duties_of(device, duties)
+            yield (
+                device,
+                Desired(
+                    device=device.id,
+                    position=Position(device.epoch, device.generation),
+                    models=tuple(assigned[device.id]),
+                    jobs=jobs,
+                    reporting=reporting,
+                    trust=trust_for(device, self._authority, self._config),
+                    telemetry_interval_s=interval_s,
+                ),
+            )

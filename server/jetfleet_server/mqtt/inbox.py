@@ -2,15 +2,19 @@
 
 import logging
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jetfleet_protocol.messages import Records
+
 log = logging.getLogger(__name__)
 
-MAX_WAITING_BYTES = 64 << 20
+MAX_WAITING_BYTES = 32 << 20
 MAX_FROM_ONE_DEVICE = 16
 ENTRY_BYTES = 300
+GATHER_S = 0.05  # after a batch, since a commit costs about as much as twenty messages
 MAX_BATCH = 200
 MAX_BATCH_BYTES = 1 << 20
 
@@ -36,7 +40,9 @@ class Inbox:
         with self._changed:
             if device and self._from[device] >= MAX_FROM_ONE_DEVICE:
                 return False
-            if not device or self._bytes < MAX_WAITING_BYTES:
+            # Behind a backlog it is most likely a repeat of the one that waits.
+            repeat = self._from[device] and kind == Records.kind and len(self._queue) > MAX_BATCH
+            if not device or (self._bytes < MAX_WAITING_BYTES and not repeat):
                 self._queue.append(Arrival(device, kind, payload))
                 self._from[device] += 1
                 self._bytes += len(payload) + ENTRY_BYTES
@@ -55,6 +61,8 @@ class Inbox:
                 self._handle(batch)
             except Exception:
                 log.exception("Cannot handle messages from devices")
+            if len(self._queue) < MAX_BATCH:
+                time.sleep(GATHER_S)
 
     def _next_batch(self) -> list[Arrival]:
         with self._changed:

@@ -11,7 +11,9 @@ from jetfleet_protocol.encoding import decode
 from jetfleet_protocol.errors import BadMessage
 from jetfleet_protocol.manifest import File
 from jetfleet_protocol.messages import Ask, Offer
-from jetfleet_server.fleet.patches import add_patch, was_assigned
+from jetfleet_server.cores import use_all_cores
+from jetfleet_server.fleet.entitlements import Entitlements
+from jetfleet_server.fleet.patches import add_patch
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.mqtt.inbox import Arrival, Inbox
 from jetfleet_server.store.database import Database
@@ -28,6 +30,7 @@ class Offers:
         self._database, self._files, self._gateway = database, files, gateway
         self._waiting: dict[tuple[str, str], set[str]] = {}
         self._to_make: queue.Queue[tuple[str, str]] = queue.Queue()
+        self._entitlements = Entitlements(database)
         self._lock = threading.Lock()
         self._inbox = Inbox(self._answer_all)
         gateway.routes[Ask.kind] = self._inbox.put
@@ -42,14 +45,14 @@ class Offers:
                 self._answer(device, decode(Ask, payload)[0])
 
     def _answer(self, device: str, ask: Ask) -> None:
+        if not self._entitlements.was_assigned(device, ask.sha256):
+            self._gateway.send(device, Offer(sha256=ask.sha256))
+            return
         with self._database.read() as session:
-            if not was_assigned(session, device, ask.sha256):
-                self._gateway.send(device, Offer(sha256=ask.sha256))
-                return
             made = {patch.source: patch for patch in session.exec(select(Patch).where(Patch.target == ask.sha256))}
-            sources = {*made, *(source for target, source in self._waiting if target == ask.sha256)}
-            has_room = ask.source in sources or len(sources) < MAX_SOURCES
-            source = ask.source if ask.source and has_room and was_assigned(session, device, ask.source) else ""
+        sources = {*made, *(source for target, source in self._waiting if target == ask.sha256)}
+        has_room = ask.source in sources or len(sources) < MAX_SOURCES
+        source = ask.source if ask.source and has_room and self._entitlements.was_assigned(device, ask.source) else ""
         if (patch := made.get(source)) and (patch.sha256 is None or self._files.has(patch.sha256)):
             self._gateway.send(device, _offer(patch))
             return
@@ -58,6 +61,7 @@ class Offers:
         self._waiting.setdefault(key, set()).add(device)
 
     def _keep_making(self) -> None:
+        use_all_cores()
         while True:
             target, source = key = self._to_make.get()
             try:

@@ -121,7 +121,9 @@ class Device(Table, table=True):
     held_epoch: int = 0
     held_generation: int = 0
     report_json: str | None = None
-    fingerprint: str | None = None
+    fingerprint: str | None = None  # these four repeat the report, so that a pass over the fleet need not parse it
+    usable: bool = True
+    serving: dict[str, int] = Field(default_factory=dict, sa_type=JSON)
     platform_facts: dict[str, str] = Field(default_factory=dict, sa_type=JSON)
     unsettled: bool = Field(default=True, index=True)  # standing rollouts may now select it
     telemetry: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)

@@ -57,6 +57,8 @@ def upgrade() -> None:
         sa.Column("held_generation", INTEGER, nullable=False),
         sa.Column("report_json", sa.String(), nullable=True),
         sa.Column("fingerprint", sa.String(), nullable=True),
+        sa.Column("usable", sa.Boolean(), nullable=False),
+        sa.Column("serving", sa.JSON(), nullable=False),
         sa.Column("platform_facts", sa.JSON(), nullable=False),
         sa.Column("unsettled", sa.Boolean(), nullable=False),
         sa.Column("telemetry", sa.JSON(), nullable=False),

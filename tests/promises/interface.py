@@ -1,0 +1,53 @@
+"""Everything that a program can be written against, one line for each."""
+
+import inspect
+from types import SimpleNamespace
+
+import typer.main
+
+import jetfleet_client
+from jetfleet_agent.cli import app as agent
+from jetfleet_agent.config import Config as AgentConfig
+from jetfleet_protocol import topics
+from jetfleet_server.api.app import create_app
+from jetfleet_server.cli.main import app as operator
+from jetfleet_server.config import Config as ServerConfig
+from jetfleet_server.version_settings import VersionSettings
+
+
+def commands(command=None, words=()):
+    """Each command's words, and the command."""
+    if command is None:
+        for name, app in (("jetfleet", operator), ("jetfleet-agent", agent)):
+            yield from commands(typer.main.get_command(app), (name,))
+        return
+    yield words, command
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from commands(inner, (*words, name))
+
+
+def flags(command):
+    options = (each for each in command.params if each.param_type_name == "option")
+    return [flag for each in options for flag in (*each.opts, *each.secondary_opts)]
+
+
+def names():
+    for words, command in commands():
+        arguments = [each.name.upper() for each in command.params if each.param_type_name == "argument"]
+        yield f"command {' '.join(words)}: {' '.join([*arguments, *flags(command)])}"
+    document = create_app(SimpleNamespace(config=ServerConfig(hosts=["a"], brokers=["a:1"]))).openapi()
+    for path, methods in document["paths"].items():
+        for method, route in methods.items():
+            yield f"route {method.upper()} {path}: {' '.join(each['name'] for each in route.get('parameters', ()))}"
+    for name, schema in document["components"]["schemas"].items():
+        if "ValidationError" not in name:
+            yield f"body {name}: {' '.join(schema.get('properties', ()))}"
+    for file, schema in (("agent.toml", AgentConfig), ("server.toml", ServerConfig), ("--config", VersionSettings)):
+        yield f"settings {file}: {' '.join(schema.model_fields)}"
+    for name in jetfleet_client.__all__:
+        kind = getattr(jetfleet_client, name)
+        yield f"class {name}: {' '.join(base.__name__ for base in kind.__bases__)}"
+        for method, function in vars(kind).items():
+            if inspect.isfunction(function) and (method[0] != "_" or (name, method) == ("Client", "__init__")):
+                yield f"method {name}.{method}: {' '.join(inspect.signature(function).parameters)}"
+    yield f"topics gate-1: {topics.up('gate-1')} {topics.down('gate-1')} {topics.everyone()}"
