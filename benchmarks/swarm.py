@@ -100,7 +100,9 @@ class Simulated:
             self.session, self.failures = session, 0
             self._announce()
 
-        client = Client(CallbackAPIVersion.VERSION2, self.name, protocol=MQTTv5, reconnect_on_failure=False)
+        client = Client(
+            CallbackAPIVersion.VERSION2, topics.identity(self.name), protocol=MQTTv5, reconnect_on_failure=False
+        )
         client.tls_set_context(self.tls)
         client.will_set(topics.up(self.name, Offline.kind), encode(Offline(session=session)))
         client.on_connect = lambda c, *_: c.subscribe([(topics.down(self.name), 0), (topics.everyone(), 0)])

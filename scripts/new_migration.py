@@ -26,7 +26,11 @@ def upgrade() -> None:
 '''
 INTEGER = "sa.BigInteger().with_variant(sa.Integer(), 'sqlite')"
 # Migrations name plain SQL types, so that they keep working when the tables' own types change.
-PLAIN_TYPES = {"sqlmodel.sql.sqltypes.AutoString": "sa.String", "jetfleet_server.store.tables.Utc": "sa.DateTime"}
+PLAIN_TYPES = {
+    "sqlmodel.sql.sqltypes.AutoString": "sa.String",
+    "jetfleet_server.store.tables.Utc": "sa.DateTime",
+    "jetfleet_server.store.tables.Epoch": "sa.Double",
+}
 
 
 def main(title: str) -> None:

@@ -24,6 +24,7 @@ from paho.mqtt.enums import CallbackAPIVersion
 from paho.mqtt.reasoncodes import ReasonCode
 
 from jetfleet_protocol.enrolment import KEEPALIVE_S, Endpoint
+from jetfleet_protocol.topics import identity
 
 log = logging.getLogger(__name__)
 
@@ -202,7 +203,9 @@ class Link:
                 raise ConnectionError("the broker refused a subscription")
             self._set_session(session)
 
-        client = Client(CallbackAPIVersion.VERSION2, self._client_id, protocol=MQTTv5, reconnect_on_failure=False)
+        client = Client(
+            CallbackAPIVersion.VERSION2, identity(self._client_id), protocol=MQTTv5, reconnect_on_failure=False
+        )
         client.tls_set_context(self._tls)
         client.connect_timeout = CONNECT_TIMEOUT_S
         client.on_connect = on_connect

@@ -7,6 +7,15 @@ SERVER_IDENTITY = "@server"  # no device id can contain "@"
 SHARDS = 64  # a server's replicas divide them, which takes no shared subscriptions and keeps a device's order
 
 
+def identity(device: str) -> str:
+    """Its name to the broker: in its certificate, client id and topics. RabbitMQ would take a dot for a slash."""
+    return device.replace(".", "~")
+
+
+def device_called(name: str) -> str:
+    return name.replace("~", ".")
+
+
 def shard_of(device: str) -> int:
     return zlib.crc32(device.encode()) % SHARDS
 
@@ -14,16 +23,16 @@ def shard_of(device: str) -> int:
 def up(device: str, kind: str = "+", shard: int | None = None) -> str:
     if shard is None and device != "+":
         shard = shard_of(device)
-    return f"{ROOT}/up/{'+' if shard is None else shard}/{device}/{kind}"
+    return f"{ROOT}/up/{'+' if shard is None else shard}/{identity(device)}/{kind}"
 
 
 def up_from(device: str) -> str:
     """All that it may write."""
-    return f"{ROOT}/up/+/{device}/+"
+    return f"{ROOT}/up/+/{identity(device)}/+"
 
 
 def down(device: str, kind: str = "+") -> str:
-    return f"{ROOT}/down/{device}/{kind}"
+    return f"{ROOT}/down/{identity(device)}/{kind}"
 
 
 def everyone(kind: str = "+") -> str:
@@ -35,13 +44,13 @@ def kind_of(topic: str) -> str:
 
 
 def device_of(topic: str) -> str:
-    return topic.split("/")[-2]
+    return device_called(topic.split("/")[-2])
 
 
 def reader(name: str) -> str:
     """The identity of another program that may read records. No device's id holds a colon."""
-    return f"reader:{name[:56]}"
+    return f"reader:{identity(name[:56])}"
 
 
-def is_reader(identity: str) -> bool:
-    return identity.startswith(reader(""))
+def is_reader(name: str) -> bool:
+    return name.startswith(reader(""))

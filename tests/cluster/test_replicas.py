@@ -54,7 +54,7 @@ def cluster(postgres, tmp_path, monkeypatch):
 
 @pytest.mark.timeout(1200)
 def test_nothing_is_lost_or_doubled_when_the_leader_dies_in_mid_rollout(cluster, tmp_path):
-    site, second, nodes, ports = cluster
+    site, second, _, ports = cluster
     leader, versions, books = site.fleet, site.versions, Books(site.fleet)
     veteran, (newcomer,) = site.devices[0], site.crowd({})
     token = site.token(uses=SIMULATED)
@@ -91,8 +91,6 @@ def test_nothing_is_lost_or_doubled_when_the_leader_dies_in_mid_rollout(cluster,
         assert all(stored[name] >= count for name, count in recorded.items())
 
     _the_rules_hold(site, ports)
-    services.end(nodes[0])
-    print("".join(node.log.read_text()[-1500:] for node in nodes))
 
 
 def _the_rules_hold(site, ports):

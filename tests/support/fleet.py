@@ -177,7 +177,7 @@ class Site:
         return self.fleet.post("enrolment-tokens", labels=labels, **request)["token"]
 
     def new_device(self, **settings):
-        device = Device(self.fleet, self.folder, f"{self.name}-{len(self.devices) + 1}")
+        device = Device(self.fleet, self.folder, f"{self.name}.{len(self.devices) + 1}")
         self.devices.append(device)
         device.configure(**settings)
         return device

@@ -16,7 +16,7 @@ from jetfleet_server.store.tables import Device
 
 router, rabbitmq = APIRouter(), APIRouter()
 
-FROM_ROUTING_KEY = str.maketrans("./*", "/.+")
+FROM_ROUTING_KEY = str.maketrans(".*", "/+")
 
 
 @router.get("/revocation-list", response_class=PlainTextResponse)
@@ -38,7 +38,7 @@ def answer_rabbitmq(
     identity = asked.get("username", "")
     with server.database.read() as session:
         operator_with(session, login.password)
-        revoked = (device := session.get(Device, identity)) and device.revoked_at
+        revoked = (device := session.get(Device, topics.device_called(identity))) and device.revoked_at
     unlisted = topics.is_reader(identity) and identity not in map(topics.reader, server.config.readers)
     return "allow" if identity and not (revoked or unlisted) and _allows(question, identity, asked) else "deny"
 

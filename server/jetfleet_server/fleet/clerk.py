@@ -41,13 +41,13 @@ class Clerk:
         """Keep what is new, count what is missing or unusable, and return the sequence number to acknowledge."""
         last = before = self._stored_up_to.get((device, batch.stream), 0)
         received, held = self._now.timestamp(), len(self._rows)
-        shared = {"device_id": device, "stream": batch.stream, "received_at": self._now}
+        shared = {"device_id": device, "stream": batch.stream, "received_at": received}
         for record in batch.records:
             if record.sequence <= last:
                 continue
             last = record.sequence
             # Only a record's age is taken from the device, whose clock may be anywhere.
-            at = datetime.fromtimestamp(max(0.0, received - max(0.0, batch.sent_at - record.at)), timezone.utc)
+            at = max(0.0, received - max(0.0, batch.sent_at - record.at))
             if record.kind in KEPT_KINDS or (record.kind == TELEMETRY and self._take_sample(device, record, at)):
                 model = model if isinstance(model := record.body.get("model"), str) else None
                 own = {"kind": record.kind, "model": model, "sequence": last, "at": at, "body": record.body}
@@ -81,14 +81,15 @@ class Clerk:
         ]
         self._connection.execute(fresh.on_conflict_do_update(index_elements=["device_id", "id"], set_=newer), rows)
 
-    def _take_sample(self, device: str, record: Record, at: datetime) -> bool:
+    def _take_sample(self, device: str, record: Record, at: float) -> bool:
         try:
             sample = Telemetry.model_validate(record.body)
         except ValidationError:
             return False
-        vitals = Vitals.model_validate_json(self._value(device, "vitals_json")).after(sample, at.timestamp())
+        vitals = Vitals.model_validate_json(self._value(device, "vitals_json")).after(sample, at)
         self._changes[device] |= {
-            "telemetry": sample.model_dump(exclude_none=True) | {"time": at.isoformat()},
+            "telemetry": sample.model_dump(exclude_none=True)
+            | {"time": datetime.fromtimestamp(at, timezone.utc).isoformat()},
             "vitals_json": vitals.model_dump_json(),
         }
         return True

@@ -115,7 +115,7 @@ class Broker:
 
     def bar(self, revocation_list: bytes, silenced: Sequence[str], restart: bool = False) -> None:
         """Needed once before the start. A reload refuses only new connections, but silences live ones."""
-        denials = "".join(f"\nuser {name}\ntopic deny #\n" for name in silenced)
+        denials = "".join(f"\nuser {topics.identity(name)}\ntopic deny #\n" for name in silenced)
         with self._lock:
             self._files |= {self._revoked: revocation_list, self._rules: (self._rules_text + denials).encode()}
             try:

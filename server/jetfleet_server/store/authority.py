@@ -19,6 +19,7 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.messages import SHORT
 from jetfleet_protocol.signing import public_key_text
 from jetfleet_protocol.storage import write_atomically
+from jetfleet_protocol.topics import identity
 from jetfleet_server.store import certificates
 from jetfleet_server.store.home import Home
 
@@ -56,7 +57,7 @@ class Authority:
         return certificates.load(certificate).issuer == self._newest.name
 
     def issue(self, subject: str, key: ec.EllipticCurvePublicKey, hosts: Iterable[str] = ()) -> str:
-        return certificates.for_peer(subject, key, hosts, self._newest.name, self._newest.key)
+        return certificates.for_peer(identity(subject), key, hosts, self._newest.name, self._newest.key)
 
     def issue_files(self, stem: Path, subject: str, hosts: Iterable[str] = ()) -> tuple[Path, Path]:
         """Write a new certificate and its key. A listener's leads back to every authority that is still in use."""

@@ -60,9 +60,11 @@ def _json(value: object) -> str:
 
 def _without_nul(_connection: Any, _cursor: Any, statement: str, rows: Any, _context: Any, _many: bool) -> Any:
     """PostgreSQL's text cannot hold one, and a device's could fail a transaction about all of them."""
-    for row in [rows] if isinstance(rows, dict) else rows:
-        row.update({k: v.replace("\0", "\ufffd") for k, v in row.items() if type(v) is str and "\0" in v})
-    return statement, rows
+
+    def mended(row: dict[str, Any]) -> dict[str, Any]:
+        return {key: value.replace("\0", "\ufffd") if type(value) is str else value for key, value in row.items()}
+
+    return statement, mended(rows) if isinstance(rows, dict) else list(map(mended, rows))
 
 
 def _begin_sqlite(connection: Connection) -> None:

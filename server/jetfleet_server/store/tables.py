@@ -4,7 +4,7 @@ import getpass
 from datetime import datetime, timezone
 from typing import Any
 
-from sqlalchemy import JSON, DateTime, Dialect, Index, TypeDecorator
+from sqlalchemy import JSON, DateTime, Dialect, Double, Index, TypeDecorator
 from sqlalchemy.orm import registry
 from sqlmodel import Field, SQLModel, col
 
@@ -33,6 +33,19 @@ class Utc(TypeDecorator[datetime]):
 
     def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
         return value and value.replace(tzinfo=timezone.utc)
+
+
+class Epoch(TypeDecorator[datetime]):
+    """Seconds since 1970, and it takes those too: formatting dates would be a third of what a record costs."""
+
+    impl = Double
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | float | None, dialect: Dialect) -> float | None:
+        return value.timestamp() if isinstance(value, datetime) else value
+
+    def process_result_value(self, value: float | None, dialect: Dialect) -> datetime | None:
+        return None if value is None else datetime.fromtimestamp(value, timezone.utc)
 
 
 class Table(SQLModel, registry=registry()):
@@ -326,6 +339,6 @@ class StoredRecord(Table, table=True):
     model: str | None = None
     stream: str
     sequence: int
-    at: datetime = Field(sa_type=Utc)
-    received_at: datetime = Field(sa_type=Utc)
+    at: datetime = Field(sa_type=Epoch)
+    received_at: datetime = Field(sa_type=Epoch)
     body: dict[str, Any] = Field(sa_type=JSON)

@@ -283,8 +283,8 @@ def upgrade() -> None:
         sa.Column("model", sa.String(), nullable=True),
         sa.Column("stream", sa.String(), nullable=False),
         sa.Column("sequence", INTEGER, nullable=False),
-        sa.Column("at", sa.DateTime(), nullable=False),
-        sa.Column("received_at", sa.DateTime(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.Column("received_at", sa.Double(), nullable=False),
         sa.Column("body", sa.JSON(), nullable=False),
         sa.ForeignKeyConstraint(
             ["device_id"],
