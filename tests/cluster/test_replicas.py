@@ -44,9 +44,9 @@ def cluster(postgres, tmp_path, monkeypatch):
         shutil.copytree(fleet.home, tmp_path / "two/server")
         second = Fleet(tmp_path / "two")
         nodes = stack.enter_context(services.rabbits(tmp_path / "rabbit", ports, public, token))
-        stack.enter_context(services.balancer(tmp_path, front, fleet.https_port, second.https_port))
         fleet.start()
         stack.enter_context(second)
+        stack.enter_context(services.balancer(tmp_path, front, fleet.https_port, second.https_port))
         fleet.log_in(f"https://{public}")
         wait_for(lambda: "one of 2" in fleet.log and veteran.view()["online"], "the device to follow", 180)
         yield site, second, nodes, ports

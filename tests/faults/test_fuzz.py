@@ -159,12 +159,25 @@ def test_the_api_fails_on_nothing_that_its_own_description_suggests(own_site):
     fleet = own_site.fleet
     own_site.device()
     own_site.deploy(models.scaler(own_site.folder))
+    # 503 says that a device did not answer in the time given.
+    checks = '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "3xx", "4xx", "503"]\n'
+    (own_site.folder / "schemathesis.toml").write_text(checks)
     command = [
         *(Path(sys.executable).with_name("schemathesis"), "run", f"{fleet.operator['url']}/openapi.json"),
         *("--tls-verify", fleet.home / "ca.crt", "--header", f"Authorization: Bearer {fleet.operator['token']}"),
         *("--checks", "not_a_server_error,response_schema_conformance", "--phases", "fuzzing"),
         *("--exclude-path-regex", "webhooks|operators/|revocation", "--suppress-health-check", "all"),
-        *("--seed", 1, "--max-examples", EXAMPLES // 10, "--generation-database", "none", "--no-color"),
+        *(
+            "--request-timeout",
+            120,
+            "--seed",
+            1,
+            "--max-examples",
+            EXAMPLES // 10,
+            "--generation-database",
+            "none",
+            "--no-color",
+        ),
     ]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=own_site.folder)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]

@@ -8,7 +8,7 @@ import pytest
 from jetfleet_client import Client, Rebuilding
 from jetfleet_server.demo import exhibits
 from tests.support import models
-from tests.support.fleet import wait_for
+from tests.support.fleet import run, wait_for
 from tests.support.needs import downloaded
 
 
@@ -109,3 +109,22 @@ def test_a_new_version_reuses_the_timing_cache_and_a_forced_rebuild_does_not(sit
     print("FIGURE cold, cached and forced builds, in s:", [event["seconds"] for event in device.events("built")])
     assert next(device.state.glob("timings/*.cache")).stat().st_size > 1000
     assert device.model(site.name)["built_at"] > before["built_at"]
+
+
+def test_a_second_device_builds_with_the_firsts_timing_cache(site, gpu_device, tmp_path):
+    first = gpu_device()
+    site.deploy(downloaded(exhibits.pretrained, tmp_path).model, "--precision", "fp16")
+    wait_for(lambda: "Shared the timing cache" in first.log)
+    second = gpu_device()
+    wait_for(lambda: second.model(site.name).get("state") == "serving", timeout=600)
+    cold, warm = (wait_for(lambda each=each: each.events("built"))[0]["seconds"] for each in (first, second))
+    print(f"FIGURE a second device builds in {warm} s, the first in {cold} s: {warm / cold:.2f}")
+    assert "timing cache of its platform" in second.log
+    assert "does not fit" not in (second.state / f"logs/{site.name}.log").read_text()
+
+
+def test_the_selftest_passes(tensorrt_python, tmp_path):
+    (tmp_path / "agent.toml").write_text(f'backend = "tensorrt"\npython = "{tensorrt_python}"\n')
+    report = run("jetfleet_agent", "selftest", "--state-dir", tmp_path).stdout
+    print(report)
+    assert report.count(" passed ") == 5

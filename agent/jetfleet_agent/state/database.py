@@ -16,6 +16,7 @@ from sqlmodel import Field, Session, SQLModel, create_engine
 log = logging.getLogger(__name__)
 
 SCHEMA_VERSION = 1
+BUSY_OR_LOCKED = (5, 6)
 LEAST_FREE_BYTES = 16 << 20
 
 
@@ -70,10 +71,11 @@ class Database:
         self.in_memory = False
         self._path, self._lock = path, threading.RLock()
         self._damaged = self._unread = False
+        file = None
         try:
-            self._use(_connect(path, check=True))
+            self._use(file := _connect(path, check=True))
         except (sqlite3.DatabaseError, DatabaseError) as error:
-            self._go_on_in_memory(getattr(error, "orig", error), None)
+            self._go_on_in_memory(getattr(error, "orig", error), file)
             self.tend()
 
     @contextmanager
@@ -102,7 +104,7 @@ class Database:
                 return  # the file has records that memory lacks, and a restart will send them
             with ExitStack() as unless_it_works:
                 file = unless_it_works.enter_context(closing(_connect(self._path)))
-                self._connection.backup(file)
+                self._connection.backup(file, progress=_refuse_to_wait)
                 memory = self._connection
                 self._use(file)
                 unless_it_works.pop_all()
@@ -129,11 +131,17 @@ class Database:
         memory, self._unread = _connect(None), True
         with suppress(sqlite3.DatabaseError), closing(file or sqlite3.connect(self._path)) as source:
             if not self._damaged:
-                source.backup(memory)
+                source.backup(memory, progress=_refuse_to_wait)
                 self._unread = False
         self.losses += self._unread
         self._use(memory)
         self.in_memory = True
+
+
+def _refuse_to_wait(status: int, _remaining: int, _total: int) -> None:
+    """A backup would try for ever."""
+    if status in BUSY_OR_LOCKED:
+        raise sqlite3.OperationalError("database is locked")
 
 
 def _connect(path: Path | None, check: bool = False) -> sqlite3.Connection:

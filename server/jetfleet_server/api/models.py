@@ -29,7 +29,7 @@ def missing_files(digests: list[Sha256], server: Server) -> list[str]:
 
 @router.put("/files/{sha256}", status_code=204)
 async def upload_file(
-    sha256: Sha256, content_length: Annotated[int, Header()], request: Request, server: Server
+    sha256: Sha256, content_length: Annotated[int, Header(include_in_schema=False)], request: Request, server: Server
 ) -> None:
     await server.files.receive(sha256, content_length, request.stream())
 
