@@ -50,7 +50,8 @@ def live_a_little(folder):
 
 def store(archive):
     def wanted(entry):
-        return None if Path(entry.name).name in LEFT_OUT else entry.replace(uname="", gname="", mtime=0)
+        entry.uname, entry.gname, entry.mtime = "", "", 0
+        return None if Path(entry.name).name in LEFT_OUT else entry
 
     with tempfile.TemporaryDirectory() as scratch, tarfile.open(archive, "w:xz") as stored:
         live_a_little(Path(scratch))

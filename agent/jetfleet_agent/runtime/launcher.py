@@ -52,16 +52,21 @@ def child_environment() -> dict[str, str]:
     return {"CUDA_MODULE_LOADING": "LAZY", **environment, "LC_ALL": "C.UTF-8"}
 
 
+def package_folder(package: str) -> Path:
+    """Without importing it."""
+    spec = importlib.util.find_spec(package)
+    if spec is None or spec.origin is None:
+        raise ModuleNotFoundError(package)
+    return Path(spec.origin).parent
+
+
 @cache
 def _zipapp_bytes() -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(zipfile.ZipInfo("__main__.py"), ENTRY_POINT)
         for package in PACKAGES:
-            spec = importlib.util.find_spec(package)
-            if spec is None or spec.origin is None:
-                raise ModuleNotFoundError(package)
-            folder = Path(spec.origin).parent
+            folder = package_folder(package)
             for source in sorted(folder.rglob("*.py")):
                 archive.writestr(zipfile.ZipInfo(str(source.relative_to(folder.parent))), source.read_bytes())
     return buffer.getvalue()

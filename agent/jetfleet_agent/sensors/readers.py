@@ -9,18 +9,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import jetfleet_runtime
 from jetfleet_agent.host.system import read
 from jetfleet_agent.rules.failures import Failed
 from jetfleet_agent.runtime.bounded_log import BoundedLog
 from jetfleet_agent.runtime.child import run_child
+from jetfleet_agent.runtime.launcher import package_folder
 
 log = logging.getLogger(__name__)
 
 DEADLINE_S = 15
 REST_S = 1800
 NVML_PROGRAM = Path(__file__).with_name("read_nvml.py")
-JETSON_STATS_PROGRAM = Path(jetfleet_runtime.__file__).with_name("read_jetson_stats.py")
+JETSON_STATS_PROGRAM = package_folder("jetfleet_runtime") / "read_jetson_stats.py"
 
 
 class Reader:
