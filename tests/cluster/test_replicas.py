@@ -94,7 +94,7 @@ def test_nothing_is_lost_or_doubled_when_the_leader_dies_in_mid_rollout(cluster,
 
 
 def _the_rules_hold(site, ports):
-    fleet, (victim, stolen), intruder = site.fleet, site.devices, site.enrolled_device()
+    fleet, (victim, stolen), intruder = site.fleet, list(site.devices), site.enrolled_device()
     tls, own = device_tls(intruder), [topics.down(intruder.id)]
     for subscriptions, client_id in (([topics.down(victim.id)], intruder.id), (["#"], intruder.id), (own, victim.id)):
         with Peer(ports[0], tls, subscriptions, client_id) as peer:

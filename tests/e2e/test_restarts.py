@@ -29,15 +29,15 @@ def test_a_download_resumes_after_a_reset_and_after_the_agent_is_killed(site, tm
         stopped_at, valve.passed, valve.allowance = held(), 0, float("inf")
         device.start()
         wait_for(lambda: device.model(site.name).get("state") == "serving")
-        assert re.findall(rf"{model.name} of \S+ from byte (\d+)", device.log) == ["0", str(stopped_at)]
+        assert re.findall(rf"{model.name}, as a patch of \S+ from byte (\d+)", device.log) == ["0", str(stopped_at)]
         assert valve.passed < model.stat().st_size - stopped_at + (1 << 20)
 
 
 def test_a_damaged_part_is_thrown_away_and_fetched_again(site, tmp_path):
     device = site.enrolled_device()
-    reference = site.push(models.heavy(tmp_path, 1))
+    reference = site.push(models.scaler(tmp_path))
     graph = site.fleet.get(f"models/{reference}")["manifest"]["original"]["files"][0]
-    (device.state / f"files/{graph['sha256']}.part").write_bytes(bytes(5000))
+    (device.state / f"files/{graph['sha256']}.part").write_bytes(bytes(50))
     site.assign(reference)
     device.start()
     wait_for(lambda: device.model(site.name).get("state") == "serving")

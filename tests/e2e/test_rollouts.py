@@ -149,7 +149,7 @@ def test_latecomers_pins_labels_undeploying_and_pruning(site, tmp_path):
 
 def test_a_device_reverts_by_itself_offline_and_a_soak_sees_errors(fleet, tmp_path):
     jetson = SimulatedJetson(tmp_path, "10.3.0")
-    with fleet.site(tmp_path) as site, Client(tmp_path / f"{site.name}-1", reconnect_for=30) as client:
+    with fleet.site(tmp_path) as site, Client(tmp_path / f"{site.name}.1", reconnect_for=30) as client:
         device = site.device(**jetson.settings)
         site.deploy(models.scaler(tmp_path, 1))
 

@@ -49,6 +49,7 @@ def test_key_ca_and_address_change_without_a_visit_even_to_a_device_that_was_awa
         fleet.log_in()
         fleet.start()
         away.start()
+        wait_for(lambda: all(device.view()["online"] for device in site.devices))
         site.roll_out(versions.push())
         assert site.serving() == [2, 2, 2]
 

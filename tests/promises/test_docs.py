@@ -82,4 +82,4 @@ def test_the_readmes_own_fleet(tmp_path):
         assert shell.wait(200) == 0, (tmp_path / "log").read_text()
     finally:
         end(shell)
-    assert "Rollout 1 of detector:1: succeeded" in (tmp_path / "log").read_text()
+    assert "Rollout 1 of detector:1 succeeded on 1 device" in (tmp_path / "log").read_text()

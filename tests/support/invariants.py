@@ -78,7 +78,8 @@ class Books:
         self._fleet, self.committed = fleet, set()
 
     def look(self, device):
-        self.committed |= {(device.id, *row) for row in device.outbox() or ()}
+        self.committed |= (unsent := {(device.id, *row) for row in device.outbox() or ()})
+        return unsent
 
     def check(self, may_drop=False):
         def all_heard():
