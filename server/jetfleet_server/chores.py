@@ -9,6 +9,7 @@ from jetfleet_protocol.scheduling import Scheduler
 from jetfleet_protocol.topics import SHARDS
 from jetfleet_server.health.webhooks import Courier, make_notices
 from jetfleet_server.housekeeping import drop_old_patches, tidy
+from jetfleet_server.mqtt.broker import Broker
 from jetfleet_server.mqtt.chunks import Chunks
 from jetfleet_server.mqtt.ingest import Ingest
 from jetfleet_server.replicas import Replica
@@ -17,7 +18,9 @@ from jetfleet_server.services import Services
 HOUSEKEEPING_INTERVAL_S = 30
 
 
-def start_chores(services: Services, replica: Replica, ingest: Ingest, chunks: Chunks) -> Scheduler:
+def start_chores(
+    services: Services, replica: Replica, ingest: Ingest, chunks: Chunks, broker: Broker | None
+) -> Scheduler:
     config, database, files, scheduler = services.config, services.database, services.files, Scheduler()
 
     def every(seconds: float, chore: Callable[[], None], as_leader: bool = False) -> None:
@@ -44,6 +47,8 @@ def start_chores(services: Services, replica: Replica, ingest: Ingest, chunks: C
 
     for chore in (take_share, services.watch.round_if_due, services.bouncer.unmute_due, ingest.make_up_for_outage):
         every(1, chore)
+    if broker:
+        every(1, broker.restart_if_swollen)
     for chore in (announce, Courier(database).deliver_due):
         every(1, chore, as_leader=True)
     for chore in (files.drop_stale, ingest.store_traffic):

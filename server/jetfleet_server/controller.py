@@ -22,8 +22,8 @@ IDLE_S = 1.0
 
 
 class Controller:
-    def __init__(self, database: Database, dispatcher: Dispatcher, replica: Replica) -> None:
-        self._database, self._dispatcher, self._replica = database, dispatcher, replica
+    def __init__(self, database: Database, dispatcher: Dispatcher, replica: Replica, linked: threading.Event) -> None:
+        self._database, self._dispatcher, self._replica, self._linked = database, dispatcher, replica, linked
         self._woken = threading.Event()
         self._jumps, self._rarely = Jumps(), Rarely()
         self._was_away = True
@@ -48,8 +48,9 @@ class Controller:
             self._woken.wait(IDLE_S)
 
     def _turn(self) -> None:
-        self._was_away |= self._jumps.happened() or not self._replica.leads
-        if not self._replica.leads:
+        in_charge = self._replica.leads and self._linked.is_set()  # with no broker, every device looks offline
+        self._was_away |= self._jumps.happened() or not in_charge
+        if not in_charge:
             return
         with self._database.write() as session:
             if session.get_one(Fleet, 1).held:

@@ -67,7 +67,7 @@ def run_server(home: Home, stop: threading.Event) -> None:
 
         gateway = Gateway(config, mutual_tls(home.ca, *client), replica.shards)
         gateway.on_flood = bouncer.mute
-        controller = Controller(database, Dispatcher(gateway, authority, config), replica)
+        controller = Controller(database, Dispatcher(gateway, authority, config), replica, gateway.connected)
         ingest = stack.enter_context(closing(Ingest(database, authority, gateway, on_status=controller.wake)))
         stack.enter_context(closing(Offers(database, files, gateway)))
         chunks, questions = Chunks(config, database, files, gateway), Questions(gateway, authority)
@@ -80,7 +80,7 @@ def run_server(home: Home, stop: threading.Event) -> None:
         services = Services(
             config, database, authority, files, pushes, bouncer, gateway, questions, controller, watch, Guesses()
         )
-        stack.callback(start_chores(services, replica, ingest, chunks).shutdown)
+        stack.callback(start_chores(services, replica, ingest, chunks, broker).shutdown)
         app = create_app(services)
         _serve(stack, app, https, listener)
         if config.http_port:

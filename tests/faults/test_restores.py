@@ -1,9 +1,12 @@
 import shutil
 import stat
 
+from jetfleet_protocol.messages import Desired
+from jetfleet_protocol.signing import public_key_text, verify
 from tests.support import models
 from tests.support.fleet import run, wait_for
 from tests.support.invariants import Application, Versions
+from tests.support.mqtt import authority
 
 
 def server(*arguments, **options):
@@ -28,6 +31,11 @@ def ahead(fleet, count):
     return wait_for(shown, f"{count} devices to be ahead")
 
 
+def held_document(fleet, device):
+    keys = [public_key_text(authority(fleet).signing_key)]
+    return verify(keys, Desired, (device.state / "desired.signed").read_bytes())[0]
+
+
 def in_step(device):
     """It has taken a document from the restored server."""
     wait_for(lambda: device.local()["position"][0] > 1, "a new epoch")
@@ -37,20 +45,34 @@ def test_a_restored_server_is_held_and_adopts_or_overrides_only_on_command(own_s
     site, fleet, versions, backup = own_site, own_site.fleet, Versions(own_site), tmp_path / "backup.tar"
     kept, overridden, late = site.crowd({}, {}, {})
     site.roll_out(versions.push())
+
+    def add_job(name, every, *select):
+        fleet.cli("job", "add", name, "--model", site.name, "--source", "cam", "--every", every, *select)
+
+    def jobs(device):
+        return {job.name: job.every_s for job in held_document(fleet, device).jobs}
+
+    for name in ("changed", "removed"):
+        add_job(name, "1h", *site.select)
     server("backup", backup, "--dir", fleet.home)
     assert stat.S_IMODE(backup.stat().st_mode) == 0o600
     site.roll_out(versions.push())
-    fleet.cli(
-        "job", "add", "door", "--model", site.name, "--source", "cam", "--every", "1h", "--select", f"id={kept.id}"
-    )
+    add_job("door", "1h", "--select", f"id={kept.id}")
+    add_job("changed", "2h", *site.select)
+    fleet.cli("job", "remove", "removed")
     newcomer = site.device()
-    wait_for(lambda: site.serving() == [2] * 4 and kept.view()["jobs"])
+    wait_for(lambda: site.serving() == [2] * 4 and not any("removed" in jobs(device) for device in site.devices))
     late.kill()
 
     with Application(kept, site.name, versions) as application:
         restore(fleet, backup)
         shown = ahead(fleet, 3)
-        assert shown[kept.id] == [f"has {site.name}:2; the server would give it {site.name}:1"]
+        assert shown[kept.id] == [
+            f"has {site.name}:2; the server would give it {site.name}:1",
+            "has the job changed, unlike what the server would give it",
+            "has the job door, unlike what the server would give it",
+            "lacks the job removed",
+        ]
         assert shown[newcomer.id][0] == "enrolled after the backup"
         assert "The server is held" in fleet.cli("recovery", "show").stdout
         for change in (
@@ -67,7 +89,11 @@ def test_a_restored_server_is_held_and_adopts_or_overrides_only_on_command(own_s
         fleet.cli("recovery", "adopt")
         for device in (kept, newcomer):
             in_step(device)
-        assert (kept.view()["assigned"], list(kept.view()["jobs"])) == ({site.name: 2}, ["door"])
+        assert kept.view()["assigned"] == {site.name: 2}
+        assert (jobs(kept), jobs(newcomer)) == ({"changed": 7200, "door": 3600}, {"changed": 7200})
+        assert jobs(overridden) == {"changed": 3600, "removed": 3600}
+        add_job("changed", "3h", *site.select)
+        wait_for(lambda: (jobs(kept)["changed"], jobs(newcomer)) == (10800, {}), "the next change to end what was kept")
 
         late.start()
         wait_for(lambda: [alert["device"] for alert in fleet.get("alerts") if alert["kind"] == "ahead"] == [late.id])
@@ -77,6 +103,7 @@ def test_a_restored_server_is_held_and_adopts_or_overrides_only_on_command(own_s
         assert (site.serving(), application.version) == ([2, 1, 2, 2], 2)
 
         assert "Push it again" in fleet.cli("rollout", "start", f"{site.name}:2", status=1).stderr
+        assert "Push it again" in fleet.cli("device", "pin", overridden.id, f"{site.name}:2", status=1).stderr
         server("backup", tmp_path / "second.tar", "--dir", fleet.home)
         site.roll_out(versions.push(bad=True), status=1)
         wait_for(lambda: not any(device.update(site.name) for device in site.devices))
@@ -85,6 +112,21 @@ def test_a_restored_server_is_held_and_adopts_or_overrides_only_on_command(own_s
         site.roll_out(f"{site.name}:2")
         assert site.serving() == [2] * 4
     assert len(kept.events("built")) <= 2
+
+
+def test_a_device_that_serves_what_the_backup_assigns_stays_in_its_rollout(own_site, tmp_path):
+    site, fleet, versions, backup = own_site, own_site.fleet, Versions(own_site), tmp_path / "backup.tar"
+    device = site.device()
+    for _ in range(2):
+        site.roll_out(versions.push())
+    server("backup", backup, "--dir", fleet.home)
+    fleet.cli("job", "add", "door", "--model", site.name, "--source", "cam", "--every", "1h")
+    wait_for(lambda: held_document(fleet, device).jobs)
+    restore(fleet, backup)
+    ahead(fleet, 1)
+    fleet.cli("recovery", "adopt")
+    fleet.cli("rollout", "rollback", 2, "--wait")
+    assert site.serving() == [1]
 
 
 def test_a_folder_put_back_by_hand_downgrades_nobody_either(own_site, tmp_path):

@@ -88,6 +88,24 @@ def test_with_nobody_online_it_pauses_at_the_deadline_and_wakes_by_itself():
     assert simulation.pass_time() == "succeeded"
 
 
+def test_a_blackout_opens_no_wave_and_afterwards_everyone_has_time_to_return():
+    simulation = Simulation(devices := fleet(), approve=True, **WAVES)
+    simulation.pass_time()
+    canaries = simulation.on_new()
+    simulation.policy = simulation.policy.model_copy(update={"approve": False})
+    simulation.command("approve")
+    for device in devices.values():
+        device.online = False
+    assert (simulation.pass_time(), simulation.turn.run.wave) == ("paused", 1)
+    devices[min(canaries)].online = True
+    for _ in range(3):
+        simulation.tick()
+    assert (simulation.turn.run.state, simulation.turn.run.wave) == ("running", 1)
+    for device in devices.values():
+        device.online = True
+    assert simulation.pass_time() == "succeeded"
+
+
 def test_approval_staging_and_their_deadline():
     simulation = Simulation(fleet(), approve=True, stage=True, **WAVES)
     assert (simulation.pass_time(), simulation.on_new()) == ("staged", set())

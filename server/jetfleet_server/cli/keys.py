@@ -20,10 +20,12 @@ app = group("Replace the signing key or the CA, without visiting a device.")
 @app.command()
 def rotate(which: Annotated[Literal["signing", "ca"], typer.Argument()], folder: ServerFolder) -> None:
     """Make a new key. The old one stays in use for devices that have not heard of it."""
-    load_config(home := Home(folder))
+    config = load_config(home := Home(folder))
     (add_authority if which == "ca" else add_signing_key)(home)
     _log(home, f"A new {which} key, made on the server")
     say("Made. Restart the server, take a new backup, and follow the devices with `jetfleet server keys show`.")
+    if which == "ca" and config.brokers:
+        say("First give the brokers new files with `jetfleet server keys for-broker`, or they will refuse the server.")
 
 
 @app.command()

@@ -63,7 +63,7 @@ class Assignments:
     def seen(self, device: Device, rollout_id: int | None = None, generation: int = 0, in_full: bool = True) -> Seen:
         row, pin = self.rows.get(device.id), self.pins.get(device.id)
         brief = Seen(
-            online=device.online and not device.ahead,
+            online=device.reachable,
             owned=row is not None and row.rollout_id == rollout_id,
             pinned=pin is not None and (rollout_id is None or pin.rollout_id != rollout_id),
         )

@@ -6,21 +6,24 @@ from sqlmodel import Session, col, select
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.jobs import MAX_JOBS, Job, Reporting
+from jetfleet_protocol.messages import Desired
 from jetfleet_server.errors import NotFound
 from jetfleet_server.fleet.devices import all_devices, facts, select_devices
 from jetfleet_server.fleet.registry import find_version
-from jetfleet_server.rules.selection import joined, matches, parse
+from jetfleet_server.rules.selection import Facts, Term, joined, matches, parse
 from jetfleet_server.rules.wording import some
 from jetfleet_server.schemas import DutyView
 from jetfleet_server.store.tables import Device, Duty
 
 JOB, REPORTING = "job", "reporting"
 
+Key = tuple[str, str]  # kind and name
+
 
 def put_duty(session: Session, spec: Job | Reporting, selectors: Sequence[str]) -> DutyView:
     """One of the same name is replaced."""
     find_version(session, spec.model)
-    kind, name = (JOB, spec.name) if isinstance(spec, Job) else (REPORTING, spec.model)
+    kind, name = _key(spec)
     devices = select_devices(session, selectors)
     if old := session.get(Duty, (kind, name)):
         _tell(session, old)
@@ -43,9 +46,8 @@ def remove_duty(session: Session, kind: str, name: str) -> None:
 
 
 def list_duties(session: Session) -> list[DutyView]:
-    devices = [(device, facts(device)) for device in all_devices(session)]
-    duties = [(duty, parse(duty.selector)) for kind in (JOB, REPORTING) for duty in _all(session, kind)]
-    return [_view(duty, [device for device, known in devices if matches(terms, known)]) for duty, terms in duties]
+    devices = all_devices(session)
+    return [_view(duty, _holders(duty, devices)) for kind in (JOB, REPORTING) for duty in _all(session, kind)]
 
 
 def all_duties(session: Session) -> Sequence[Duty]:
@@ -54,11 +56,41 @@ def all_duties(session: Session) -> Sequence[Duty]:
 
 def duties_of(device: Device, duties: Sequence[Duty]) -> tuple[tuple[Job, ...], tuple[Reporting, ...]]:
     known = facts(device) if duties else {}
-    own = [duty for duty in duties if matches(parse(duty.selector), known)]
+    own = [(duty.kind, spec) for duty in duties if (spec := _spec_for(duty, parse(duty.selector), known))]
     return (
-        tuple(Job.model_validate_json(duty.spec_json) for duty in own if duty.kind == JOB)[:MAX_JOBS],
-        tuple(Reporting.model_validate_json(duty.spec_json) for duty in own if duty.kind == REPORTING),
+        tuple(Job.model_validate_json(spec) for kind, spec in own if kind == JOB)[:MAX_JOBS],
+        tuple(Reporting.model_validate_json(spec) for kind, spec in own if kind == REPORTING),
     )
+
+
+def differing_duties(device: Device, duties: Sequence[Duty], document: Desired) -> dict[Key, Job | Reporting | None]:
+    """What the document has wherever the server would give the device something else."""
+    ours = {_key(spec): spec for specs in duties_of(device, duties) for spec in specs}
+    theirs = {_key(spec): spec for specs in (document.jobs, document.reporting) for spec in specs}
+    return {key: theirs.get(key) for key in sorted({*ours, *theirs}) if ours.get(key) != theirs.get(key)}
+
+
+def adopt_duties(session: Session, device: Device, document: Desired) -> None:
+    """Each lasts until that duty is next put or removed."""
+    for (kind, name), spec in differing_duties(device, all_duties(session), document).items():
+        text = spec.model_dump_json() if spec else None
+        if duty := session.get(Duty, (kind, name)):
+            duty.adopted = duty.adopted | {device.id: text}
+        elif text:
+            session.add(Duty(kind=kind, name=name, selector=f"id={device.id}", spec_json=text))
+
+
+def _key(spec: Job | Reporting) -> Key:
+    return (JOB, spec.name) if isinstance(spec, Job) else (REPORTING, spec.model)
+
+
+def _spec_for(duty: Duty, terms: Sequence[Term], known: Facts) -> str | None:
+    return duty.adopted.get(known["id"], duty.spec_json if matches(terms, known) else None)
+
+
+def _holders(duty: Duty, devices: Sequence[Device]) -> list[Device]:
+    terms = parse(duty.selector)
+    return [device for device in devices if _spec_for(duty, terms, facts(device))]
 
 
 def _all(session: Session, kind: str) -> Sequence[Duty]:
@@ -66,9 +98,8 @@ def _all(session: Session, kind: str) -> Sequence[Duty]:
 
 
 def _tell(session: Session, duty: Duty) -> None:
-    terms = parse(duty.selector)
-    for device in all_devices(session):
-        device.generation += matches(terms, facts(device))
+    for device in _holders(duty, all_devices(session)):
+        device.generation += 1
 
 
 def _view(duty: Duty, devices: Sequence[Device]) -> DutyView:

@@ -26,6 +26,8 @@ def pin(session: Session, files: Files, device: Device, request: PinRequest, who
     name, colon, _ = request.model.partition(":")
     version, rollout = find_version(session, request.model) if name else None, None
     if version and colon:
+        if not version.has_files:
+            raise preflight.lacks_files(version)
         refusals = list(preflight.unparsable(version, [device]))
         if not request.allow_interface_change:
             refusals += preflight.interface_changes(session, files, version, [device])

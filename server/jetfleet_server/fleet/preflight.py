@@ -29,10 +29,7 @@ def refusals(
     if not devices:
         found.append(Conflict("Every selected device is pinned.", "`jetfleet device unpin` releases one."))
     if not version.has_files:
-        found.append(
-            Conflict(f"The server lacks the files of {version.name}:{version.version}.", "Push it again as before.")
-        )
-        return found
+        return [*found, lacks_files(version)]
     if request.require_verified and not version.manifest().proof.real:
         found.append(
             Conflict(f"{version.name}:{version.version} can only be smoke_only.", "Push it with real --samples.")
@@ -64,6 +61,10 @@ def overlapping(session: Session, model: str, devices: Set[str]) -> list[Rollout
         )
     )
     return list({rollout.id: rollout for rollout, device in session.exec(query) if device in devices}.values())
+
+
+def lacks_files(version: ModelVersion) -> Conflict:
+    return Conflict(f"The server lacks the files of {version.name}:{version.version}.", "Push it again as before.")
 
 
 def unparsable(version: ModelVersion, devices: Sequence[Device]) -> Iterator[Conflict]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from sqlalchemy import ColumnElement
 from sqlmodel import Session, col, func, select
 
 from jetfleet_protocol.errors import JetfleetError
@@ -12,7 +13,7 @@ from jetfleet_server.fleet.devices import select_devices, status_since, target_v
 from jetfleet_server.fleet.registry import find_version
 from jetfleet_server.rules.outcomes import PENDING, QUEUED, SUPERSEDED, outcome, overall
 from jetfleet_server.schemas import Campaign, RebuildRequest, TargetView
-from jetfleet_server.store.tables import Assignment, Device, ModelVersion, Rebuild, RebuildTarget
+from jetfleet_server.store.tables import REACHABLE, Assignment, Device, ModelVersion, Rebuild, RebuildTarget
 
 
 def start_rebuild(session: Session, request: RebuildRequest) -> Rebuild:
@@ -37,12 +38,13 @@ def start_rebuild(session: Session, request: RebuildRequest) -> Rebuild:
 
 
 def advance_rebuilds(session: Session) -> None:
-    unfinished = select(RebuildTarget.rebuild_id).where(col(RebuildTarget.state).in_([QUEUED, PENDING]))
+    state = col(RebuildTarget.state)
+    unfinished = select(RebuildTarget.rebuild_id).where(state.in_([QUEUED, PENDING]))
     for rebuild in session.exec(select(Rebuild).where(col(Rebuild.id).in_(unfinished))).all():
-        members = _members(session, rebuild)
+        members = _members(session, rebuild, (state == PENDING) | ((state == QUEUED) & REACHABLE))
         busy = {device.id for target, device in members if target.state == PENDING and _follow(session, target, device)}
         for target, device in members:
-            if target.state == QUEUED and device.online and (device.id in busy or len(busy) < rebuild.at_once):
+            if target.state == QUEUED and (device.id in busy or len(busy) < rebuild.at_once):
                 busy.add(device.id)
                 _begin(session, target, device)
 
@@ -65,9 +67,8 @@ def _follow(session: Session, target: RebuildTarget, device: Device) -> bool:
     update = status.update if status else None
     if target.state == FAILED and update and update.failure:
         target.failure = update.failure.model_dump()
-    return (
-        target.state == PENDING and device.online and not (update and update.state in ("blocked", "staged", "retrying"))
-    )
+    waits = update is not None and update.state in ("blocked", "staged", "retrying")
+    return target.state == PENDING and device.reachable and not waits
 
 
 def rebuild_view(session: Session, rebuild_id: int) -> Campaign:
@@ -89,6 +90,6 @@ def _target_view(target: RebuildTarget, device: Device) -> TargetView:
     return view.model_copy(update={"waiting_for": (doing or target.state) if device.online else "offline"})
 
 
-def _members(session: Session, rebuild: Rebuild) -> list[tuple[RebuildTarget, Device]]:
-    query = select(RebuildTarget, Device).join(Device).where(RebuildTarget.rebuild_id == rebuild.id)
+def _members(session: Session, rebuild: Rebuild, *only: ColumnElement[bool]) -> list[tuple[RebuildTarget, Device]]:
+    query = select(RebuildTarget, Device).join(Device).where(RebuildTarget.rebuild_id == rebuild.id, *only)
     return list(session.exec(query.order_by(col(Device.id))))

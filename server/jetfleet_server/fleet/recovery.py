@@ -6,24 +6,24 @@ from collections.abc import Sequence
 from sqlmodel import Session, col, delete, func, select
 
 from jetfleet_protocol import messages
-from jetfleet_protocol.jobs import Job
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import SERVE, Desired
 from jetfleet_server.access_schemas import AheadDevice, RecoveryView
 from jetfleet_server.errors import Conflict
 from jetfleet_server.fleet import registry
-from jetfleet_server.fleet.devices import all_devices, select_devices
-from jetfleet_server.fleet.duties import JOB, REPORTING
+from jetfleet_server.fleet.devices import all_devices, facts, select_devices
+from jetfleet_server.fleet.duties import JOB, adopt_duties, all_duties, differing_duties
 from jetfleet_server.fleet.ledger import Ledger
 from jetfleet_server.fleet.rollouts import resume_after_restart
+from jetfleet_server.fleet.settling import standing_rollouts
 from jetfleet_server.rules.operators import Survey
 from jetfleet_server.rules.outcomes import SUCCEEDED, SUPERSEDED
 from jetfleet_server.rules.rollout.policy import Policy
 from jetfleet_server.rules.rollout.state import PAUSED, UNDER_WAY, Member, Run
+from jetfleet_server.rules.selection import matches, parse
 from jetfleet_server.store.tables import (
     Assignment,
     Device,
-    Duty,
     EnrolmentGrant,
     Fleet,
     ModelVersion,
@@ -65,7 +65,7 @@ def recovery_view(session: Session) -> RecoveryView:
     return RecoveryView(
         held=session.get_one(Fleet, 1).held,
         ahead=[AheadDevice(device=d.id, differences=_differences(session, d)) for d in devices if d.ahead],
-        in_step=sum(device.online and not device.ahead for device in devices),
+        in_step=sum(device.reachable for device in devices),
         unheard=[device.id for device in devices if not device.online and not device.ahead],
     )
 
@@ -103,7 +103,13 @@ def _differences(session: Session, device: Device) -> list[str]:
         if name not in ours or name not in theirs or ours[name].digest != theirs[name].digest:
             has, would = (f"{name}:{side[name].version}" if name in side else f"no {name}" for side in (theirs, ours))
             lines.append(f"has {has}; the server would give it {would}")
-    return lines + ["has not shown a document that this server's keys verify"] * (device.ahead_json is None)
+    if device.ahead_json is None:
+        return [*lines, "has not shown a document that this server's keys verify"]
+    document = Desired.model_validate_json(device.ahead_json)
+    for (kind, name), spec in differing_duties(device, all_duties(session), document).items():
+        what = f"the job {name}" if kind == JOB else f"single results of {name}"
+        lines.append(f"has {what}, unlike what the server would give it" if spec else f"lacks {what}")
+    return lines
 
 
 class _Adoption:
@@ -112,6 +118,10 @@ class _Adoption:
     def __init__(self, session: Session, who: str) -> None:
         self._session, self._who = session, who
         self._rollouts: dict[int, Rollout] = {}
+        self._latest_rollout = session.exec(select(func.max(Rollout.id))).one() or 0
+        self._standing = [
+            (name, parse(r.selector)) for name, found in standing_rollouts(session).items() for r in found
+        ]
 
     def version(self, manifest: Manifest) -> ModelVersion:
         if known := self._by_digest(manifest.name, manifest.digest):
@@ -122,26 +132,28 @@ class _Adoption:
 
     def take(self, device: Device, document: Desired) -> None:
         session, report = self._session, device.report()
+        ours = {row.model: row for row in session.exec(select(Assignment).where(Assignment.device_id == device.id))}
+        theirs = {assignment.manifest.name: assignment for assignment in document.models}
         for old in session.exec(select(Target).where(Target.device_id == device.id, Target.open)):
             old.store(old.member().but(state=SUPERSEDED, phase=None))
-        session.exec(delete(Assignment).where(col(Assignment.device_id) == device.id))
-        latest = session.exec(select(func.max(Rollout.id))).one() or 0
-        names = session.exec(select(ModelVersion.name).distinct())
-        for name in set(names) - {assignment.manifest.name for assignment in document.models}:
-            session.add(Removal(model=name, selector=f"id={device.id}", after=latest))
-        for assignment in document.models:
-            status = report.models.get(assignment.manifest.name) if report else None
+        known = facts(device)
+        offered = {name for name, terms in self._standing if matches(terms, known)}
+        for name in (offered | ours.keys()) - theirs.keys():
+            session.add(Removal(model=name, selector=f"id={device.id}", after=self._latest_rollout))
+            if name in ours:
+                session.delete(ours[name])
+        for name, told in theirs.items():
+            status = report.models.get(name) if report else None
             # An update that was under way has lost its gates, so what serves is kept if the server knows that version.
-            serving = status and status.engine and self._by_digest(assignment.manifest.name, status.digest)
-            self._assign(device, serving or self.version(assignment.manifest), assignment, bool(serving))
-        for spec in (*document.jobs, *document.reporting):
-            kind, name = (JOB, spec.name) if isinstance(spec, Job) else (REPORTING, spec.model)
-            label, duty = f"{kind}.{name}"[:64], session.get(Duty, (kind, name))
-            if duty is None:
-                duty = Duty(kind=kind, name=name, selector=f"{label}=adopted", spec_json=spec.model_dump_json())
-                session.add(duty)
-            if duty.selector == f"{label}=adopted":
-                device.labels = device.labels | {label: "adopted"}
+            serving = self._by_digest(name, status.digest) if status and status.engine else None
+            if serving and (row := ours.get(name)) and row.version_id == serving.id and self._has_succeeded(row):
+                row.rebuild = told.rebuild * (serving.digest == told.manifest.digest)
+            else:
+                self._assign(device, serving or self.version(told.manifest), told, bool(serving))
+        adopt_duties(session, device, document)
+
+    def _has_succeeded(self, row: Assignment) -> bool:
+        return self._session.get_one(Target, (row.rollout_id, row.device_id)).state == SUCCEEDED
 
     def _assign(self, device: Device, version: ModelVersion, told: messages.Assignment, serves: bool) -> None:
         rollout, same = self._rollout(version), version.digest == told.manifest.digest
@@ -153,7 +165,7 @@ class _Adoption:
         )
         self._session.add(target)
         self._session.flush()
-        self._session.add(
+        self._session.merge(
             Assignment(
                 device_id=device.id,
                 model=version.name,

@@ -1,9 +1,10 @@
 """Putting a device that is new, or has changed, into the rollouts that stand for it."""
 
+import re
 import time
 from collections import defaultdict
 
-from sqlmodel import Session, select
+from sqlmodel import Session, col, select
 
 from jetfleet_protocol.status import FAILED
 from jetfleet_server.fleet.assignments import Assignments, standing_of
@@ -14,6 +15,8 @@ from jetfleet_server.rules.rollout.state import SKIPPED
 from jetfleet_server.rules.selection import matches, parse
 from jetfleet_server.rules.standing import rollouts_for
 from jetfleet_server.store.tables import ENROLLED, Device, Duty, ModelVersion, Removal, Rollout, Target
+
+ONE_DEVICE = re.compile(r"id=[\w.-]+")
 
 
 def standing_rollouts(session: Session) -> dict[str, list[Rollout]]:
@@ -45,8 +48,12 @@ class _Model:
             Assignments(session, name, select(Device.id).where(Device.unsettled)),
         )
         self._rollouts = [(rollout, standing_of(rollout)) for rollout in rollouts]
-        removals = session.exec(select(Removal).where(Removal.model == name))
-        self._removals = [(parse(removal.selector), removal.after) for removal in removals]
+        removals = session.exec(select(Removal).where(Removal.model == name).order_by(col(Removal.after)))
+        self._removed = {removal.selector: removal.after for removal in removals}
+        # A restore can leave one for each device, and those are looked up.
+        self._removals = [
+            (parse(selector), after) for selector, after in self._removed.items() if not ONE_DEVICE.fullmatch(selector)
+        ]
 
     def reopen_if_reverted(self, device: Device) -> None:
         """A device's probation outlasts a soak, so a success can still turn into a failure."""
@@ -62,7 +69,8 @@ class _Model:
         known, claim = facts(device), self._assignments.claim(device)
         targets = {rollout.id: self._session.get(Target, (rollout.id, device.id)) for rollout, _ in self._rollouts}
         untried = [rule for _, rule in self._rollouts if getattr(targets[rule.id], "state", None) != FAILED]
-        undeployed = max((after for terms, after in self._removals if matches(terms, known)), default=0)
+        by_id = self._removed.get(f"id={device.id}", 0)
+        undeployed = max([by_id, *(after for terms, after in self._removals if matches(terms, known))])
         wanted = rollouts_for(known, untried, max(claim, undeployed))
         if undeployed and claim <= undeployed and not wanted and device.id in self._assignments.rows:
             self._assignments.remove([device])

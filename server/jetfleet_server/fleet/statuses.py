@@ -6,6 +6,7 @@ from jetfleet_server.rules import clones
 from jetfleet_server.rules.selection import platform_facts
 from jetfleet_server.store.tables import Device, now
 
+MAX_EPOCH = 1 << 32  # whatever a device claims, a document must be able to name the next
 SHARED_IDENTITY = "Another machine connects with its identity, and is told to stand back. Enrol that one again."
 
 
@@ -22,7 +23,7 @@ def store_status(device: Device, status: Status) -> bool:
             return False
     device.last_seen, device.session, device.report_json = moment, status.session, report.model_dump_json()
     if report.position and report.position > Position(device.epoch, device.told_generation):
-        device.ahead_epoch = max(device.ahead_epoch or 0, report.position.epoch)
+        device.ahead_epoch = min(MAX_EPOCH, max(device.ahead_epoch or 0, report.position.epoch))
     device.held_epoch, device.held_generation = report.position if report.position and not device.ahead else (0, 0)
     if report.platform and report.platform.fingerprint != device.fingerprint:
         device.fingerprint, device.unsettled = report.platform.fingerprint, True

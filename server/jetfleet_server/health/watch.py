@@ -61,7 +61,7 @@ class Watch:
         fired, changed, waiting, clock = [], {}, {}, time.time()
         elapsed_s, self._judged_at = time.monotonic() - self._judged_at, time.monotonic()
         for device, facts, observed in observe_fleet(session, clock):
-            limits, own = limits_for(facts, rules), firing[device]
+            limits, own = limits_for(facts, rules), firing.pop(device, {})
             verdict = examine(observed, limits, own.keys(), clock)
             fire, clear, waiting[device] = changes(
                 verdict, own.keys(), self._waiting.get(device, {}), limits, elapsed_s
@@ -76,4 +76,6 @@ class Watch:
                     fired.append(Alert(device_id=device, kind=key.kind, subject=key.subject, **values))
                 elif any(getattr(own[key], name) != value for name, value in values.items()):
                     changed[own[key].id] = values
+        for own in firing.values():  # of devices that were revoked during the last round
+            changed |= {alert.id: {"cleared_at": now()} for alert in own.values()}
         return fired, changed, waiting

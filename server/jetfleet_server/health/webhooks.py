@@ -8,6 +8,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 
 import httpx
@@ -118,14 +119,20 @@ class Courier:
             names = session.exec(select(Delivery.webhook).distinct()).all()
         self._errands = {name: errand for name, errand in self._errands.items() if errand.is_alive()}
         for name in set(names) - self._errands.keys():
-            self._errands[name] = threading.Thread(target=self._deliver, args=(name,), daemon=True)
+            self._errands[name] = threading.Thread(target=self._deliver_next, args=(name,), daemon=True)
             self._errands[name].start()
 
-    def _deliver(self, name: str) -> None:
-        try:
-            _deliver_next(self._database, name)
-        except OperationalError:  # its being taken cannot be recorded, so it would be posted every second
-            time.sleep(LONGEST_DELAY_S)
+    def _deliver_next(self, name: str) -> None:
+        """In order, and one a turn, which is also as fast as Slack takes them."""
+        oldest = select(Delivery, Webhook).join(Webhook).where(Webhook.name == name).order_by(col(Delivery.id))
+        with suppress(OperationalError):
+            with self._database.read() as session:
+                found = session.exec(oldest.limit(1)).first()
+            if found and found[0].due_at <= now():
+                try:
+                    _deliver(self._database, *found)
+                except OperationalError:  # its being taken cannot be recorded, so it would be posted every second
+                    time.sleep(LONGEST_DELAY_S)
 
 
 def send_test(webhook: Webhook) -> None:
@@ -136,25 +143,18 @@ def send_test(webhook: Webhook) -> None:
         )
 
 
-def _deliver_next(database: Database, name: str) -> None:
-    """In order, and one a turn, which is also as fast as Slack takes them."""
-    with database.read() as session:
-        oldest = select(Delivery, Webhook).join(Webhook).where(Webhook.name == name).order_by(col(Delivery.id))
-        found = session.exec(oldest.limit(1)).first()
-    if not found or found[0].due_at > now():
-        return
-    delivery, webhook = found
+def _deliver(database: Database, delivery: Delivery, webhook: Webhook) -> None:
     error, it = _post(webhook, delivery.notice, delivery.body), col(Delivery.id) == delivery.id
     with database.write() as session:
         outcome = {"last_error": error} if error else {"last_error": None, "delivered_at": now()}
-        session.exec(update(Webhook).where(col(Webhook.name) == name).values(outcome))
+        session.exec(update(Webhook).where(col(Webhook.name) == webhook.name).values(outcome))
         if error and now() - delivery.created_at < GIVE_UP_AFTER:
             delay = timedelta(seconds=min(LONGEST_DELAY_S, 2 ** min(delivery.attempts, 16)))
             session.exec(update(Delivery).where(it).values(attempts=delivery.attempts + 1, due_at=now() + delay))
         else:
             session.exec(delete(Delivery).where(it))
     if error and error != webhook.last_error:
-        log.warning("Webhook %s is tried again for a day: %s", name, error)
+        log.warning("Webhook %s is tried again for a day: %s", webhook.name, error)
 
 
 def _body(kind: str, text: str, data: object) -> str:

@@ -9,7 +9,10 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from jetfleet_protocol import topics
 from jetfleet_protocol.encoding import MAX_PACKET_BYTES
@@ -63,6 +66,7 @@ def find_mosquitto(configured: Path | None = None) -> str:
 class Broker:
     def __init__(self, home: Home, config: Config, listener: tuple[Path, Path], authorities: str) -> None:
         self.last_words = ""
+        self._most_bytes = max(1 << 30, psutil.virtual_memory().total // 4)
         self._program = find_mosquitto(config.mosquitto)
         self._configuration, self._revoked, rules, trusted = (
             home.run / name for name in ("mosquitto.conf", "revoked.crl", "topics.acl", "authorities.crt")
@@ -75,7 +79,9 @@ class Broker:
         self._rules = rules
         records = topics.up("+", Records.kind)
         self._rules_text = RULES + "".join(
-            f"\nuser {topics.reader(name)}\ntopic read {records}\n" for name in config.readers
+            f"\nuser {reader}\ntopic read {records}\ntopic deny {topics.up_from(reader)}\n"
+            f"topic deny {topics.everyone()}\n"  # the patterns hold for every user
+            for reader in map(topics.reader, config.readers)
         )
         settings = {
             "user": pwd.getpwuid(os.geteuid()).pw_name,  # or root would become a user that cannot read the keys
@@ -129,6 +135,13 @@ class Broker:
         if self._process:
             self._process.send_signal(number)
 
+    def restart_if_swollen(self) -> None:
+        """Mosquitto limits the QoS 0 messages that wait for a client by their number, and not by their size."""
+        with suppress(psutil.Error):
+            if self._process and (used := psutil.Process(self._process.pid).memory_info().rss) > self._most_bytes:
+                log.error("Mosquitto holds %d MiB, probably for a client that does not read, and is ended", used >> 20)
+                self.send(signal.SIGKILL)
+
     def _write_files(self) -> None:
         """Before every start and reload: one that cannot read the rules lets every device do anything."""
         for path, content in self._files.items():
@@ -157,7 +170,8 @@ class Broker:
         with process:
             for line in map(str.strip, process.stderr or ()):
                 self.last_words = line
-                if any(text in line.lower() for text in RULES_FAILED) and "error" in line.lower():
+                # Warnings quote ids, which devices choose.
+                if line.startswith("Error") and any(text in line.lower() for text in RULES_FAILED):
                     process.kill()  # it would go on without them
                 if not any(text in line for text in EXPECTED_COMPLAINTS) and rarely(line):
                     log.warning("Mosquitto: %s", line)

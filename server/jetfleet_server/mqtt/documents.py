@@ -19,7 +19,7 @@ from jetfleet_server.fleet.duties import all_duties, duties_of
 from jetfleet_server.fleet.trust import trust_for
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.store.authority import Authority
-from jetfleet_server.store.tables import Assignment, Device, Fleet, ModelVersion
+from jetfleet_server.store.tables import REACHABLE, Assignment, Device, Fleet, ModelVersion
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,6 @@ AT_ONCE = 200
 FIRST_PATIENCE_S = 4.0
 LONGEST_PATIENCE_S = 300.0
 TOLD = {"rebuild", "phase", "window", "rollback"}
-REACHABLE = col(Device.session).is_not(None) & col(Device.ahead_epoch).is_(None)
 
 
 class Sent(NamedTuple):

@@ -155,6 +155,10 @@ class Device(Table, table=True):
         return self.ahead_epoch is not None
 
     @property
+    def reachable(self) -> bool:
+        return self.online and not self.ahead
+
+    @property
     def owes_document(self) -> bool:
         return self.ahead and self.ahead_json is None
 
@@ -176,6 +180,7 @@ class Device(Table, table=True):
 
 
 ENROLLED = col(Device.revoked_at).is_(None)
+REACHABLE = col(Device.session).is_not(None) & col(Device.ahead_epoch).is_(None)
 
 
 class RevokedCertificate(Table, table=True):
@@ -298,6 +303,8 @@ class Duty(Table, table=True):
     name: str = Field(primary_key=True)
     selector: str
     spec_json: str
+    # By device: what it kept after a restore in place of the above. None is nothing.
+    adopted: dict[str, str | None] = Field(default_factory=dict, sa_type=JSON)
 
 
 class Rebuild(Table, table=True):

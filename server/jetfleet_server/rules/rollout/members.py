@@ -35,6 +35,11 @@ def withdrawn(member: Member, state: str, now: float) -> Member:
     return member.but(state=state, phase=member.phase and BACK, since=now, excused=False)
 
 
+def given_grace(member: Member, now: float) -> Member:
+    """As if it had dropped out only now."""
+    return _returned(member, now).but(offline_since=now) if member.open and member.offline_since else member
+
+
 def _returned(member: Member, now: float) -> Member:
     """Time spent offline counts neither towards its deadline nor towards its soak."""
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from jetfleet_protocol.status import FAILED
 from jetfleet_server.rules.outcomes import PENDING, QUEUED, RUNNING, SUCCEEDED, SUPERSEDED
 from jetfleet_server.rules.rollout import gates
-from jetfleet_server.rules.rollout.members import follow, withdrawn
+from jetfleet_server.rules.rollout.members import follow, given_grace, withdrawn
 from jetfleet_server.rules.rollout.permits import permit
 from jetfleet_server.rules.rollout.policy import Policy
 from jetfleet_server.rules.rollout.state import (
@@ -26,6 +26,7 @@ from jetfleet_server.rules.rollout.state import (
 from jetfleet_server.rules.rollout.waves import with_canaries
 
 OPERATOR_PATIENCE_S = 7 * 86400
+BACK_ONLINE = "A device came online."
 
 
 def advance(policy: Policy, digest: str, turn: Turn, seen: Mapping[str, Seen], now: float) -> Turn:
@@ -70,8 +71,11 @@ def _steer(policy: Policy, run: Run, members: list[Member], seen: Mapping[str, S
     if not undecided and not any(member.state in (SUCCEEDED, FAILED) for member in members):
         taken = any(member.state == SUPERSEDED for member in members)
         return Turn(run.become(SUPERSEDED if taken else CANCELLED, now, "It has no devices left."), members)
-    if run.state == PAUSED and run.wakes and any(member.wave <= run.wave for member in awaited):
-        return Turn(run.become(RUNNING, now, "A device came online."), members)
+    if run.state == PAUSED and run.wakes:
+        if any(member.state == SUCCEEDED for member in members) and _anyone_online(members, seen):
+            return Turn(run.become(RUNNING, now, BACK_ONLINE), [given_grace(member, now) for member in members])
+        if any(member.wave <= run.wave for member in awaited):
+            return Turn(run.become(RUNNING, now, BACK_ONLINE), members)
     if run.state in (STAGED, AWAITING_APPROVAL) and now - run.since > OPERATOR_PATIENCE_S:
         return Turn(run.become(PAUSED, now, f"Nobody gave the word in {OPERATOR_PATIENCE_S // 86400} days."), members)
     if run.state != RUNNING:
@@ -100,6 +104,9 @@ def _at_gate(policy: Policy, run: Run, members: list[Member], seen: Mapping[str,
         return Turn(run.become(PAUSED, now, f"Inconclusive: {why}", doubted=doubted), members)
     if not any(member.state == SUCCEEDED for member in members):
         return _with_no_success(policy, run, members, now)
+    if any(member.state in UNDECIDED for member in members) and not _anyone_online(members, seen):
+        # The fault may be at this end, and would pass gate after gate with nothing tried.
+        return Turn(run.become(PAUSED, now, "No device is online. It goes on when one is.", wakes=True), members)
     if not any(member.wave > run.wave and member.state in UNDECIDED for member in members):
         return Turn(run.become(SUCCEEDED, now, wave=run.last_wave), members)
     passed = f"Wave {run.wave + 1} passed its gate."
@@ -114,3 +121,7 @@ def _with_no_success(policy: Policy, run: Run, members: list[Member], now: float
     if now - run.since > policy.deadline_s:
         run = run.become(PAUSED, now, "No device is getting anywhere. It goes on when one comes online.", wakes=True)
     return Turn(run, members)
+
+
+def _anyone_online(members: Sequence[Member], seen: Mapping[str, Seen]) -> bool:
+    return any(seen[member.device].online for member in members)

@@ -77,6 +77,7 @@ def upgrade() -> None:
         sa.Column("name", sa.String(), nullable=False),
         sa.Column("selector", sa.String(), nullable=False),
         sa.Column("spec_json", sa.String(), nullable=False),
+        sa.Column("adopted", sa.JSON(), nullable=False),
         sa.PrimaryKeyConstraint("kind", "name"),
     )
     op.create_table(
