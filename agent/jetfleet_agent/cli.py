@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -121,6 +122,10 @@ def serve(state_dir: StateDir) -> None:
     launcher = Launcher(layout.run, config)
     runtime = remembered_runtime(layout.platform, config)
     runtime = runtime or discover(launcher, config, remembered(layout.platform)).runtime
+    if "JOURNAL_STREAM" in os.environ:  # `jetfleet device logs` cannot read the journal
+        with suppress(OSError), layout.serving_log.open("ab") as output:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(output.fileno(), stream.fileno())
     # This process becomes the runtime, and so keeps systemd's notification socket.
     os.execve(runtime.python, launcher.command(runtime, "serve", str(layout.root)), os.environ | child_environment())
 

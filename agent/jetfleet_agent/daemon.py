@@ -77,13 +77,23 @@ def run_agent(
         requests = Requests(layout, credentials, uplink, desk, outbox)
         logging.getLogger().addHandler(requests.recent_log)
 
+        losses_told = 0
+
+        def tend_database() -> None:
+            nonlocal losses_told
+            database.tend()
+            if database.losses > losses_told:
+                losses_told = database.losses
+                outbox.event("database_lost", "agent.db could not be read. Any unsent results in it are missing.")
+
         scheduler = Scheduler()
         scheduler.every(1, watch.probe_if_due)
         scheduler.every(config.probe_interval_s, cache.repair)
         scheduler.every(1, tally.collect)
         scheduler.every(config.results_flush_s, outbox.flush)
-        scheduler.every(config.results_flush_s, database.tend)
+        scheduler.every(config.results_flush_s, tend_database)
         scheduler.every(GLANCE_INTERVAL_S, reporter.sampler.glance)
+        scheduler.every(5, serving.trim_log)
         scheduler.every(20, give_back_memory)
         scheduler.every(_telemetry_interval(documents.current), reporter.sample, "telemetry", at_once=True)
 
@@ -120,8 +130,7 @@ def run_agent(
             http = serve_http(config.http_port, layout.root, lambda: watch.adopted.platform.backend)
             reporter.local_url = stack.enter_context(http)
         follow_jobs()
-        if database.losses:
-            outbox.event("database_lost", "agent.db could not be read. Any results that were unsent in it are missing.")
+        tend_database()
         serial = module_serial(config.host_root)
         if serial and credentials.clone_of(serial):
             log.error("This card is a copy of %s's. Run `jetfleet-agent doctor`.", identity.device)

@@ -16,7 +16,7 @@ UNLOADABLE = "unloadable"
 UNSUPPORTED_OPERATOR = "unsupported_operator"
 UNSUPPORTED_TYPE = "unsupported_type"
 
-_MEMORY = re.compile(r"out ?of ?memory|bad_alloc|(failed to|could not|cannot) allocate|insufficient workspace", re.I)
+_MEMORY = re.compile(r"out ?of ?memory|bad_alloc|(failed to|could not|cannot) allocate", re.I)
 
 
 class Fault(Exception):

@@ -99,6 +99,7 @@ class Models:
             elif not (old and old.has_engine_of(entry)):
                 self._active[name] = self._load_or_explain(name, entry)
             elif old.entry["version"] != entry["version"]:  # two versions can share an engine
+                self.black_box.forgive(entry["build"], crashes_too=True)
                 self._active[name] = self._model(name, entry, old.give_up_runner(), old.state, old.reason)
             else:
                 continue

@@ -85,6 +85,8 @@ def test_after_an_upgrade_the_active_version_comes_first_then_the_desired_then_t
 def test_the_old_process_is_restarted_only_when_its_models_can_come_straight_back():
     assert outline(None, observe(NEW, active=V1, process=OLD)) == [("Build", 1)]
     assert outline(None, observe(NEW, active=V1, process=OLD, engines=[engine(V1, NEW)]))[0] == "RestartServing"
+    held = observe(NEW, active=V1, process=OLD, engines=[engine(V1, NEW)], switch_held=True)
+    assert "RestartServing" not in outline(None, held)
 
 
 def test_tensorrt_11_prefers_the_fp16_graph_but_does_not_wait_for_it_with_nothing_to_serve():

@@ -1,3 +1,4 @@
+import os
 from contextlib import closing
 
 import pytest
@@ -8,6 +9,7 @@ from jetfleet_agent.state.cache import Cache
 from jetfleet_agent.state.database import Database
 from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.outbox import Outbox
+from jetfleet_agent.state.switch_lock import SwitchLock
 from jetfleet_protocol.errors import JetfleetError
 from tests.support.values import engine, manifest, platform
 
@@ -97,3 +99,37 @@ def test_a_sidecar_left_under_a_temporary_name_is_no_engine(database, tmp_path):
     (layout.engines / f".{stray.build}.json.tmp").write_text(stray.model_dump_json())
     assert Cache(layout, database).contents() == (frozenset(), ())
     assert list(layout.plans.iterdir()) == []
+
+
+def test_a_power_cut_after_a_shortage_of_memory_is_not_the_last_attempt(database):
+    attempts = Attempts(database, "same", "boot", 1)
+    for _ in range(4):
+        attempts.fail("work", "out_of_memory", "")
+    assert not attempts.fail("work", "interrupted", "").lasting
+
+
+def test_a_file_that_has_lost_its_end_is_no_longer_held(database, tmp_path):
+    (layout := Layout(tmp_path)).create()
+    (path := layout.files / ("a" * 64)).write_text("cat\ndog\n")
+    cache = Cache(layout, database)
+    assert cache.contents()[0] == {path.name}
+    path.write_text("cat\n")
+    cache.repair()
+    assert (cache.contents()[0], path.exists()) == (frozenset(), False)
+
+
+def test_the_agent_shares_the_switch_lock_with_itself_and_no_application(tmp_path):
+    ours, theirs = SwitchLock(tmp_path / "lock"), SwitchLock(tmp_path / "lock")
+    with ours.taken(pytest.fail):
+        with ours.taken(pytest.fail):
+            assert not ours.held()
+        assert theirs.held()
+    assert not theirs.held()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_root_writes_nothing_into_another_users_state_folder(tmp_path):
+    (layout := Layout(tmp_path)).create()
+    os.chown(layout.identity, 1, 1)
+    with pytest.raises(JetfleetError, match="sudo -u jetfleet"):
+        layout.create()

@@ -102,7 +102,7 @@ def _of_host(facts: Facts) -> Iterator[tuple[str, str, str, str]]:
         )
     if facts.clone_of:
         cause = f"This card is a copy of {facts.clone_of}'s. Its models serve, but it stays away from the server."
-        remedy = "Stop the agent, and run `jetfleet-agent enroll TOKEN --force` to give it an identity of its own."
+        remedy = "Stop the agent, and run `jetfleet-agent enroll TOKEN --force` as its user, for a new identity."
         yield "error", "cloned", cause, remedy
     if facts.volatile:
         cause = "agent.db cannot be written, so unsent results are held in memory."

@@ -74,6 +74,13 @@ def failure(kind: str, cause: str, attempts: int) -> Failure:
     return Failure(kind=kind, cause=cause[:2000], remedy=KINDS.get(kind, KINDS["crash"]).remedy, attempts=attempts)
 
 
+def counts_afresh(before: str | None, kind: str) -> bool:
+    """Faults that can be retried for ever must not use up the attempts of those that cannot."""
+    if before in GONE_AFTER_REBOOT:
+        return kind not in GONE_AFTER_REBOOT
+    return before in KINDS and KINDS[before].attempts is None and KINDS[kind].attempts is not None
+
+
 def is_lasting(kind: str, attempts: int, discards: int) -> bool:
     """A bad plan earns one rebuild. A second means that rebuilding does not help."""
     limit = KINDS[kind].attempts

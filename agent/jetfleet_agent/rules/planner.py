@@ -161,6 +161,8 @@ def _restart(wanted: dict[str, Assignment], observed: Observed) -> list[Step]:
     serving = observed.serving
     if serving is None or serving.fingerprint == observed.platform.fingerprint or not observed.may_restart_serving:
         return []
+    if observed.switch_held and any(map(serving.holds, observed.slots)):
+        return []
     for name, slot in observed.slots.items():
         candidates = [slot.manifest, wanted[name].manifest] if name in wanted and serving.holds(name) else []
         if candidates and not any(ready_engine(manifest, observed) for manifest in candidates):

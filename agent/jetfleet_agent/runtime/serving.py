@@ -78,9 +78,8 @@ class ServingProcess:
             return
         self._pause_s = 0 if age > 2 * STEADY_AFTER_S else min(STEADY_AFTER_S, 2 * self._pause_s + 0.25)
         self._started = time.monotonic()
-        path = self._layout.serving_log
         try:
-            with path.open("wb" if path.exists() and path.stat().st_size > MAX_LOG_BYTES else "ab") as output:
+            with self._layout.serving_log.open("ab") as output:
                 self._child = subprocess.Popen(
                     self._launcher.command(runtime, "serve", str(self._layout.root)),
                     stdin=subprocess.DEVNULL,
@@ -91,6 +90,15 @@ class ServingProcess:
                 )
         except OSError as error:
             log.error("Cannot start the serving process: %s", error)
+
+    def trim_log(self) -> None:
+        """In place, since the process keeps it open."""
+        with suppress(OSError), self._layout.serving_log.open("r+b") as file:
+            if file.seek(0, os.SEEK_END) > MAX_LOG_BYTES:
+                file.seek(-MAX_LOG_BYTES // 2, os.SEEK_END)
+                tail = file.read()
+                file.seek(0)
+                file.truncate(file.write(tail))
 
     def end(self, pid: int, patience_s: float = STOP_TIMEOUT_S) -> None:
         """Whoever started it starts the next one."""

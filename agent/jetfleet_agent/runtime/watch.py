@@ -32,7 +32,7 @@ class PlatformWatch:
         self.adopted = self._last or self.probed
         self._probed_at = time.monotonic()
         self._outdated = threading.Event()
-        self._dpkg = self._hot = False
+        self._dpkg = self._hot = self._building = False
         self._examined_process: int | None = None
 
     @property
@@ -48,7 +48,9 @@ class PlatformWatch:
         interval = self._config.probe_interval_s
         if self.needs_reboot or not self.probed.platform.usable:
             interval = min(interval, UNSETTLED_INTERVAL_S)
-        if self._dpkg or not (self._outdated.is_set() or time.monotonic() - self._probed_at > interval):
+        # Beside a build a probe may run out of memory, which would look like a broken platform and cancel the build.
+        routine = time.monotonic() - self._probed_at > interval and not self._building
+        if self._dpkg or not (self._outdated.is_set() or routine):
             return
         probed = discover(self._launcher, self._config, self.adopted)
         if not system.dpkg_is_running(self._config.host_root):
@@ -80,6 +82,7 @@ class PlatformWatch:
 
     def hindrance(self, building: bool) -> str | None:
         """Why no build may run now. Heat only keeps one from starting: the board throttles itself."""
+        self._building = building
         if self._dpkg:
             return "Waiting for apt or dpkg to finish."
         if self._outdated.is_set():

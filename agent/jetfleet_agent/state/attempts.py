@@ -7,7 +7,7 @@ from typing import Any
 from sqlmodel import col, delete, select
 
 from jetfleet_agent.rules import failures
-from jetfleet_agent.rules.failures import BAD_PLAN, GONE_AFTER_REBOOT, KINDS, Setback
+from jetfleet_agent.rules.failures import BAD_PLAN, GONE_AFTER_REBOOT, Setback
 from jetfleet_agent.state.database import AttemptRow, Database
 
 
@@ -46,9 +46,7 @@ class Attempts:
     def fail(self, work: str, kind: str, cause: str) -> Setback:
         row = self._row(work)
         discards = row.discards + (kind in BAD_PLAN)
-        # Faults that are retried for ever must not use up the attempts of those that are not.
-        endless_before = row.kind is not None and KINDS.get(row.kind, KINDS["crash"]).attempts is None
-        attempts = 1 if endless_before and KINDS[kind].attempts is not None else row.attempts + 1
+        attempts = 1 if failures.counts_afresh(row.kind, kind) else row.attempts + 1
         lasting = failures.is_lasting(kind, attempts, discards)
         changes: dict[str, Any] = {
             "attempts": attempts,

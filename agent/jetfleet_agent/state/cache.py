@@ -148,6 +148,11 @@ class Cache:
         with self._lock, self._database.transaction() as session:
             self._contents, self._losses = None, self._database.losses
             files = {path.name: path.stat().st_size for path in self._layout.files.glob("[0-9a-f]" * 64)}
+            for sha256, size in session.exec(select(FileRow.sha256, FileRow.size)):
+                if files.get(sha256, size) != size:  # torn, so it is downloaded again
+                    del files[sha256]
+                    with suppress(OSError):
+                        (self._layout.files / sha256).unlink()
             engines = {engine.build: engine for engine in self._whole_engines()}
             session.exec(delete(FileRow).where(col(FileRow.sha256).not_in(files)))
             session.exec(delete(EngineRow).where(col(EngineRow.build).not_in(engines)))

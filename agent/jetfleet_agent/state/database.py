@@ -15,7 +15,7 @@ from sqlmodel import Field, Session, SQLModel, create_engine
 
 log = logging.getLogger(__name__)
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 1  # stored, for a later release to migrate from
 BUSY_OR_LOCKED = (5, 6)
 LEAST_FREE_BYTES = 16 << 20
 

@@ -39,6 +39,8 @@ class Layout:
         """
         private = (self.identity, self.files, self.engines, self.plans, self.timings, self.logs, self.work, self.jobs)
         try:
+            if os.geteuid() == 0 and self.identity.exists() and self.identity.stat().st_uid != 0:
+                raise PermissionError("its owner could not read what root writes there")
             for folder in (self.root, self.run, self.current, self.shown, *private):
                 folder.mkdir(0o700 if folder in private else 0o750, parents=True, exist_ok=True)
                 if not os.access(folder, os.W_OK) and (folder == self.run or not may_be_read_only):

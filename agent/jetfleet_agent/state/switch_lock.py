@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,43 +12,48 @@ POLL_S = 0.005
 
 
 class SwitchLock:
+    """The agent's threads hold it together."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._ours = path, 0
+        self._path, self._guard = path, threading.Lock()
+        self._holders, self._descriptor = 0, -1
         os.close(self._open())
 
     def held(self) -> bool:
         """By an application."""
-        if self._ours:
+        if self._enter():
+            self._leave()
             return False
-        descriptor = self._open()
-        try:
-            return not _take(descriptor)
-        finally:
-            os.close(descriptor)
+        return True
 
     @contextmanager
     def taken(self, keep_waiting: Callable[[], None]) -> Iterator[None]:
         """`keep_waiting` raises to give up."""
-        descriptor = self._open()
+        while not self._enter():
+            keep_waiting()
+            time.sleep(POLL_S)
         try:
-            while not _take(descriptor):
-                keep_waiting()
-                time.sleep(POLL_S)
-            self._ours += 1
-            try:
-                yield
-            finally:
-                self._ours -= 1
+            yield
         finally:
-            os.close(descriptor)
+            self._leave()
+
+    def _enter(self) -> bool:
+        with self._guard:
+            if not self._holders:
+                self._descriptor = self._open()
+                try:
+                    fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    os.close(self._descriptor)
+                    return False
+            self._holders += 1
+            return True
+
+    def _leave(self) -> None:
+        with self._guard:
+            self._holders -= 1
+            if not self._holders:
+                os.close(self._descriptor)
 
     def _open(self) -> int:
         return os.open(self._path, os.O_RDONLY | os.O_CREAT | os.O_CLOEXEC, 0o640)
-
-
-def _take(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

@@ -46,9 +46,8 @@ class Workshop:
 
     def build(self, step: Build, job: Job, found: Discovery, retrying: bool) -> Engine:
         manifest, (graph, recipe, key) = step.manifest, step.route
-        self._cache.require_space(2 * sum(file.size for file in graph.files) + manifest.proof.samples.size)
-        fingerprint = found.platform.fingerprint
-        with self._scratch() as scratch:
+        fingerprint, needed = found.platform.fingerprint, 2 * sum(file.size for file in graph.files)
+        with self._scratch(needed + manifest.proof.samples.size) as scratch:
             for file in graph.files:
                 link_or_copy(self._cache.verified_path(file), scratch / "onnx" / file.name)
             (scratch / "plan").mkdir()
@@ -183,10 +182,12 @@ class Workshop:
         return min(MAX_WORKSPACE_BYTES, psutil.virtual_memory().total // 8)
 
     @contextmanager
-    def _scratch(self) -> Iterator[Path]:
+    def _scratch(self, needed_bytes: int | None = None) -> Iterator[Path]:
         """Always the same folder, so that the next step clears what a power cut left."""
         scratch = self._layout.work / "current"
         shutil.rmtree(scratch, ignore_errors=True)
+        if needed_bytes is not None:
+            self._cache.require_space(needed_bytes)
         scratch.mkdir()
         try:
             yield scratch

@@ -16,6 +16,7 @@ from jetfleet_runtime.trt.release import Release
 
 _UNKNOWN_OPERATOR = re.compile(r"Plugin not found|No importer registered|creator && |checkFallbackPluginImporter", re.I)
 _UNKNOWN_TYPE = re.compile(r"Unsupported ONNX data type|convertDtype|unsupported (data ?)?type", re.I)
+_NO_KERNEL = re.compile(r"Could not find any implementation", re.I)  # it quotes nodes, such as Reshape_4
 _SHAPES = re.compile(r"optimization profile|kOPT|kMIN|kMAX|reshape|dimensions? (mis)?match|broadcast", re.I)
 
 
@@ -55,14 +56,17 @@ def build(release: Release, job: BuildJob, cuda: Callable[[], Cuda], progress: P
     # Only the result decides: TensorRT logs errors for kernels that it merely skips.
     plan = builder.build_serialized_network(network, config)
     if plan is None:
-        reason = release.take_errors() or "It gave no reason."
-        kind = faults.SHAPES if _SHAPES.search(reason) else faults.BUILD_FAILED
-        raise faults.classed("TensorRT {} cannot build the model. {}".format(release.version, reason), kind)
+        raise build_fault(release.version, release.take_errors() or "It gave no reason.")
     _write(os.path.join(job.folder, PLAN_FILE), plan)
     timings = config.get_timing_cache()
     if job.new_timing_cache and timings is not None:
         _write(job.new_timing_cache, timings.serialize())
     return Built(choice.obtained, choice.notes)
+
+
+def build_fault(version: str, reason: str) -> Fault:
+    kind = faults.SHAPES if _SHAPES.search(reason) and not _NO_KERNEL.search(reason) else faults.BUILD_FAILED
+    return faults.classed("TensorRT {} cannot build the model. {}".format(version, reason), kind)
 
 
 def _layers(network: Any) -> Iterator[Any]:
