@@ -26,8 +26,8 @@ def test_revoking_ends_the_live_connection_and_no_other_and_is_for_good(own_site
     site.reach(rollout, "staged")
     started = time.monotonic()
     fleet.cli("device", "revoke", stolen.id)
-    print(f"FIGURE revoking took {time.monotonic() - started:.1f} s")
     wait_for(lambda: "Disconnected" in stolen.log)
+    print(f"FIGURE revoking took {time.monotonic() - started:.1f} s")
     assert "revoked" in stolen.cli("doctor", status=1).stdout
     assert [device["id"] for device in fleet.json("device", "list")] == [other.id]
     fleet.cli("rollout", "activate", rollout, "--wait")

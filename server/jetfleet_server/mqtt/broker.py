@@ -66,7 +66,7 @@ def find_mosquitto(configured: Path | None = None) -> str:
 class Broker:
     def __init__(self, home: Home, config: Config, listener: tuple[Path, Path], authorities: str) -> None:
         self.last_words = ""
-        self._most_bytes = max(1 << 30, psutil.virtual_memory().total // 4)
+        self.most_bytes = max(1 << 30, psutil.virtual_memory().total // 4)
         self._program = find_mosquitto(config.mosquitto)
         self._configuration, self._revoked, rules, trusted = (
             home.run / name for name in ("mosquitto.conf", "revoked.crl", "topics.acl", "authorities.crt")
@@ -138,7 +138,7 @@ class Broker:
     def restart_if_swollen(self) -> None:
         """Mosquitto limits the QoS 0 messages that wait for a client by their number, and not by their size."""
         with suppress(psutil.Error):
-            if self._process and (used := psutil.Process(self._process.pid).memory_info().rss) > self._most_bytes:
+            if self._process and (used := psutil.Process(self._process.pid).memory_info().rss) > self.most_bytes:
                 log.error("Mosquitto holds %d MiB, probably for a client that does not read, and is ended", used >> 20)
                 self.send(signal.SIGKILL)
 
