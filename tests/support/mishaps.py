@@ -107,6 +107,9 @@ class Disk:
         wait_for(
             lambda: subprocess.run(["umount", self.path], capture_output=True).returncode == 0, "the disk to be free"
         )
+        # A mount namespace that another test has made meanwhile keeps the dead file system, and so this image, in use.
+        subprocess.run(["cp", "--sparse=always", self._image, copy := self._image.with_suffix(".new")], check=True)
+        copy.replace(self._image)
         self._mount()
 
     def _mount(self):
