@@ -3,6 +3,7 @@
 set -euo pipefail
 root=$(dirname "$(dirname "$(realpath "${BASH_SOURCE[0]}")")")
 venv=$root/.venv
+export ORT_DISABLE_TELEMETRY=1 # tests load ONNX Runtime themselves
 
 apt_install() {
   local as_root=()

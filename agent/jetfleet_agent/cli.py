@@ -15,18 +15,36 @@ import typer
 from jetfleet_agent.state.layout import Layout
 from jetfleet_client.locations import default_state_dir
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.program import installed_version, printable, run_command_line, start_logging, stop_on_signals
+from jetfleet_protocol.program import (
+    HELP_FLAGS,
+    installed_version,
+    printable,
+    run_command_line,
+    start_logging,
+    stop_on_signals,
+)
 from jetfleet_protocol.storage import exclusive
 
 if TYPE_CHECKING:
     from jetfleet_protocol.status import Finding
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, context_settings=HELP_FLAGS)
+
+
+def _enterable(folder: Path) -> Path:
+    if os.path.isdir(folder) and not os.access(folder, os.R_OK | os.X_OK):
+        raise JetfleetError(
+            f"This user may not read {folder}.", "Run as its owner: sudo -u jetfleet jetfleet-agent ..."
+        )
+    return folder
+
 
 StateDir = Annotated[
     Path,
     typer.Option(
         default_factory=default_state_dir,
+        callback=_enterable,
+        readable=False,
         metavar="DIR",
         show_default="$JETFLEET_STATE_DIR, /var/lib/jetfleet-agent or ~/.local/state/jetfleet-agent",
         help="Where the device keeps its identity, settings and engines.",
@@ -72,7 +90,7 @@ def enroll(
         )
     with exclusive(layout.agent_lock, "agent"):
         identity = enrol(layout, load_config(layout.config).host_root, parsed, device)
-    print(f"Enrolled as {identity.device}. `jetfleet-agent run` starts the agent.")
+    print(f"Enrolled as {identity.device}. Without systemd, `jetfleet-agent run` starts the agent.")
 
 
 @app.command()
@@ -176,7 +194,8 @@ def doctor(state_dir: StateDir, as_json: AsJson = False) -> None:
         clone = credentials.clone_of(module_serial(config.host_root))
         facts = replace(facts, broker_error=broker_error(credentials, config), clone_of=clone)
     findings = list(diagnose(facts))
-    if enrolled and (snapshot := read_snapshot(layout)) and snapshot.running and snapshot.report:
+    snapshot = read_snapshot(layout) if enrolled else None
+    if snapshot and snapshot.running and snapshot.report:
         # Only the running agent knows the server's time, and what the serving process has loaded.
         known = {finding.code for finding in findings}
         findings += [
@@ -191,7 +210,8 @@ def doctor(state_dir: StateDir, as_json: AsJson = False) -> None:
         print(f"{found.platform}, under {found.runtime.python}")
         _print_findings(findings)
         if not findings:
-            print("Nothing is wrong." if enrolled else "Nothing is wrong, but this device is not enrolled yet.")
+            but = ", but the agent is not running" * (not (snapshot and snapshot.running))
+            print(f"Nothing is wrong{but if enrolled else ', but this device is not enrolled yet'}.")
     raise typer.Exit(int(any(finding.severity == "error" for finding in findings)))
 
 

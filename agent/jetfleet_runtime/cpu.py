@@ -13,6 +13,7 @@ PROVIDERS = ["CPUExecutionProvider"]
 
 class CpuBackend(Backend):
     def __init__(self) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or it reports to its maker
         import onnxruntime
 
         self._ort = onnxruntime

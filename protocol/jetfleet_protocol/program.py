@@ -13,6 +13,8 @@ from importlib.metadata import version
 
 from jetfleet_protocol.errors import JetfleetError
 
+HELP_FLAGS = {"help_option_names": ["--help", "-h"]}
+
 
 def installed_version() -> str:
     return version("jetfleet")

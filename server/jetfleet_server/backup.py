@@ -36,6 +36,8 @@ def back_up(home: Home, destination: Path) -> int:
         raise JetfleetError(f"{destination} exists.", "Name a new file, as in fleet-backup.tar.")
     if not destination.parent.is_dir():
         raise JetfleetError(f"There is no folder {destination.parent}.", "Create it, or name another.")
+    if not os.access(destination.parent, os.W_OK):
+        raise JetfleetError(f"Cannot write in {destination.parent}.", "Name a file in another folder.")
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".jetfleet-") as scratch:
         snapshot, draft = Path(scratch, "server.db"), Path(scratch, "backup")
         with closing(open_database(home, config)) as database:

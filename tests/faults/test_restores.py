@@ -1,5 +1,8 @@
+import os
 import shutil
 import stat
+
+import pytest
 
 from jetfleet_protocol.messages import Desired
 from jetfleet_protocol.signing import public_key_text, verify
@@ -158,3 +161,12 @@ def test_a_damaged_backup_or_a_folder_in_use_is_refused(shared_fleet, tmp_path):
         backup.write_bytes(content)
         assert "damaged, cut short" in server("restore", backup, "--dir", target, status=1).stderr
         assert list(target.iterdir()) == []
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_root_may_back_up_another_users_server_but_not_write_there(tmp_path):
+    server("init", "--dir", home := tmp_path / "server")
+    os.chown(home / "keys", 1, 1)
+    for command in (["admin"], ["keys", "rotate", "signing"], ["run"]):
+        assert "sudo -u '#1'" in server(*command, "--dir", home, status=1).stderr
+    assert "Wrote" in server("backup", tmp_path / "backup.tar", "--dir", home).stdout

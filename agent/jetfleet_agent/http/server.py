@@ -177,8 +177,9 @@ def serve_http(port: int | None, state_dir: Path, platform: Callable[[], str]) -
                 listener = Listener(candidate, client, platform)
                 break
             except OSError as error:
-                log.warning("Cannot serve HTTP on port %d: %s. Set http_port in agent.toml.", candidate, error.strerror)
+                cause = f"port {candidate}: {error.strerror}"
         if listener is None:
+            log.warning("Cannot serve HTTP on %s. Set http_port in agent.toml.", cause)
             yield None
             return
         with listener:

@@ -57,7 +57,7 @@ def _of_runtime(facts: Facts) -> Iterator[tuple[str, str, str, str]]:
 def _explain(code: str, detail: str, facts: Facts) -> tuple[str, str]:
     container = "Start the container with `--runtime nvidia`."
     if facts.backend != "tensorrt":
-        return f"ONNX Runtime does not import ({detail}).", "Install jetfleet with its `cpu` extra."
+        return f"ONNX Runtime does not import ({detail}).", "Install the `cpu` extra, as `systemd/install --cpu` does."
     if code == "missing":
         return (
             "No Python here has the `tensorrt` module.",
@@ -81,7 +81,7 @@ def _explain(code: str, detail: str, facts: Facts) -> tuple[str, str]:
 def _of_host(facts: Facts) -> Iterator[tuple[str, str, str, str]]:
     if not facts.writable:
         cause = f"The state folder {facts.state_dir} is not writable, so no engine can be kept."
-        yield "error", "unwritable", cause, "Give it to the agent's user, and check for a read-only file system."
+        yield "error", "unwritable", cause, "Run as its owner (sudo -u jetfleet), or check for a read-only file system."
     if facts.free_bytes < LOW_DISK_BYTES:
         severity = "error" if facts.free_bytes < FULL_DISK_BYTES else "warning"
         bound = LOW_DISK_BYTES if severity == "warning" else FULL_DISK_BYTES  # steady, so that the status is too

@@ -26,7 +26,8 @@ KINDS = {
     "build_failed": Kind(1, f"If no kernel fits, raise workspace_mb or push with --library-tactics. {_SEE_LOG}"),
     "check_failed": Kind(
         1,
-        "In FP16 or INT8, push it with a higher --precision or --fp32-retry. If that error will do, raise --tolerance.",
+        "Check any --expected outputs. Below FP32, push with a higher --precision or --fp32-retry. "
+        "If that error will do, raise --tolerance.",
     ),
     "run_failed": Kind(1, f"Check that the samples suit the model. {_SEE_LOG}"),
     "bad_input": Kind(1, "Push samples that this device's TensorRT can take."),

@@ -1,10 +1,12 @@
 """The application: its routes, its limit on bodies, and one shape for every refusal."""
 
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel
 from sqlalchemy.exc import OperationalError
 from starlette.exceptions import HTTPException
 
@@ -32,9 +34,20 @@ from jetfleet_server.services import Services
 MAX_FORM_BYTES = 16 << 10
 
 
+class Refusal(BaseModel):
+    cause: str
+    remedy: str
+
+
+REFUSALS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": Refusal, "description": "401 token, 403 role, 404 unknown, 409 conflict, 422 invalid"},
+    507: {"model": Refusal, "description": "The server's storage fails"},
+}
+
+
 def create_app(services: Services) -> FastAPI:
     # No /docs page: it would load scripts from the internet.
-    app = FastAPI(title="jetfleet", version=installed_version(), docs_url=None, redoc_url=None)
+    app = FastAPI(title="jetfleet", version=installed_version(), docs_url=None, redoc_url=None, responses=REFUSALS)
     app.state.services = services
     for guard, routers in (
         (caller, (operators.for_anyone, brokers.router)),
@@ -91,4 +104,4 @@ def create_app(services: Services) -> FastAPI:
 def _refusal(request: Request, status: int, cause: str, remedy: str) -> Response:
     if not request.url.path.startswith(("/api/", "/metrics")):
         return dashboard.refusal(request, status, cause, remedy)
-    return JSONResponse({"cause": cause, "remedy": remedy}, status)
+    return JSONResponse(Refusal(cause=cause, remedy=remedy).model_dump(), status)

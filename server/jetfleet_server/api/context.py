@@ -12,6 +12,9 @@ from jetfleet_server.fleet.recovery import require_not_held
 from jetfleet_server.services import Services
 from jetfleet_server.store.tables import OperatorToken
 
+BINARY_BODY = {
+    "requestBody": {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
+}
 _bearer = HTTPBearer(auto_error=False)
 
 

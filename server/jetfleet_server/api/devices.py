@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Query, Request
 
 from jetfleet_protocol.names import Name
-from jetfleet_server.api.context import Caller, Operator, Server
+from jetfleet_server.api.context import BINARY_BODY, Caller, Operator, Server
 from jetfleet_server.fleet import devices, overrides, revocation
 from jetfleet_server.fleet.operators import require_role
 from jetfleet_server.rules.platforms import by_platform
@@ -87,7 +87,7 @@ async def device_logs(
     return {title: str(text) for title, text in reply.body.items()}
 
 
-@router.post("/devices/{device_id}/models/{model}/infer")
+@router.post("/devices/{device_id}/models/{model}/infer", openapi_extra=BINARY_BODY)
 async def infer(
     device: NamedDevice, model: Name, request: Request, server: Server, tensors: bool = False, timeout: Timeout = 60
 ) -> dict[str, Any]:

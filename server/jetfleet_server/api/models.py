@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Request
 
 from jetfleet_protocol.names import Sha256
-from jetfleet_server.api.context import Operator, Server
+from jetfleet_server.api.context import BINARY_BODY, Operator, Server
 from jetfleet_server.fleet import overrides, pruning, registry
 from jetfleet_server.fleet.devices import all_reports
 from jetfleet_server.schemas import (
@@ -27,7 +27,7 @@ def missing_files(digests: list[Sha256], server: Server) -> list[str]:
     return [sha256 for sha256 in digests if not (server.files.has(sha256) or server.files.has_upload(sha256))]
 
 
-@router.put("/files/{sha256}", status_code=204)
+@router.put("/files/{sha256}", status_code=204, openapi_extra=BINARY_BODY)
 async def upload_file(
     sha256: Sha256, content_length: Annotated[int, Header(include_in_schema=False)], request: Request, server: Server
 ) -> None:

@@ -26,23 +26,17 @@ tokens = group("Let devices join the fleet.")
 def login(
     url: Annotated[str, typer.Argument(help="The server, as https://HOST:8443.")],
     token: Annotated[
-        str,
-        typer.Option(
-            prompt=True, hide_input=True, envvar="JETFLEET_TOKEN", help="An operator's token. Asked for if left out."
-        ),
-    ],
+        str | None, typer.Option(envvar="JETFLEET_TOKEN", help="An operator's token. Asked for if left out.")
+    ] = None,
     fingerprint: Annotated[str | None, typer.Option(help="Of the server's CA, as `server init` printed it.")] = None,
     ca: Annotated[Path | None, typer.Option(help="A copy of the server's ca.crt, in place of the fingerprint.")] = None,
 ) -> None:
     """Save a server's address, CA and token in the file that JETFLEET_CONFIG names."""
-    path = login_path().absolute()
-    config = validated(OperatorConfig, {"url": url, "ca": path.with_suffix(".ca.crt"), "token": token}, "Options")
-    if ca:
-        certificate = read_text(ca)
-    elif fingerprint:
-        certificate = fetch_ca(config.url, fingerprint.replace(":", "").strip().lower())
-    else:
+    if not (ca or fingerprint):
         raise JetfleetError("Nothing says which server to trust.", "Add --fingerprint or --ca.")
+    path, token = login_path().absolute(), token or typer.prompt("Token", hide_input=True)
+    config = validated(OperatorConfig, {"url": url, "ca": path.with_suffix(".ca.crt"), "token": token}, "Options")
+    certificate = read_text(ca) if ca else fetch_ca(config.url, (fingerprint or "").replace(":", "").strip().lower())
     with tempfile.NamedTemporaryFile("w") as trial:  # a failed login must not spoil a working one
         trial.write(certificate)
         trial.flush()
@@ -77,7 +71,7 @@ def create(
         say(made.token)
         note(
             f"Good for {counted(made.uses, 'device')} until {clock(made.expires_at)}.\n"
-            "On each, run: jetfleet-agent enroll TOKEN"
+            "On each, run `sudo systemd/install --token TOKEN`, or without systemd `jetfleet-agent enroll TOKEN`."
         )
 
 

@@ -77,7 +77,9 @@ def show(device_id: Device, as_json: AsJson = False) -> None:
         "Traffic": f"{decimal(device.bytes_down)} to it, {decimal(device.bytes_up)} from it",
         "Assigned": ", ".join(f"{name}:{version}" for name, version in device.assigned.items()),
         "Pinned": ", ".join(device.pins).replace("*", "every model"),
-        "Dropped": (device.records_dropped and f"{counted(device.records_dropped, 'record')} did not fit the outbox")
+        "Dropped": (
+            device.records_dropped and f"{counted(device.records_dropped, 'record')} lost to a full outbox or a restore"
+        )
         or None,
         "Problems": "\n".join(f"{f.severity}: {f.cause} {f.remedy}" for f in device.findings),
         "Models": "\n".join(_model_lines(name, status) for name, status in device.models.items()),
@@ -192,7 +194,9 @@ def platforms(as_json: AsJson = False) -> None:
 
 
 def _presence(device: DeviceView) -> str:
-    return "online" if device.online else f"offline, seen {ago(device.last_seen)}"
+    if device.online:
+        return "online"
+    return f"offline, seen {ago(device.last_seen)}" if device.last_seen else "never connected"
 
 
 def _model_lines(name: str, status: ModelStatus) -> str:

@@ -13,7 +13,7 @@ from jetfleet_protocol.names import checked_name
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.drawing import Drawing
 from jetfleet_server.cli.options import AnswerLimit, AsJson, Device
-from jetfleet_server.cli.output import print_json, print_table, say
+from jetfleet_server.cli.output import note, print_json, print_table, say
 
 
 def infer(
@@ -35,6 +35,8 @@ def infer(
         print_json(answer)
     else:
         print_answer(answer)
+        if answer.get("predictions") is None and not output:
+            note("--output OUT.npz saves the values.")
     if drawing:
         drawing.save(answer)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_server.cli.options import AsJson, ServerFolder, group, needing_server_extra
+from jetfleet_server.cli.options import AsJson, ReadServerFolder, ServerFolder, group, needing_server_extra
 from jetfleet_server.cli.output import print_json, say
 from jetfleet_server.config import load_config
 from jetfleet_server.rules.wording import counted, some
@@ -29,7 +29,7 @@ def rotate(which: Annotated[Literal["signing", "ca"], typer.Argument()], folder:
 
 
 @app.command()
-def show(folder: ServerFolder, as_json: AsJson = False) -> None:
+def show(folder: ReadServerFolder, as_json: AsJson = False) -> None:
     """Show which devices still depend on an older key, CA or address."""
     behind, fingerprint = _laggards(home := Home(folder)), Authority(home).fingerprint
     older = [path.name for path in superseded_keys(home)]

@@ -1,15 +1,18 @@
 """Options that several commands share."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_server.store.home import default_home
+from jetfleet_protocol.program import HELP_FLAGS
+from jetfleet_server.store.home import Home, default_home
 
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _PART = r"(\d{1,9}(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?|w(?:eeks?)?)\s*"
@@ -39,7 +42,7 @@ def duration(help: str, default: str, panel: str | None = None, flag: str | None
 
 
 def group(help: str) -> typer.Typer:
-    return typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, help=help)
+    return typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, help=help, context_settings=HELP_FLAGS)
 
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
@@ -51,17 +54,30 @@ Wait = Annotated[bool, typer.Option("--wait", help="Show progress, and exit 0 on
 WaitLimit = Annotated[float, duration("Stop waiting after this long. The work itself goes on.", "24h")]
 AnswerLimit = Annotated[float, duration("How long the device has to answer.", "60s")]
 Device = Annotated[str, typer.Argument(metavar="DEVICE", help="A device's id.")]
-ServerFolder = Annotated[
-    Path,
-    typer.Option(
-        "--dir",
-        "--state-dir",
-        default_factory=default_home,
-        metavar="DIR",
-        show_default="$JETFLEET_SERVER_DIR, /var/lib/jetfleet-server or ~/.local/state/jetfleet-server",
-        help="Where the server keeps everything.",
-    ),
-]
+
+
+def _owned(folder: Path) -> Path:
+    owners = (path.stat().st_uid for path in (Home(folder).keys, folder) if path.exists())
+    if os.geteuid() == 0 and (owner := next(owners, 0)):
+        raise JetfleetError(
+            f"{folder} is another user's, who could not read what root writes there.",
+            f"Run this as that user: sudo -u '#{owner}' jetfleet server ...",
+        )
+    return folder
+
+
+_server_folder = partial(
+    typer.Option,
+    "--dir",
+    "--state-dir",
+    default_factory=default_home,
+    readable=False,
+    metavar="DIR",
+    show_default="$JETFLEET_SERVER_DIR, /var/lib/jetfleet-server or ~/.local/state/jetfleet-server",
+    help="Where the server keeps everything.",
+)
+ServerFolder = Annotated[Path, _server_folder(callback=_owned)]
+ReadServerFolder = Annotated[Path, _server_folder()]
 
 
 @contextmanager

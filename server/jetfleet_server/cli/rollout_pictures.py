@@ -33,7 +33,9 @@ def whole(rollout: RolloutView, every_device: bool = False) -> RenderableType:
     head = {
         "Rollout": f"{rollout.id}, of {rollout.model}:{rollout.version}",
         "Selection": (rollout.select or "all devices") + ", and any that match later" * rollout.standing,
-        "State": "\n".join(filter(None, [f"{rollout.state}: {tally(rollout)}", rollout.reason, next_steps(rollout)])),
+        "State": "\n".join(
+            filter(None, [f"{rollout.state.replace('_', ' ')}: {tally(rollout)}", rollout.reason, next_steps(rollout)])
+        ),
         **policy_terms(rollout.policy, rollout.verdict),
     }
     by_wave: dict[int, Counter[str]] = defaultdict(Counter)
@@ -42,7 +44,7 @@ def whole(rollout: RolloutView, every_device: bool = False) -> RenderableType:
     waves = [
         (
             wave,
-            "open" if wave <= rollout.wave else "closed",
+            "opened" if wave <= rollout.wave else "not opened",
             ", ".join(f"{n} {state}" for state, n in sorted(counts.items())),
         )
         for wave, counts in sorted(by_wave.items())
@@ -53,7 +55,10 @@ def whole(rollout: RolloutView, every_device: bool = False) -> RenderableType:
     parts = [
         fields(head),
         table(["wave", "", "devices"], waves) if rollout.waves > 1 else None,
-        table(["device", "wave", "outcome", "error", "in service", "now"], [_row(rollout, target) for target in shown]),
+        table(
+            ["device", "wave", "outcome", "output error", "in service", "now"],
+            [_row(rollout, target) for target in shown],
+        ),
         f"And {len(ordered) - len(shown)} more; --all lists them." if len(shown) < len(ordered) else None,
         printable(explain(rollout)),
         table(["time", "who", "what"], [(clock(note.time), note.who, note.text) for note in notes]),
@@ -91,7 +96,14 @@ def plan(plan: PlanView) -> RenderableType:
 
 def _row(rollout: RolloutView, target: TargetView) -> tuple[object, ...]:
     status = target.status if target.status and target.status.version == rollout.version else None
-    return target.device, target.wave, target.state, errors_text(status), in_service(status), activity(target)
+    return (
+        target.device,
+        target.wave,
+        target.state.replace("_", " "),
+        errors_text(status),
+        in_service(status),
+        activity(target),
+    )
 
 
 def _spaced(parts: Sequence[RenderableType | None]) -> RenderableType:

@@ -1,5 +1,6 @@
 """`jetfleet rollout`."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -111,10 +112,8 @@ def start(
 def finish(api: Api, rollout: RolloutView, goal: str | None, timeout_s: float, as_json: bool) -> None:
     """Wait for the goal, if there is one. A pause ends the wait, since it needs a person."""
     if goal:
-        states = MOVING - {PAUSED, goal}
-        rollout = follow(
-            rollout, lambda: api.get(RolloutView, "rollouts", rollout.id), states, timeout_s, pictures.summary
-        )
+        states, refresh = MOVING - {PAUSED, goal}, partial(api.get, RolloutView, "rollouts", rollout.id)
+        rollout = follow(rollout, refresh, states, timeout_s, pictures.summary, pictures.next_steps)
     conclude(rollout, goal, as_json, pictures.next_steps(rollout))
 
 

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from jetfleet_protocol.program import start_logging, stop_on_signals
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli import keys
-from jetfleet_server.cli.options import ServerFolder, group, needing_server_extra
+from jetfleet_server.cli.options import ReadServerFolder, ServerFolder, group, needing_server_extra
 from jetfleet_server.cli.output import say
 from jetfleet_server.config import Config, load_config
 from jetfleet_server.store.home import Home
@@ -61,7 +61,7 @@ def run(folder: ServerFolder) -> None:
 
 
 @app.command()
-def backup(file: Annotated[Path, typer.Argument(help="The tar file to make.")], folder: ServerFolder) -> None:
+def backup(file: Annotated[Path, typer.Argument(help="The tar file to make.")], folder: ReadServerFolder) -> None:
     """Write the database, models, settings and keys into one file. The server may be running."""
     with needing_server_extra():
         from jetfleet_server.backup import back_up

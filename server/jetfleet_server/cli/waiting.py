@@ -26,7 +26,12 @@ UNREACHABLE = "The server does not answer; still trying."
 
 
 def follow(
-    campaign: C, refresh: Callable[[], C], states: Set[str], timeout_s: float, picture: Callable[[C], RenderableType]
+    campaign: C,
+    refresh: Callable[[], C],
+    states: Set[str],
+    timeout_s: float,
+    picture: Callable[[C], RenderableType],
+    hint: Callable[[C], str] = lambda _: "",
 ) -> C:
     """While it is in one of these states and there is time. A server that restarts meanwhile is waited for."""
     started, terminal, told = time.monotonic(), console(stderr=True), ""
@@ -41,7 +46,9 @@ def follow(
             if terminal.is_terminal:
                 live.update(Group(picture(campaign), *[headline] * (headline == UNREACHABLE)), refresh=True)
             elif headline != told and campaign.state in states:
-                note(told := headline)
+                note("\n".join(filter(None, [told := headline, hint(campaign)])))
+    if campaign.state in states and timeout_s:
+        note(f"Stopped waiting after {timeout_s:g} s.")
     return campaign
 
 

@@ -48,4 +48,5 @@ def _reason(error: Exception, path: Path) -> str:
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).replace(
         f"Load model from {path} failed:", ""
     )
+    text = re.sub(r"\S+\.(?:cc|h):\d+ [^(]*\(.*?\) ", "", text)  # the C++ file and function
     return " ".join(text.replace(f"{path.parent}/", "").split())[:500].rstrip(".")

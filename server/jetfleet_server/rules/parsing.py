@@ -79,7 +79,7 @@ def _obstacle(use: Use, release: Release, has_plugins: bool) -> Obstacle | None:
         return _at(use, "needs a plugin", "List its library under plugins in the devices' agent.toml.", not maybe)
     if operator in operators.INTEGER_QUANTISED:
         return _at(use, lack, operators.SYMMETRIC_QDQ, certain=not has_plugins)
-    remedy = f"Export the model without it{', or upgrade JetPack' if since else ''}."
+    remedy = f"Export the model without that operator{', or upgrade JetPack' if since else ''}."
     # A plugin can stand in for any operator that the parser lacks.
     return _at(use, lack, remedy, certain=not (has_plugins or (operator in operators.DURING_10 and release >= (10, 0))))
 

@@ -83,7 +83,7 @@ def _over_time(device: Observed, limits: Mapping[str, Limit], now: float) -> Ite
     if boots >= limits["reboot_loop"].threshold:
         yield Key("reboot_loop"), f"It has booted {boots} times within an hour."
     if device.dropped_at is not None and now - device.dropped_at < HOUR_S:
-        yield Key("results_dropped"), "Results or samples did not fit its outbox, and are lost."
+        yield Key("results_dropped"), "Results or samples are lost: its outbox was full, or the server was restored."
 
 
 def _of_report(report: Report, device: Observed) -> Iterator[tuple[Key, str]]:
