@@ -188,6 +188,7 @@ def _decoding(settings: VersionSettings, kind: str, labels: Sequence[str], activ
 
 
 def _require_class_count(task: Task, outputs: Sequence[Tensors], labels: Sequence[str], declared: int | None) -> None:
+    count: int | None
     if task.kind == CLASSIFICATION:
         count, least = probabilities(outputs[0], "none").shape[1], 0
     else:
