@@ -90,6 +90,7 @@ class Disk:
 
     def empty(self):
         (self.path / "filler").unlink()
+        subprocess.run(["sync", self.path], check=True)  # or a power cut would bring it back
 
     def set_read_only(self, on):
         """Immutable, because a remount is refused while files are open; this stops writes to those too."""
