@@ -210,8 +210,8 @@ def doctor(state_dir: StateDir, as_json: AsJson = False) -> None:
         print(f"{found.platform}, under {found.runtime.python}")
         _print_findings(findings)
         if not findings:
-            but = ", but the agent is not running" * (not (snapshot and snapshot.running))
-            print(f"Nothing is wrong{but if enrolled else ', but this device is not enrolled yet'}.")
+            but = "the agent is not running" if enrolled else "this device is not enrolled yet"
+            print("Nothing is wrong." if snapshot and snapshot.running else f"Nothing is wrong, but {but}.")
     raise typer.Exit(int(any(finding.severity == "error" for finding in findings)))
 
 

@@ -1,6 +1,7 @@
 """Jobs, and requests for single results. Both stand for whichever devices match, now or later."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from sqlmodel import Session, col, select
 
@@ -70,14 +71,18 @@ def differing_duties(device: Device, duties: Sequence[Duty], document: Desired) 
     return {key: theirs.get(key) for key in sorted({*ours, *theirs}) if ours.get(key) != theirs.get(key)}
 
 
-def adopt_duties(session: Session, device: Device, document: Desired) -> None:
-    """Each lasts until that duty is next put or removed."""
-    for (kind, name), spec in differing_duties(device, all_duties(session), document).items():
-        text = spec.model_dump_json() if spec else None
+def adopt_duties(session: Session, documents: Iterable[tuple[Device, Desired]]) -> None:
+    """Each lasts until that duty is next put or removed. All at once, since a duty's row lists its devices."""
+    duties, kept = all_duties(session), defaultdict[Key, dict[str, str | None]](dict)
+    for device, document in documents:
+        for key, spec in differing_duties(device, duties, document).items():
+            kept[key][device.id] = spec.model_dump_json() if spec else None
+    for (kind, name), texts in kept.items():
         if duty := session.get(Duty, (kind, name)):
-            duty.adopted = duty.adopted | {device.id: text}
-        elif text:
-            session.add(Duty(kind=kind, name=name, selector=f"id={device.id}", spec_json=text))
+            duty.adopted = duty.adopted | texts
+        else:
+            first, text = next((device, text) for device, text in texts.items() if text)
+            session.add(Duty(kind=kind, name=name, selector=f"id={first}", spec_json=text, adopted=texts))
 
 
 def _key(spec: Job | Reporting) -> Key:

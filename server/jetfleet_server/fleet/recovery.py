@@ -24,6 +24,7 @@ from jetfleet_server.rules.selection import matches, parse
 from jetfleet_server.store.tables import (
     Assignment,
     Device,
+    Duty,
     EnrolmentGrant,
     Fleet,
     ModelVersion,
@@ -61,10 +62,10 @@ def require_not_held(session: Session) -> None:
 
 
 def recovery_view(session: Session) -> RecoveryView:
-    devices = all_devices(session)
+    devices, duties = all_devices(session), all_duties(session)
     return RecoveryView(
         held=session.get_one(Fleet, 1).held,
-        ahead=[AheadDevice(device=d.id, differences=_differences(session, d)) for d in devices if d.ahead],
+        ahead=[AheadDevice(device=d.id, differences=_differences(session, d, duties)) for d in devices if d.ahead],
         in_step=sum(device.reachable for device in devices),
         unheard=[device.id for device in devices if not device.online and not device.ahead],
     )
@@ -75,13 +76,15 @@ def resolve(session: Session, selectors: Sequence[str], adopt: bool, who: str) -
     chosen = select_devices(session, selectors) if selectors else all_devices(session)
     devices = [device for device in chosen if device.ahead and (device.ahead_json or not adopt)]
     adoption = _Adoption(session, who)
-    documents = [Desired.model_validate_json(device.ahead_json) for device in chosen if device.ahead_json]
+    documents = {device.id: Desired.model_validate_json(device.ahead_json) for device in chosen if device.ahead_json}
     # Even when they are overridden, their version numbers are not given to other content.
-    for manifest in sorted((a.manifest for document in documents for a in document.models), key=lambda m: m.version):
+    for manifest in sorted((a.manifest for held in documents.values() for a in held.models), key=lambda m: m.version):
         adoption.version(manifest)
+    if adopt:
+        adopt_duties(session, ((device, documents[device.id]) for device in devices))
     for device in devices:
         if adopt:
-            adoption.take(device, Desired.model_validate_json(device.ahead_json or ""))
+            adoption.take(device, documents[device.id])
         device.epoch = max(device.epoch, device.ahead_epoch or 0) + 1
         device.ahead_epoch, device.ahead_json, device.unsettled = None, None, True
         device.generation += 1
@@ -94,7 +97,7 @@ def resolve(session: Session, selectors: Sequence[str], adopt: bool, who: str) -
     return [device.id for device in devices]
 
 
-def _differences(session: Session, device: Device) -> list[str]:
+def _differences(session: Session, device: Device, duties: Sequence[Duty]) -> list[str]:
     query = select(ModelVersion).join(Assignment, col(Assignment.version_id) == ModelVersion.id)
     ours = {version.name: version for version in session.exec(query.where(Assignment.device_id == device.id))}
     theirs = report.models if (report := device.report()) else {}
@@ -106,7 +109,7 @@ def _differences(session: Session, device: Device) -> list[str]:
     if device.ahead_json is None:
         return [*lines, "has not shown a document that this server's keys verify"]
     document = Desired.model_validate_json(device.ahead_json)
-    for (kind, name), spec in differing_duties(device, all_duties(session), document).items():
+    for (kind, name), spec in differing_duties(device, duties, document).items():
         what = f"the job {name}" if kind == JOB else f"single results of {name}"
         lines.append(f"has {what}, unlike what the server would give it" if spec else f"lacks {what}")
     return lines
@@ -150,7 +153,6 @@ class _Adoption:
                 row.rebuild = told.rebuild * (serving.digest == told.manifest.digest)
             else:
                 self._assign(device, serving or self.version(told.manifest), told, bool(serving))
-        adopt_duties(session, device, document)
 
     def _has_succeeded(self, row: Assignment) -> bool:
         return self._session.get_one(Target, (row.rollout_id, row.device_id)).state == SUCCEEDED
