@@ -8,7 +8,7 @@ from jetfleet_agent.config import Config
 from jetfleet_agent.runtime.discovery import discover
 from jetfleet_agent.runtime.launcher import Launcher
 from jetfleet_agent.selftest.bench import bench_in
-from jetfleet_agent.selftest.cases import all_cases
+from jetfleet_agent.selftest.cases import all_cases, precision_notes
 from jetfleet_agent.selftest.report import row
 from tests.support.fleet import run
 
@@ -36,3 +36,9 @@ def test_its_graphs_are_sound_onnx_and_a_wrong_answer_is_reported(tmp_path):
     wrong = cases[0]._replace(expected=[{"y": np.flip(each["y"])} for each in cases[0].expected])
     with bench_in(tmp_path / "state", config, discover(Launcher(tmp_path, config), config, None)) as bench:
         assert "FAILED\n  check_failed: The fp32 engine answers wrongly" in row(bench.try_out(wrong))
+
+
+def test_an_engine_that_is_too_exact_for_its_precision_is_pointed_out():
+    assert "did not try fp16" in precision_notes("fp16", 2e-7)[0]
+    assert "did not try int8" in precision_notes("int8", 5e-4)[0]
+    assert precision_notes("fp16", 5e-4) == precision_notes("int8", 0.02) == precision_notes("fp32", 0) == ()

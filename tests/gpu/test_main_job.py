@@ -128,3 +128,4 @@ def test_the_selftest_passes(tensorrt_python, tmp_path):
     report = run("jetfleet_agent", "selftest", "--state-dir", tmp_path).stdout
     print(report)
     assert report.count(" passed ") == 5
+    assert "Too exact" not in report

@@ -13,7 +13,7 @@ from jetfleet_agent.rules.steps import Activate, Build, Check
 from jetfleet_agent.runtime.discovery import Discovery
 from jetfleet_agent.runtime.launcher import Launcher
 from jetfleet_agent.runtime.serving import ServingProcess
-from jetfleet_agent.selftest.cases import Case
+from jetfleet_agent.selftest.cases import Case, precision_notes
 from jetfleet_agent.state.cache import Cache
 from jetfleet_agent.state.credentials import Credentials
 from jetfleet_agent.state.database import Database
@@ -84,7 +84,7 @@ class Bench:
         return Outcome(
             name=case.name,
             precision=engine.precision,
-            notes=engine.notes,
+            notes=(*engine.notes, *precision_notes(engine.precision, max(errors.values()))),
             build_s=build_s,
             error=max(errors.values()),
             median_ms=statistics.median(times),

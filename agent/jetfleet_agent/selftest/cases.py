@@ -1,5 +1,8 @@
 """The models that are tried, with answers worked out by NumPy."""
 
+from collections.abc import Sequence
+from functools import reduce
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +13,11 @@ from jetfleet_protocol.compare import EXACT, RELATIVE
 from jetfleet_protocol.manifest import Comparator, Precision, Recipe, ShapeRange, TensorSpec
 from jetfleet_protocol.tensors import Array, Tensors
 
-SIDE, CHANNELS, SAMPLES = 64, 32, 8
+SIDE, SAMPLES = 64, 8
+# TensorRT uses a lower precision only where it is faster, which takes wide layers.
+WIDE, NARROW = (3, 128, 128, 8), (3, 32, 8)
+# Rounding to these types leaves a larger error than this.
+LEAST_ERROR = {"fp16": 1e-5, "int8": 3e-3}
 
 
 class Case(NamedTuple):
@@ -25,36 +32,51 @@ class Case(NamedTuple):
 
 
 def all_cases() -> list[Case]:
+    wide = _convolutions("fp32", WIDE)
     return [
-        _convolutions("fp32", "fp32", 0.01),
-        _convolutions("fp16", "fp16", 0.02),
-        _convolutions("int8", "int8", 0.2),
-        _convolutions("dynamic-batch", "fp32", 0.01, largest_batch=4),
+        wide,
+        _in_precision(wide, "fp16", 0.02),
+        _in_precision(wide, "int8", 0.2),
+        _convolutions("dynamic-batch", NARROW, largest_batch=4),
         _lookup(),
     ]
 
 
-def _convolutions(name: str, precision: Precision, limit: float, largest_batch: int = 1) -> Case:
+def precision_notes(precision: str, error: float) -> tuple[str, ...]:
+    if error >= LEAST_ERROR.get(precision, 0):
+        return ()
+    return (f"Too exact for {precision}: TensorRT found other kernels faster, so this did not try {precision}.",)
+
+
+def _in_precision(case: Case, precision: Precision, limit: float) -> Case:
+    comparator = Comparator(kind=RELATIVE, output="y", limit=limit)
+    return case._replace(name=precision, recipe=Recipe(precision=precision), comparators=(comparator,))
+
+
+def _convolutions(name: str, widths: Sequence[int], largest_batch: int = 1) -> Case:
     dice, padded = np.random.default_rng(0), {"kernel_shape": [3, 3], "pads": [1] * 4}
-    first, second = (
-        (dice.standard_normal((CHANNELS, channels, 3, 3)) / (3 * channels**0.5)).astype(np.float32)
-        for channels in (3, CHANNELS)
-    )
-    nodes = [Node("Conv", ["x", "w1"], "c", padded), Node("Relu", ["c"], "r"), Node("Conv", ["r", "w2"], "y", padded)]
+    weights = {
+        f"w{layer}": (dice.standard_normal((after, before, 3, 3)) / (3 * before**0.5)).astype(np.float32)
+        for layer, (before, after) in enumerate(pairwise(widths))
+    }
+    nodes, source = [], "x"
+    for layer, kernels in enumerate(weights, 1):
+        nodes.append(Node("Conv", [source, kernels], f"c{layer}", padded))
+        nodes.append(Node("Relu", [f"c{layer}"], source := "y" if layer == len(weights) else f"r{layer}"))
     batch, one = -1 if largest_batch > 1 else 1, (1, 3, SIDE, SIDE)
     inputs = (TensorSpec(name="x", dtype="float32", shape=(batch, *one[1:])),)
-    outputs = (TensorSpec(name="y", dtype="float32", shape=(batch, CHANNELS, SIDE, SIDE)),)
+    outputs = (TensorSpec(name="y", dtype="float32", shape=(batch, widths[-1], SIDE, SIDE)),)
     profiles = ({"x": ShapeRange(min=one, opt=one, max=(largest_batch, *one[1:]))},) if batch < 0 else ()
     images = [dice.standard_normal((1 + n % largest_batch, *one[1:])).astype(np.float32) for n in range(SAMPLES)]
     return Case(
         name,
-        model(nodes, {"w1": first, "w2": second}, inputs, outputs),
+        model(nodes, weights, inputs, outputs),
         inputs,
         outputs,
-        Recipe(precision=precision, profiles=profiles),
-        (Comparator(kind=RELATIVE, output="y", limit=limit),),
+        Recipe(precision="fp32", profiles=profiles),
+        (Comparator(kind=RELATIVE, output="y", limit=0.01),),
         [{"x": image} for image in images],
-        [{"y": _convolve(np.maximum(_convolve(image, first), 0), second)} for image in images],
+        [{"y": reduce(_layer, weights.values(), image)} for image in images],
     )
 
 
@@ -77,6 +99,6 @@ def _lookup() -> Case:
     )
 
 
-def _convolve(images: Array, kernels: Array) -> Array:
+def _layer(images: Array, kernels: Array) -> Array:
     windows = sliding_window_view(np.pad(images, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))  # type: ignore[call-overload,unused-ignore]
-    return np.asarray(np.einsum("bchwij,ocij->bohw", windows, kernels, optimize=True))
+    return np.asarray(np.einsum("bchwij,ocij->bohw", windows, kernels, optimize=True)).clip(min=0)

@@ -22,9 +22,10 @@ _SHAPES = re.compile(r"optimization profile|kOPT|kMIN|kMAX|reshape|dimensions? (
 
 def build(release: Release, job: BuildJob, cuda: Callable[[], Cuda], progress: Progress) -> Built:
     trt = release.trt
-    progress("parsing", None)
+    progress("starting the builder", None)
     builder = trt.Builder(release.logger)
     network = release.create_network(builder)
+    progress("parsing", None)
     parser = trt.OnnxParser(network, release.logger)  # owns the weights until the build ends
     if not parser.parse_from_file(job.onnx):
         raise _parse_fault(release, parser)
