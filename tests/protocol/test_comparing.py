@@ -88,6 +88,18 @@ def test_good_int8_needs_limits_of_its_own(trial):
     assert not trial.passes(answers)
 
 
+def test_calibrated_int8_may_swap_unsure_classes_but_not_a_sure_one():
+    def swapping_the_best_two(*shares):
+        wanted = np.float32([[*shares, *[(1 - sum(shares)) / 20] * 20]])
+        got = wanted[:, [1, 0, *range(2, wanted.shape[1])]]
+        ranking = default_comparators("classification", CALIBRATED, {"y": wanted}, set(), real=True)[-1]
+        return compare([ranking], Task(kind="classification"), [{"y": wanted}], [{"y": got}])
+
+    assert swapping_the_best_two(0.53, 0.195, 0.087)["top-k"] == 0
+    with pytest.raises(WrongOutput, match="best classes differ"):
+        swapping_the_best_two(0.7, 0.1, 0.05)
+
+
 def test_swapped_colours_are_refused_even_under_int8s_limits(trial):
     answers = trial.with_colours_swapped()
     assert not trial.passes(answers)

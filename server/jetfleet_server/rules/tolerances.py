@@ -32,7 +32,8 @@ FLOAT = Limits(0.02, 0.10, flipped=0.01, misranked=0, rank_margin=0.3, unmatched
 # The reference is the Q/DQ graph itself, so only values that round the other way differ.
 QUANTISED = Limits(0.10, 0.25, 0.05, misranked=0.15, rank_margin=0.6, unmatched=0.2, score_margin=0.25, overlap=0.5)
 # Against FP32 no distance tells good INT8 from a broken model, so these are loose and the task's measure decides.
-CALIBRATED = QUANTISED._replace(median=0.25, worst=0.5)
+# A sound TensorRT calibration swaps classes that the reference rates 0.53 and 0.2, so ranks get more room as well.
+CALIBRATED = QUANTISED._replace(median=0.25, worst=0.5, rank_margin=0.7)
 
 
 def limits_for(precision: Precision, declared: Precision) -> Limits:
