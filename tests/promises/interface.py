@@ -10,7 +10,7 @@ from jetfleet_agent.cli import app as agent
 from jetfleet_agent.config import Config as AgentConfig
 from jetfleet_protocol import topics
 from jetfleet_server.api.app import create_app
-from jetfleet_server.cli.main import app as operator
+from jetfleet_server.cli.main import command_line
 from jetfleet_server.config import Config as ServerConfig
 from jetfleet_server.version_settings import VersionSettings
 
@@ -18,7 +18,7 @@ from jetfleet_server.version_settings import VersionSettings
 def commands(command=None, words=()):
     """Each command's words, and the command."""
     if command is None:
-        for name, app in (("jetfleet", operator), ("jetfleet-agent", agent)):
+        for name, app in (("jetfleet", command_line()), ("jetfleet-agent", agent)):
             yield from commands(typer.main.get_command(app), (name,))
         return
     yield words, command

@@ -1,55 +1,67 @@
-"""The command's root."""
+"""The command's root. It imports only the command that is named, so that `--help` answers at once."""
 
+import os
+import sys
+from collections.abc import Container
+from pkgutil import resolve_name
 from typing import Annotated
 
 import typer
 
 from jetfleet_protocol.program import installed_version, run_command_line
-from jetfleet_server.cli import (
-    access,
-    alerts,
-    devices,
-    inference,
-    jobs,
-    models,
-    operators,
-    rebuilds,
-    recovery,
-    results,
-    rollouts,
-    server,
-    webhooks,
-)
 from jetfleet_server.cli.options import group
 
-app = group("Roll ONNX models out to a fleet of NVIDIA Jetsons.")
-app.command()(server.demo)
-app.command()(access.login)
-app.command()(alerts.status)
-app.command()(alerts.dashboard)
-app.command()(inference.infer)
-app.command()(results.results)
-app.command()(rebuilds.rebuild)
-app.command()(devices.platforms)
-app.command()(operators.audit)
-app.add_typer(server.app, name="server")
-app.add_typer(access.tokens, name="token")
-app.add_typer(models.app, name="model")
-app.add_typer(rollouts.app, name="rollout")
-app.add_typer(devices.app, name="device")
-app.add_typer(jobs.app, name="job")
-app.add_typer(alerts.app, name="alerts")
-app.add_typer(webhooks.app, name="webhook")
-app.add_typer(operators.app, name="operator")
-app.add_typer(recovery.app, name="recovery")
+COMMANDS = {
+    "demo": ("server:demo", "Run a real server, broker and agents on this machine, and roll a classifier out to them."),
+    "login": ("access:login", "Save a server's address, CA and token in the file that JETFLEET_CONFIG names."),
+    "status": (
+        "alerts:status",
+        "Show the fleet on one screen: what needs attention, what serves, and what is rolling out.",
+    ),
+    "dashboard": ("alerts:dashboard", "Print a link that signs one browser in to the dashboard, as you."),
+    "infer": ("inference:infer", "Run one input through a model on a device."),
+    "results": (
+        "results:results",
+        "List what devices have reported: single results, and summaries of requests and jobs.",
+    ),
+    "rebuild": (
+        "rebuilds:rebuild",
+        "Build engines afresh while the old ones serve. Offline devices do it when they return.",
+    ),
+    "platforms": ("devices:platforms", "List each hardware and JetPack combination, and how every model fares on it."),
+    "audit": ("operators:audit", "List who changed what, and who tried to."),
+    "server": ("server:app", "Set up and run the control server."),
+    "token": ("access:tokens", "Let devices join the fleet."),
+    "model": ("models:app", "Push, look at and remove model versions."),
+    "rollout": ("rollouts:app", "Put model versions on devices."),
+    "device": ("devices:app", "Look at, label, pin and revoke devices."),
+    "job": ("jobs:app", "Have devices run a model on a schedule, with no application."),
+    "alerts": ("alerts:app", "List alerts; set their thresholds, and silence them."),
+    "webhook": ("webhooks:app", "Send alerts to Slack, or to a program of your own."),
+    "operator": ("operators:app", "Give people and programs tokens of their own."),
+    "recovery": ("recovery:app", "Settle with the devices after the server was restored from a backup."),
+}
 
 
-@app.callback(invoke_without_command=True)
 def overview(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
     if version:
         print(installed_version())
         raise typer.Exit
 
 
+def command_line(loaded: Container[str] = COMMANDS) -> typer.Typer:
+    """The commands that are not `loaded` are only listed."""
+    app = group("Roll ONNX models out to a fleet of NVIDIA Jetsons.")
+    app.callback(invoke_without_command=True)(overview)
+    for name, (place, summary) in COMMANDS.items():
+        command = resolve_name(f"jetfleet_server.cli.{place}") if name in loaded else group(summary)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
 def main() -> None:
-    run_command_line(lambda: app(prog_name="jetfleet"))
+    completing = "_JETFLEET_COMPLETE" in os.environ  # the words are then not in the arguments
+    run_command_line(lambda: command_line(COMMANDS if completing else sys.argv[1:])(prog_name="jetfleet"))
