@@ -105,8 +105,8 @@ class Bench:
                     after = self.swarm.devices[page * (self.count - 101) // 8].name
                     answer = http.get("/api/v1/devices", params={"after": after, "limit": 100}).raise_for_status()
                     times["100 devices, by API"].append(answer.elapsed.total_seconds())
+                    times["the dashboard's first page"].append(http.get("/").raise_for_status().elapsed.total_seconds())
                     time.sleep(0.5)
-                times["the dashboard's first page"].append(http.get("/").raise_for_status().elapsed.total_seconds())
         return times
 
 

@@ -1,6 +1,5 @@
 """The overview, a device, and results."""
 
-import math
 from collections import defaultdict
 from typing import Annotated
 
@@ -13,7 +12,7 @@ from jetfleet_server.api.context import Server
 from jetfleet_server.api.devices import NamedDevice
 from jetfleet_server.dashboard.charts import charts
 from jetfleet_server.dashboard.rendering import page
-from jetfleet_server.dashboard.search import SHOW, listed
+from jetfleet_server.dashboard.search import SHOW, Listing, listing
 from jetfleet_server.dashboard.visitors import SignedIn
 from jetfleet_server.fleet import devices
 from jetfleet_server.fleet.operators import require_role
@@ -22,14 +21,11 @@ from jetfleet_server.health.alerts import firing_alerts
 from jetfleet_server.health.history import history
 from jetfleet_server.health.overview import fleet_status
 from jetfleet_server.rules.alerts.kinds import KINDS
-from jetfleet_server.rules.selection import Facts
 from jetfleet_server.schemas import RecordFilter
-from jetfleet_server.store.tables import ENROLLED, Device, ModelVersion, now
+from jetfleet_server.store.tables import ModelVersion, now
 
 router = APIRouter()
 
-NO_FACTS: Facts = {}
-PAGE_ROWS = 50
 LOG_TIMEOUT_S = 30
 RANGES = {0.1: "6 min", 1: "1 hour", 24: "1 day", 168: "1 week", 720: "30 days"}
 
@@ -39,27 +35,21 @@ def overview(
     request: Request, server: Server, q: str = "", show: str = "", at: Annotated[int, Query(ge=1)] = 1
 ) -> Response:
     with server.database.read() as session:
-        alerts, problem = firing_alerts(session), None
-        online = set(session.exec(select(Device.id).where(col(Device.session).is_not(None))))
         try:
-            facts = (
-                devices.all_facts(session)
-                if q
-                else dict.fromkeys(session.exec(select(Device.id).where(ENROLLED)), NO_FACTS)
-            )
-            found = listed(facts, online, alerts, q, show)
+            listed, problem = listing(session, q, show, at), None
         except JetfleetError as error:
-            found, problem = [], str(error)
-        pages = max(1, math.ceil(len(found) / PAGE_ROWS))
-        start = (min(at, pages) - 1) * PAGE_ROWS
-        rows = [devices.device_view(session.get_one(Device, name)) for name in found[start : start + PAGE_ROWS]]
+            listed, problem = Listing(), str(error)
+        rows = [devices.device_view(device) for device in listed.devices]
+        alerts = firing_alerts(session, [device.id for device in rows])
         fleet = fleet_status(session)
     by_device = defaultdict(list)
     for alert in alerts:
         by_device[alert.device].append(alert)
     choices = SHOW | {name: kind.title for name, kind in KINDS.items()}
-    search = {"q": q, "show": show, "choices": choices, "problem": problem, "found": len(found)}
-    return page(request, "overview", fleet=fleet, rows=rows, alerts=by_device, at=min(at, pages), pages=pages, **search)
+    search = {"q": q, "show": show, "choices": choices, "problem": problem, "found": listed.found}
+    return page(
+        request, "overview", fleet=fleet, rows=rows, alerts=by_device, at=listed.at, pages=listed.pages, **search
+    )
 
 
 @router.get("/devices/{device_id}")
