@@ -20,14 +20,17 @@ def fleet_status(session: Session) -> FleetStatus:
     loud = [alert for alert in alerts if not alert.silenced]
     serving: dict[str, Counter[int]] = defaultdict(Counter)
     as_text = cast(col(Device.serving), String)
-    for versions, devices in session.exec(select(as_text, func.count()).where(ENROLLED).group_by(as_text)):
+    # One query for all three counts, since each pass over a large fleet's rows takes long.
+    counts = select(as_text, func.count(), func.count(col(Device.session))).where(ENROLLED).group_by(as_text)
+    alike = session.exec(counts).all()
+    for versions, devices, _ in alike:
         for name, version in json.loads(versions).items():
             serving[name][version] += devices
     under_way = select(Rollout).where(col(Rollout.state).in_([*UNDER_WAY, ROLLING_BACK])).order_by(col(Rollout.id))
     return FleetStatus(
         held=session.get_one(Fleet, 1).held,
-        devices=session.exec(select(func.count()).where(ENROLLED)).one(),
-        online=session.exec(select(func.count(col(Device.session)))).one(),
+        devices=sum(devices for _, devices, _ in alike),
+        online=sum(online for _, _, online in alike),
         troubled=len({alert.device for alert in loud}),
         silenced=len(alerts) - len(loud),
         alerts=grouped(loud, all_labels(session)) if loud else [],
