@@ -2,12 +2,15 @@
 
 import argparse
 import contextlib
+import itertools
+import multiprocessing
 import sqlite3
+import ssl
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -79,9 +82,14 @@ class Bench:
                 device.record("result", RESULT)
 
         stored = "SELECT max(id) FROM storedrecord"
+        afters = [self.swarm.devices[page * (self.count - 101) // 8].name for page in range(8)]
+        visit = (self.fleet.operator, self.fleet.home / "ca.crt", self.fleet.post("sign-in-links")["url"], afters)
         batches, before, started = int(self.count * seconds / FLUSH_S), self.ask(stored), time.monotonic()
-        with ThreadPoolExecutor() as pool, self.timed("results", lambda: batches * rows_each):
-            pages = pool.submit(self._read_pages, started + seconds)
+        with (
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+            self.timed("results", lambda: batches * rows_each),
+        ):
+            pages = pool.submit(read_pages, *visit, started + seconds)
             for number in range(batches):
                 time.sleep(max(0, started + number * seconds / batches - time.monotonic()))
                 self.swarm.call(number % self.count, flush)
@@ -93,21 +101,21 @@ class Bench:
             median, p95 = statistics.median(times), statistics.quantiles(times, n=20, method="inclusive")[-1]
             print(f"{self.count:6} {path:28} {median * 1000:4.0f} ms, p95 {p95 * 1000:.0f} ms, of {len(times)}")
 
-    def _read_pages(self, until: float) -> dict[str, list[float]]:
-        times: dict[str, list[float]] = {"100 devices, by API": [], "the dashboard's first page": []}
-        headers = {"Authorization": self.fleet.http.headers["Authorization"]}
-        with httpx.Client(
-            base_url=self.fleet.operator["url"], verify=self.fleet.tls, headers=headers, timeout=99
-        ) as http:
-            http.get(self.fleet.post("sign-in-links")["url"])
-            while time.monotonic() < until:
-                for page in range(8):
-                    after = self.swarm.devices[page * (self.count - 101) // 8].name
-                    answer = http.get("/api/v1/devices", params={"after": after, "limit": 100}).raise_for_status()
-                    times["100 devices, by API"].append(answer.elapsed.total_seconds())
-                    times["the dashboard's first page"].append(http.get("/").raise_for_status().elapsed.total_seconds())
-                    time.sleep(0.5)
-        return times
+
+def read_pages(
+    operator: dict[str, str], ca: Path, link: str, afters: list[str], until: float
+) -> dict[str, list[float]]:
+    """Runs in its own process, or the simulated devices' pauses would count as the server's."""
+    times: dict[str, list[float]] = {"100 devices, by API": [], "the dashboard's first page": []}
+    headers, tls = {"Authorization": f"Bearer {operator['token']}"}, ssl.create_default_context(cafile=ca)
+    with httpx.Client(base_url=operator["url"], verify=tls, headers=headers, timeout=99) as http:
+        http.get(link)
+        for after in itertools.takewhile(lambda _: time.monotonic() < until, itertools.cycle(afters)):
+            answer = http.get("/api/v1/devices", params={"after": after, "limit": 100}).raise_for_status()
+            times["100 devices, by API"].append(answer.elapsed.total_seconds())
+            times["the dashboard's first page"].append(http.get("/").raise_for_status().elapsed.total_seconds())
+            time.sleep(0.5)
+    return times
 
 
 def measure(count: int, seconds: float, rows_each: int) -> None:
