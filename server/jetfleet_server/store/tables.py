@@ -113,6 +113,9 @@ def _shard(insertion: Any) -> int:
 
 
 class Device(Table, table=True):
+    # Lets a count or a ranking of the fleet pass over the rows, which are wide.
+    __table_args__ = (Index("presence_of_devices", "id", "session", "revoked_at"),)
+
     id: str = Field(primary_key=True)
     shard: int = Field(default=None, sa_column_kwargs={"default": _shard})
     labels: dict[str, str] = Field(sa_type=JSON)
