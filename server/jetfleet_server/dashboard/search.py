@@ -11,12 +11,11 @@ from sqlmodel import Session, col, func, select
 from jetfleet_server.rules.alerts.kinds import KINDS
 from jetfleet_server.rules.selection import Facts, facts_of, matches, parse
 from jetfleet_server.store.health_tables import Alert
-from jetfleet_server.store.tables import ENROLLED, Device
+from jetfleet_server.store.tables import ENROLLED, ONLINE, Device
 
 PAGE_ROWS = 50
 SHOW = {"": "All devices", "troubled": "Need attention", "healthy": "Healthy", "online": "Online", "away": "Not online"}
 
-_ONLINE = col(Device.session).is_not(None)
 _LOUD = col(Alert.cleared_at).is_(None) & ~col(Alert.silenced)
 _RANK = case({kind: rank for rank, kind in enumerate(KINDS)}, value=col(Alert.kind))
 _WORST = select(Alert.device_id, func.min(_RANK).label("rank")).where(_LOUD).group_by(col(Alert.device_id)).subquery()
@@ -35,7 +34,7 @@ def listing(session: Session, query: str, show: str, at: int) -> Listing:
         select(Device.id, Device.labels, Device.platform_facts)
         .outerjoin(_WORST, _WORST.c.device_id == Device.id)
         .where(ENROLLED, _shown(show))
-        .order_by(_WORST.c.rank.nulls_last(), _ONLINE, col(Device.id))
+        .order_by(_WORST.c.rank.nulls_last(), ONLINE, col(Device.id))
     )
     ids = ranked.with_only_columns(col(Device.id))
     if query:
@@ -54,7 +53,7 @@ def listing(session: Session, query: str, show: str, at: int) -> Listing:
 def _shown(show: str) -> ColumnElement[bool]:
     """`show` is one of SHOW, or a kind of alert."""
     troubled = _WORST.c.device_id.is_not(None)
-    groups = {"": true(), "troubled": troubled, "healthy": _ONLINE & ~troubled, "online": _ONLINE, "away": ~_ONLINE}
+    groups = {"": true(), "troubled": troubled, "healthy": ONLINE & ~troubled, "online": ONLINE, "away": ~ONLINE}
     return groups.get(show, col(Device.id).in_(select(Alert.device_id).where(_LOUD, Alert.kind == show)))
 
 

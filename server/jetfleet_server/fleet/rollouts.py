@@ -18,7 +18,7 @@ from jetfleet_server.rules.rollout.state import ROLLING_BACK, UNDER_WAY, Turn
 from jetfleet_server.rules.selection import joined
 from jetfleet_server.schemas import RolloutRequest
 from jetfleet_server.store.files import Files
-from jetfleet_server.store.tables import Device, Fleet, ModelVersion, Rollout, Target
+from jetfleet_server.store.tables import ONLINE, Device, Fleet, ModelVersion, Rollout, Target
 
 DONE = {"pause": "Paused", "resume": "Resumed", "approve": "Approved", "activate": "Activated", "cancel": "Cancelled"}
 HEARTBEAT_S = 30
@@ -88,7 +88,7 @@ def command_rollout(session: Session, rollout_id: int, name: str, who: str) -> R
 
 def advance_rollouts(session: Session) -> bool:
     """True if another turn may have more to do. A finished rollout takes one only for a straggler that is online."""
-    stragglers = select(Target.rollout_id).join(Device).where(Target.open, col(Device.session).is_not(None))
+    stragglers = select(Target.rollout_id).join(Device).where(Target.open, ONLINE)
     due = col(Rollout.state).in_([*UNDER_WAY, ROLLING_BACK]) | col(Rollout.id).in_(stragglers)
     rollouts, fleet = (
         session.exec(select(Rollout).where(due).order_by(col(Rollout.id))).all(),

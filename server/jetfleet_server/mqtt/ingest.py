@@ -23,7 +23,7 @@ from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.mqtt.inbox import Arrival, Inbox
 from jetfleet_server.store.authority import Authority
 from jetfleet_server.store.database import Database
-from jetfleet_server.store.tables import Device, now
+from jetfleet_server.store.tables import ONLINE, Device, now
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Ingest:
         """A will can be lost like any other message."""
         cutoff = now() - timedelta(seconds=max(LEAST_SILENCE_S, 3 * telemetry_interval_s))
         with self._database.write() as session:
-            silent = col(Device.session).is_not(None) & (col(Device.last_seen) < cutoff)
+            silent = ONLINE & (col(Device.last_seen) < cutoff)
             session.exec(update(Device).where(silent).values(session=None))
 
     def make_up_for_outage(self) -> None:

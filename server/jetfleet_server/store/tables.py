@@ -183,7 +183,8 @@ class Device(Table, table=True):
 
 
 ENROLLED = col(Device.revoked_at).is_(None)
-REACHABLE = col(Device.session).is_not(None) & col(Device.ahead_epoch).is_(None)
+ONLINE = col(Device.session).is_not(None)
+REACHABLE = ONLINE & col(Device.ahead_epoch).is_(None)
 
 
 class RevokedCertificate(Table, table=True):
