@@ -11,27 +11,16 @@ from contextlib import redirect_stdout
 from itertools import pairwise
 from pathlib import Path
 
-import onnx
-from onnx import numpy_helper
-
 from benchmarks.serving import write_resnet
 from tests.support import models
-from tests.support.fleet import Fleet, wait_for
+from tests.support.fleet import Device, Fleet, Site, wait_for
 
 BUILD_TIMEOUT_S = 3600
 
-
-def retrain(path):
-    model = onnx.load(path)
-    for seed, tensor in enumerate(model.graph.initializer):
-        if (array := numpy_helper.to_array(tensor)).dtype.kind == "f":
-            changed = array * (1 + models.normal(*array.shape, scale=0.01, seed=seed))
-            tensor.CopyFrom(numpy_helper.from_array(changed, tensor.name))
-    onnx.save(model, path := path.with_stem(f"{path.stem}-retrained"))
-    return path
+Profile = tuple[float, dict[str, float]]
 
 
-def profile(device, name, version):
+def profile(device: Device, name: str, version: int) -> Profile:
     """Seconds in all as the agent reports them, and in each phase of its build log."""
     wait_for(
         lambda: device.model(name).get("version") == version and device.model(name)["state"] == "serving",
@@ -48,19 +37,20 @@ def profile(device, name, version):
     return total, phases | {"the agent's files and checksums": total - marks[-1][0]}
 
 
-def measure(site, model, python):
+def measure(site: Site, model: Path, python: str) -> dict[str, Profile]:
     first, builds = site.device(backend="tensorrt", python=python), {}
     site.deploy(model, "--precision", "fp16")
     builds["cold"] = profile(first, site.name, 1)
     wait_for(lambda: "Shared the timing cache" in first.log)
     second = site.device(backend="tensorrt", python=python)
     builds["second device"] = profile(second, site.name, 1)
-    site.roll_out(site.push(retrain(model), "--precision", "fp16"), "--select", f"id={first.id}")
+    retrained = models.retrained(model, model.with_stem(f"{model.stem}-retrained"))
+    site.roll_out(site.push(retrained, "--precision", "fp16"), "--select", f"id={first.id}")
     builds["retrained"] = profile(first, site.name, 2)
     return builds
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--python", required=True)
     parser.add_argument("--depths", nargs="*", type=int, default=[18, 50])

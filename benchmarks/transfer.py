@@ -11,10 +11,7 @@ import time
 from pathlib import Path
 
 import httpx
-import numpy as np
-import onnx
 from huggingface_hub import hf_hub_download
-from onnx import numpy_helper
 from safetensors.numpy import load_file
 
 from jetfleet_protocol.patches import apply_patch, make_patch
@@ -33,18 +30,6 @@ folder, port, stem = sys.argv[1:]
 tls = {"ssl_certfile": stem + ".crt", "ssl_keyfile": stem + ".key"}
 uvicorn.run(StaticFiles(directory=folder), port=int(port), log_level="error", **tls)
 """
-
-
-def changed(original: Path, target: Path, only: str = "") -> Path:
-    """By 1% relative Gaussian noise, under a longer header."""
-    model, dice = onnx.load(original), np.random.default_rng(0)
-    model.producer_name += " retrained"
-    weights = {name for node in model.graph.node if only in node.name for name in node.input}
-    for tensor in (tensor for tensor in model.graph.initializer if tensor.name in weights and tensor.data_type == 1):
-        array = numpy_helper.to_array(tensor)
-        tensor.raw_data = (array * (1 + 0.01 * dice.standard_normal(array.shape))).astype(np.float32).tobytes()
-    onnx.save(model, target)
-    return target
 
 
 def published_weights(repository: str, folder: Path) -> Path:
@@ -118,8 +103,8 @@ if __name__ == "__main__":
         if sys.argv[1:] != ["speed"]:
             base = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
             compare("first copy", base, None)
-            compare("last layer changed", changed(base, work / "last", "/layer.5/"), base)
-            compare("all changed by 1%", changed(base, work / "all"), base)
+            compare("last layer changed", models.retrained(base, work / "last", "/layer.5/"), base)
+            compare("all changed by 1%", models.retrained(base, work / "all"), base)
             pretrained, tuned = (published_weights(name, work) for name in FINE_TUNE)
             compare("DistilBERT to SST-2", tuned, pretrained)
         speeds(work)

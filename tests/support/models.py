@@ -270,3 +270,15 @@ def laborious(folder, steps, factor=1.0):
     nodes.append(node("MatMul", [f"h{steps}", "down"], ["y"]))
     weights = {"up": normal(4, 2048), "down": normal(2048, 4, scale=factor)}
     return save(folder, nodes, {"x": ["batch", 4]}, {"y": ["batch", 4]}, weights)
+
+
+def retrained(original, target, only=""):
+    """Changed by 1% relative Gaussian noise, under a longer header."""
+    model, dice = onnx.load(original), np.random.default_rng(0)
+    model.producer_name += " retrained"
+    weights = {name for node in model.graph.node if only in node.name for name in node.input}
+    for tensor in (tensor for tensor in model.graph.initializer if tensor.name in weights and tensor.data_type == 1):
+        array = numpy_helper.to_array(tensor)
+        tensor.raw_data = (array * (1 + 0.01 * dice.standard_normal(array.shape))).astype(np.float32).tobytes()
+    onnx.save(model, target)
+    return target
