@@ -4,7 +4,7 @@ import fcntl
 
 import pytest
 
-from jetfleet_client import Rebuilding
+from jetfleet_client import Client, Rebuilding
 from tests.support import models
 from tests.support.fleet import wait_for
 from tests.support.interpreters import SimulatedJetson
@@ -93,6 +93,19 @@ def test_the_scheduled_probe_finds_a_new_tensorrt_and_the_old_process_serves_unt
     jetson.misbehave("")
     wait_for(lambda: serves_on(device, site.name, "10.13.3.9"))
     assert device.infer(site.name, X).engine != old
+
+
+def test_a_hold_keeps_a_rebuilt_engines_check_from_unloading_the_model_until_it_is_down_anyway(site, tmp_path):
+    jetson = SimulatedJetson(tmp_path, "10.3.0", "36.4.3")
+    device = site.device(**jetson.settings, probe_interval_s=1, swap="unload-first")
+    site.deploy(models.scaler(tmp_path))
+    old = device.model(site.name)["engine"]
+    with Client(device.state).hold():
+        jetson.install("10.13.3.9")
+        wait_for(lambda: "switch lock" in (device.update(site.name).get("detail") or ""), "the check to wait")
+        assert device.infer(site.name, X).engine == old
+        device.kill_serving()
+        wait_for(lambda: serves_on(device, site.name, "10.13.3.9"))
 
 
 def test_a_serving_process_that_is_newer_than_the_last_probe_sets_the_rebuild_off(site, tmp_path):

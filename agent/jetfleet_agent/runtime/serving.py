@@ -35,13 +35,20 @@ class ServingProcess:
         self._started = float("-inf")
         self._pause_s = 0.0
         self._silent_since: float | None = None
+        self._last_seen: Serving | None = None
 
     def connect(self, timeout_s: float = LOAD_TIMEOUT_S) -> Connection:
         return Connection(control_socket(str(self._layout.root)), timeout_s)
 
     def observe(self, building: bool = False) -> Serving | None:
         """Asking also makes it read active.json again, which completes a switch that a crash cut short."""
-        return Serving.model_validate(reply) if (reply := self._ask("sync", building=building)) else None
+        reply = self._ask("sync", building=building)
+        self._last_seen = seen = Serving.model_validate(reply) if reply else None
+        return seen
+
+    def was_serving(self, name: str) -> bool:
+        """When it was last observed."""
+        return bool((seen := self._last_seen) and seen.holds(name))
 
     def drain_usage(self) -> list[dict[str, Any]]:
         return list(self._ask("usage").get("usage", []))

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 
 from jetfleet_agent.config import Config
 from jetfleet_agent.rules.failures import Cancelled, Failed
-from jetfleet_agent.rules.steps import Activate, Need
+from jetfleet_agent.rules.steps import Activate, Need, Work
 from jetfleet_agent.runtime.serving import ServingProcess
 from jetfleet_agent.state.cache import Cache
 from jetfleet_agent.state.slots import Slots
@@ -56,9 +56,11 @@ class Switch:
         def keep_waiting() -> None:
             job.progress("waiting for the application's switch lock", None)
             job.stop_if_cancelled()
+            if not self._must_respect_hold(job.step):
+                raise Cancelled  # it is planned again at once
 
         with ExitStack() as stack:
-            if self._unload_first and job.step.need is Need.UPDATE:
+            if self._unload_first and self._must_respect_hold(job.step):
                 stack.enter_context(self._lock.taken(keep_waiting))
             with suppress(InferenceError):  # with no serving process there is room anyway
                 if self._unload_first and job.step.need is not Need.SPARE:  # a spare is not worth an outage
@@ -66,6 +68,13 @@ class Switch:
                         {"op": "suspend", "model": job.step.manifest.name}
                     )
             yield
+
+    def _must_respect_hold(self, step: Work) -> bool:
+        """After an upgrade the old process may still serve. A hold protects no model that is down or being reverted."""
+        slot = self._slots.current.get(step.manifest.name)
+        if step.need is Need.RESTORE:
+            return bool(slot and slot.manifest == step.manifest and self._serving.was_serving(step.manifest.name))
+        return step.need is Need.UPDATE
 
     def _show(self, step: Activate) -> None:
         """Point current/ at it and run the hook. If that fails, both are done again for what was there."""
