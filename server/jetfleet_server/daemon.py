@@ -23,6 +23,7 @@ from jetfleet_server.config import Config, load_config
 from jetfleet_server.controller import Controller
 from jetfleet_server.cores import keep_to_one_core
 from jetfleet_server.fleet.push import Pushes
+from jetfleet_server.fleet.readers import follow_readers
 from jetfleet_server.fleet.trust import follow_settings
 from jetfleet_server.guesses import Guesses
 from jetfleet_server.health.watch import Watch
@@ -61,6 +62,7 @@ def run_server(home: Home, stop: threading.Event) -> None:
         listener, client = _issue_certificates(home, config, authority)
         with database.write() as session:
             follow_settings(session, authority, config)
+        follow_readers(home.readers, config.readers, authority, database)
         broker = None if config.brokers else Broker(home, config, listener, authority.all_certificates)
         bouncer = Bouncer(home, config.own_endpoints, database, authority, broker)
         bouncer.update()
@@ -98,9 +100,6 @@ def _issue_certificates(
 ) -> tuple[tuple[Path, Path], tuple[Path, Path]]:
     """For the listeners, and for the server as the broker's client."""
     write_atomically(home.ca, authority.certificate.encode())
-    for name in config.readers:
-        if not ((path := home.readers / f"{name}.crt").exists() and authority.issued_last(path.read_text())):
-            authority.issue_files(home.readers / name, topics.reader(name))
     names = dict.fromkeys(
         [
             *config.hosts,

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 import stat
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -42,11 +43,15 @@ def test_a_device_can_neither_read_nor_write_anothers_topics(site):
         assert own.session == session, "claiming its client id must not evict it"
 
 
+def reader_tls(fleet, name):
+    return mutual_tls(fleet.home / "ca.crt", *(fleet.home / f"readers/{name}.{end}" for end in ("crt", "key")))
+
+
 def test_a_reader_sees_records_and_nothing_else(fleet, tmp_path):
     fleet.stop()
     fleet.configure(readers=["grafana.eu"])
     fleet.start()
-    tls = mutual_tls(fleet.home / "ca.crt", *(fleet.home / f"readers/grafana.eu.{end}" for end in ("crt", "key")))
+    tls = reader_tls(fleet, "grafana.eu")
     with fleet.site(tmp_path) as site, connected(Peer(fleet.mqtt_port, tls, ["#"])) as reader:
         device = site.enrolled_device()
         with as_device(device) as own:
@@ -58,6 +63,27 @@ def test_a_reader_sees_records_and_nothing_else(fleet, tmp_path):
             assert len(reader.until(topics.up(device.id, "records"))) == 1
         assert wait_for(lambda: device.view()["records_dropped"]) == 5
         assert device.view()["agent_version"] == "genuine"
+
+
+def test_a_reader_that_is_taken_off_the_list_is_revoked_and_gets_a_new_key_if_it_returns(fleet):
+    def restart_with(*readers):
+        fleet.stop()
+        fleet.configure(readers=readers)
+        fleet.start()
+        return {name: reader_tls(fleet, name) for name in readers}
+
+    first = restart_with("grafana.eu", "archive")
+    folder = fleet.home / "readers"
+    shutil.copy(fleet.home / "ca.crt", folder)
+    restart_with("archive")
+    assert sorted(path.name for path in folder.iterdir()) == ["archive.crt", "archive.key", "ca.crt"]
+    again = restart_with("grafana.eu", "archive")
+    with Peer(fleet.mqtt_port, first["grafana.eu"], ["#"]) as revoked:
+        wait_for(lambda: revoked.last_error, "a refusal")
+        assert revoked.session is None
+    for tls in (again["grafana.eu"], first["archive"]):
+        with connected(Peer(fleet.mqtt_port, tls, ["#"])) as reader:
+            assert reader.last_error is None
 
 
 def test_a_device_fetches_only_what_is_assigned_to_it(site, tmp_path):
