@@ -31,14 +31,19 @@ def flags(command):
     return [flag for each in options for flag in (*each.opts, *each.secondary_opts)]
 
 
+def openapi():
+    return create_app(SimpleNamespace(config=ServerConfig(hosts=["a"], brokers=["a:1"]))).openapi()
+
+
 def names():
     for words, command in commands():
         arguments = [each.name.upper() for each in command.params if each.param_type_name == "argument"]
         yield f"command {' '.join(words)}: {' '.join([*arguments, *flags(command)])}"
-    document = create_app(SimpleNamespace(config=ServerConfig(hosts=["a"], brokers=["a:1"]))).openapi()
+    document = openapi()
     for path, methods in document["paths"].items():
         for method, route in methods.items():
             yield f"route {method.upper()} {path}: {' '.join(each['name'] for each in route.get('parameters', ()))}"
+            yield f"operation {route['operationId']}: {method.upper()} {path}"
     for name, schema in document["components"]["schemas"].items():
         if "ValidationError" not in name:
             yield f"body {name}: {' '.join(schema.get('properties', ()))}"

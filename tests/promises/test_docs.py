@@ -11,7 +11,7 @@ import pytest
 from jetfleet_agent.config import Config as AgentConfig
 from jetfleet_server.config import Config as ServerConfig
 from jetfleet_server.demo.local_fleet import free_ports
-from tests.promises.interface import commands, flags
+from tests.promises.interface import commands, flags, openapi
 from tests.support import models
 from tests.support.needs import ROOT
 from tests.support.services import end
@@ -83,3 +83,9 @@ def test_the_readmes_own_fleet(tmp_path):
     finally:
         end(shell)
     assert "Rollout 1 of detector:1 succeeded on 1 device" in (tmp_path / "log").read_text()
+
+
+def test_every_route_is_described():
+    routes = [route for methods in openapi()["paths"].values() for route in methods.values()]
+    assert len(routes) > 50
+    assert [route["operationId"] for route in routes if not route.get("description")] == []

@@ -32,6 +32,7 @@ from jetfleet_server.dashboard import site as dashboard
 from jetfleet_server.services import Services
 
 MAX_FORM_BYTES = 16 << 10
+ROLES = "Unless a route says otherwise, any operator's token may GET, and other methods need the operator role."
 
 
 class Refusal(BaseModel):
@@ -46,8 +47,15 @@ REFUSALS: dict[int | str, dict[str, Any]] = {
 
 
 def create_app(services: Services) -> FastAPI:
-    # No /docs page: it would load scripts from the internet.
-    app = FastAPI(title="jetfleet", version=installed_version(), docs_url=None, redoc_url=None, responses=REFUSALS)
+    app = FastAPI(
+        title="jetfleet",
+        description=ROLES,
+        version=installed_version(),
+        docs_url=None,  # these pages would load scripts from the internet
+        redoc_url=None,
+        responses=REFUSALS,
+        generate_unique_id_function=lambda route: route.name,  # a generated client's method names
+    )
     app.state.services = services
     for guard, routers in (
         (caller, (operators.for_anyone, brokers.router)),

@@ -39,6 +39,7 @@ def list_devices(
 
 @router.get("/devices/{device_id}")
 def show_device(device: NamedDevice, server: Server) -> DeviceDetail:
+    """Its platform, health, models and recent events."""
     with server.database.read() as session:
         return devices.device_detail(session, device)
 
@@ -56,6 +57,7 @@ def revoke_device(device_id: str, server: Server) -> None:
 
 @router.patch("/devices/{device_id}/labels")
 def label_device(device_id: str, change: LabelChange, server: Server) -> DeviceView:
+    """Null removes a label. Those that are not named stay."""
     with server.database.write() as session:
         device = devices.get_device(session, device_id)
         devices.change_labels(device, change.labels)
@@ -65,6 +67,7 @@ def label_device(device_id: str, change: LabelChange, server: Server) -> DeviceV
 
 @router.post("/devices/{device_id}/pins")
 def pin_device(device_id: str, request: PinRequest, server: Server, who: Operator) -> PinView:
+    """Keep rollouts, rollbacks and undeploying off it. `model` is NAME as it is now, NAME:VERSION, or empty for all."""
     with server.database.write() as session:
         rollout = overrides.pin(session, server.files, devices.get_device(session, device_id), request, who)
     server.controller.wake()
@@ -73,6 +76,7 @@ def pin_device(device_id: str, request: PinRequest, server: Server, who: Operato
 
 @router.delete("/devices/{device_id}/pins", status_code=204)
 def unpin_device(device_id: str, server: Server, model: str = "") -> None:
+    """Let it have the fleet's current version of `model` again, or of all models."""
     with server.database.write() as session:
         overrides.unpin(session, devices.get_device(session, device_id), model)
     server.controller.wake()
@@ -82,6 +86,7 @@ def unpin_device(device_id: str, server: Server, model: str = "") -> None:
 async def device_logs(
     device: NamedDevice, server: Server, token: Caller, model: Name | None = None, timeout: Timeout = 60
 ) -> dict[str, str]:
+    """Ask it for the logs of its agent, builds and serving process. Needs the operator role."""
     require_role(token, "operator")  # it costs the device's bandwidth
     reply, _ = await server.questions.ask(device, "logs", model, timeout)
     return {title: str(text) for title, text in reply.body.items()}
@@ -98,5 +103,6 @@ async def infer(
 
 @router.get("/platforms")
 def list_platforms(server: Server) -> list[PlatformView]:
+    """Each hardware and JetPack combination, and how every model fares on it."""
     with server.database.read() as session:
         return by_platform(devices.all_reports(session), devices.undone_failures(session))

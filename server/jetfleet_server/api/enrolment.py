@@ -28,6 +28,7 @@ public, tokens = APIRouter(), APIRouter()
 
 @tokens.post("/enrolment-tokens")
 def create_token(request: TokenRequest, server: Server) -> TokenView:
+    """For `jetfleet-agent enroll`. Only this answer holds the token."""
     with server.database.write() as session:
         secret, grant = access.create_grant(session, request)
     token = EnrolmentToken(url=server.config.url, ca_fingerprint=server.authority.fingerprint, secret=secret)
@@ -36,12 +37,14 @@ def create_token(request: TokenRequest, server: Server) -> TokenView:
 
 @tokens.get("/enrolment-tokens")
 def list_tokens(server: Server) -> list[GrantView]:
+    """Those that can still be used."""
     with server.database.read() as session:
         return access.list_grants(session)
 
 
 @tokens.delete("/enrolment-tokens/{token_id}", status_code=204)
 def revoke_token(token_id: Annotated[str, Path(max_length=64)], server: Server) -> None:
+    """Devices that have used it stay."""
     with server.database.write() as session:
         access.revoke_grant(session, token_id)
 
@@ -54,6 +57,7 @@ def certificate_authority(server: Server, fingerprint: str = "") -> str:
 
 @public.post(ENROL_PATH)
 def enrol(body: EnrolmentRequest, request: Request, server: Server) -> EnrolmentResponse:
+    """A device trades an enrolment token's secret and a signing request for its certificate."""
     with server.guesses.counted(address_of(request), time.monotonic()), server.database.read() as session:
         require_not_held(session)
         access.find_grant(session, body.secret)

@@ -32,6 +32,7 @@ Signer = Annotated[Device, Depends(_signer)]
 
 @router.post(CLONES_PATH, status_code=204)
 def report_clone(signer: Signer, serial: Name, server: Server) -> None:
+    """A device says that its state folder was copied from another board."""
     with server.database.write() as session:
         access.note_clone(session, signer.id, serial)
 
@@ -52,6 +53,7 @@ def timing_cache(signer: Signer, model: Name, fingerprint: Name, server: Server,
 async def share_timing_cache(
     signer: Signer, model: Name, fingerprint: Name, sha256: Sha256, request: Request, server: Server, replaces: str = ""
 ) -> None:
+    """A device offers its timing cache to the others of its platform."""
     content = await request.body()
     server.gateway.traffic.count(signer.id, up=len(content))
     if hashlib.sha256(content).hexdigest() != sha256:

@@ -24,6 +24,7 @@ router = APIRouter()
 
 @router.post("/files/missing")
 def missing_files(digests: list[Sha256], server: Server) -> list[str]:
+    """Which of these SHA-256 digests must be uploaded before a push can name them."""
     return [sha256 for sha256 in digests if not (server.files.has(sha256) or server.files.has_upload(sha256))]
 
 
@@ -31,11 +32,13 @@ def missing_files(digests: list[Sha256], server: Server) -> list[str]:
 async def upload_file(
     sha256: Sha256, content_length: Annotated[int, Header(include_in_schema=False)], request: Request, server: Server
 ) -> None:
+    """The body is the file, and must match the digest."""
     await server.files.receive(sha256, content_length, request.stream())
 
 
 @router.post("/models")
 def push_model(request: PushRequest, server: Server) -> PushView:
+    """Make a version from uploaded files, and say whether each platform will parse it."""
     version, created = server.pushes.accept(request)
     with server.database.read() as session:
         reports = all_reports(session)
@@ -45,6 +48,7 @@ def push_model(request: PushRequest, server: Server) -> PushView:
 
 @router.get("/models")
 def list_models(server: Server, name: str | None = None) -> list[VersionView]:
+    """Every version, or those of the model called `name`."""
     with server.database.read() as session:
         reports = all_reports(session)
         versions = registry.list_versions(session, name and registry.find_version(session, name).name)
@@ -53,18 +57,21 @@ def list_models(server: Server, name: str | None = None) -> list[VersionView]:
 
 @router.get("/models/{reference}")
 def show_model(reference: str, server: Server) -> VersionView:
+    """`reference` is NAME:VERSION, or NAME for its latest version."""
     with server.database.read() as session:
         return registry.version_view(registry.find_version(session, reference), all_reports(session))
 
 
 @router.get("/models/{reference}/check")
 def check_model(reference: str, server: Server) -> CheckView:
+    """Whether each platform in the fleet will parse this version."""
     with server.database.read() as session:
         return registry.check_view(registry.find_version(session, reference), all_reports(session))
 
 
 @router.post("/models/{name}/undeploy")
 def undeploy_model(name: str, request: UndeployRequest, server: Server, who: Operator) -> UndeployView:
+    """Stop serving it, also on devices that enrol later. Its versions stay, and a rollout brings it back."""
     with server.database.write() as session:
         view = overrides.undeploy(session, name, request.select, who, request.dry_run)
     server.controller.wake()
@@ -73,6 +80,7 @@ def undeploy_model(name: str, request: UndeployRequest, server: Server, who: Ope
 
 @router.post("/prunings")
 def prune_versions(request: PruneRequest, server: Server) -> PruneView:
+    """Delete versions that no device has, waits for, or would roll back to."""
     with server.database.keeping_files():
         with server.database.write() as session:
             view, orphans = pruning.prune(session, request)

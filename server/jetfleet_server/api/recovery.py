@@ -13,6 +13,7 @@ router, for_admins = APIRouter(), APIRouter()
 
 @router.get("/recovery")
 def show_recovery(server: Server) -> RecoveryView:
+    """Where devices are ahead of a restored server."""
     with server.database.read() as session:
         return recovery.recovery_view(session)
 
@@ -21,6 +22,7 @@ def show_recovery(server: Server) -> RecoveryView:
 def resolve(
     decision: Literal["adopt", "override"], request: RecoveryRequest, server: Server, who: Operator
 ) -> RecoveryView:
+    """`adopt` believes the devices, and `override` the backup. For admins."""
     with server.database.write() as session:
         settled = recovery.resolve(session, request.select, decision == "adopt", who)
         view = recovery.recovery_view(session).model_copy(update={"settled": settled})

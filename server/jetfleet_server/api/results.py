@@ -16,6 +16,7 @@ router = APIRouter()
 
 @router.get("/results")
 def list_results(server: Server, wanted: Annotated[RecordFilter, Query()]) -> list[RecordView]:
+    """The latest that match. To follow them, give the last one's id as `after`."""
     settled = server.database.settled_up_to(RECORDS.c.id)
     with server.database.read() as session:
         if wanted.device:
@@ -34,6 +35,7 @@ def list_duties(server: Server) -> list[DutyView]:
 
 @router.post("/jobs")
 def put_job(request: JobRequest, server: Server) -> DutyView:
+    """Have the selected devices run a model on a schedule. It replaces a job of that name."""
     with server.database.write() as session:
         view = duties.put_duty(session, request.job, request.select)
     server.controller.wake()
@@ -42,6 +44,7 @@ def put_job(request: JobRequest, server: Server) -> DutyView:
 
 @router.delete("/jobs/{name}", status_code=204)
 def remove_job(name: Name, server: Server) -> None:
+    """Stop it everywhere. Its results stay."""
     with server.database.write() as session:
         duties.remove_duty(session, duties.JOB, name)
     server.controller.wake()
@@ -49,6 +52,7 @@ def remove_job(name: Name, server: Server) -> None:
 
 @router.post("/reporting")
 def put_reporting(request: ReportingRequest, server: Server) -> DutyView:
+    """Have devices send single results of their applications' requests. It replaces the model's last setting."""
     with server.database.write() as session:
         view = duties.put_duty(session, request.reporting, request.select)
     server.controller.wake()
@@ -57,6 +61,7 @@ def put_reporting(request: ReportingRequest, server: Server) -> DutyView:
 
 @router.delete("/reporting/{model}", status_code=204)
 def remove_reporting(model: Name, server: Server) -> None:
+    """Devices go back to sending only summaries for this model."""
     with server.database.write() as session:
         duties.remove_duty(session, duties.REPORTING, model)
     server.controller.wake()
