@@ -1,5 +1,6 @@
 """These tests need an NVIDIA GPU, and JETFLEET_TEST_TENSORRT_PYTHON naming a Python that has tensorrt and pycuda."""
 
+import fcntl
 import os
 import subprocess
 from pathlib import Path
@@ -12,7 +13,7 @@ from tests.support.interpreters import Interpreter
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent == Path(__file__).parent:
-            item.add_marker(pytest.mark.timeout(900))  # builds that share a GPU slow each other several times over
+            item.add_marker(pytest.mark.timeout(1800))  # builds that share a GPU slow each other several times over
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,6 +22,17 @@ def tensorrt_python():
     if not python:
         pytest.skip("needs an NVIDIA GPU: set JETFLEET_TEST_TENSORRT_PYTHON to a Python that has tensorrt")
     return python
+
+
+@pytest.fixture(autouse=True)
+def turn_on_the_gpu(request, tmp_path_factory):
+    """Workers share the GPU, except with a test marked `alone`. The queue keeps later tests from overtaking that."""
+    shared = tmp_path_factory.getbasetemp().parent
+    with (shared / "gpu-queue.lock").open("w") as queue, (shared / "gpu.lock").open("w") as gpu:
+        fcntl.flock(queue, fcntl.LOCK_EX)
+        fcntl.flock(gpu, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
+        fcntl.flock(queue, fcntl.LOCK_UN)
+        yield
 
 
 @pytest.fixture

@@ -123,6 +123,7 @@ def test_a_second_device_builds_with_the_firsts_timing_cache(site, gpu_device, t
     assert "does not fit" not in (second.state / f"logs/{site.name}.log").read_text()
 
 
+@pytest.mark.alone  # TensorRT takes INT8 kernels only if it times them as faster
 def test_the_selftest_passes(tensorrt_python, tmp_path):
     (tmp_path / "agent.toml").write_text(f'backend = "tensorrt"\npython = "{tensorrt_python}"\n')
     report = run("jetfleet_agent", "selftest", "--state-dir", tmp_path).stdout

@@ -1,6 +1,7 @@
 """Interpreters that play a Jetson's system Python, and the runtime's commands run under them."""
 
 import json
+import math
 import shlex
 import shutil
 import site
@@ -88,7 +89,7 @@ class Commands:
     def call(self, action, **job):
         command = self._launcher.command(self._runtime, action, json.dumps(job, default=str))
         try:
-            return run_child(command, 200, self.log, self.events.append)
+            return run_child(command, math.inf, self.log, self.events.append)  # the test has its own timeout
         finally:
             print(self.log)
 
