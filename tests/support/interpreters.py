@@ -1,7 +1,6 @@
 """Interpreters that play a Jetson's system Python, and the runtime's commands run under them."""
 
 import json
-import math
 import shlex
 import shutil
 import site
@@ -14,8 +13,10 @@ from jetfleet_agent.runtime.bounded_log import BoundedLog
 from jetfleet_agent.runtime.child import run_child
 from jetfleet_agent.runtime.launcher import Launcher, Runtime
 from jetfleet_client import wire
+from tests.support.fleet import PATIENCE_S
 from tests.support.needs import ROOT, skip_for_want_of
 
+DEADLINE_S = max(200, 2 * PATIENCE_S)  # builds on a shared GPU need more
 DOUBLES = ROOT / "tests/doubles"
 
 
@@ -89,7 +90,7 @@ class Commands:
     def call(self, action, **job):
         command = self._launcher.command(self._runtime, action, json.dumps(job, default=str))
         try:
-            return run_child(command, math.inf, self.log, self.events.append)  # the test has its own timeout
+            return run_child(command, DEADLINE_S, self.log, self.events.append)
         finally:
             print(self.log)
 
