@@ -7,11 +7,11 @@ import pytest
 
 from benchmarks.swarm import Simulated, Swarm
 from jetfleet_protocol import topics
-from jetfleet_server.demo.local_fleet import free_ports
 from tests.support import models, services
 from tests.support.fleet import Fleet, run, wait_for
 from tests.support.invariants import Application, Books, Versions
 from tests.support.mqtt import Peer, connected, device_tls
+from tests.support.ports import reserved_ports
 
 SIMULATED = 40
 
@@ -24,7 +24,7 @@ def cluster(postgres, tmp_path, monkeypatch):
     for name in ("s3", "rabbit", "two"):
         (tmp_path / name).mkdir()
     with ExitStack() as stack:
-        fleet, (front, *ports) = stack.enter_context(Fleet(tmp_path)), free_ports(3)
+        fleet, (front, *ports) = stack.enter_context(Fleet(tmp_path)), reserved_ports(3)
         site, brokers = stack.enter_context(fleet.site(tmp_path)), [f"127.0.0.1:{port}" for port in ports]
         veteran, site.versions = site.device(), Versions(site)
         site.roll_out(site.versions.push())

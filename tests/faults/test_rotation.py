@@ -3,10 +3,10 @@ import json
 from jetfleet_protocol import topics
 from jetfleet_protocol.messages import Desired
 from jetfleet_protocol.signing import sign
-from jetfleet_server.demo.local_fleet import free_ports
 from tests.support.fleet import run, wait_for
 from tests.support.invariants import Application, Versions
 from tests.support.mqtt import Peer, authority, device_tls, in_the_servers_place
+from tests.support.ports import reserved_ports
 
 
 def test_key_ca_and_address_change_without_a_visit_even_to_a_device_that_was_away(own_site):
@@ -24,7 +24,7 @@ def test_key_ca_and_address_change_without_a_visit_even_to_a_device_that_was_awa
         authority(fleet).signing_key,
         device_tls(present),
         site.token(),
-        free_ports(1),
+        reserved_ports(1),
     )
     away.stop()
     with Application(present, site.name, versions):

@@ -10,10 +10,10 @@ import pytest
 
 from jetfleet_agent.config import Config as AgentConfig
 from jetfleet_server.config import Config as ServerConfig
-from jetfleet_server.demo.local_fleet import free_ports
 from tests.promises.interface import commands, flags, openapi
 from tests.support import models
 from tests.support.needs import ROOT
+from tests.support.ports import reserved_ports
 from tests.support.services import end
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -65,7 +65,7 @@ def test_every_error_text_in_troubleshooting_is_the_products():
 def test_the_readmes_own_fleet(tmp_path):
     """But for the install, the host and ports, the soak, and an agent in place of the installer."""
     server, _, operator = blocks(ROOT / "README.md")[1:4]
-    ports = "--https-port {} --mqtt-port {}".format(*free_ports(2))
+    ports = "--https-port {} --mqtt-port {}".format(*reserved_ports(2))
     script = server.partition("\n")[2].replace("--host fleet.example.com", f"--bind 127.0.0.1 {ports}")
     script = script.replace("jetfleet token", "until jetfleet status; do sleep 1; done\njetfleet token").rstrip()
     script += " | jetfleet-agent enroll -\njetfleet-agent run &\n" + operator.replace("--wait", "--soak 1s --wait")

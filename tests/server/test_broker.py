@@ -3,12 +3,12 @@ from contextlib import suppress
 import psutil
 
 from jetfleet_server.config import Config
-from jetfleet_server.demo.local_fleet import free_ports
 from jetfleet_server.initialise import initialise
 from jetfleet_server.mqtt.broker import Broker
 from jetfleet_server.store.authority import Authority
 from jetfleet_server.store.home import Home
 from tests.support.fleet import wait_for
+from tests.support.ports import reserved_ports
 
 
 def mosquittos():
@@ -18,7 +18,7 @@ def mosquittos():
 
 
 def test_a_broker_that_has_swollen_is_started_again(tmp_path, caplog):
-    home, config = Home(tmp_path / "server"), Config(hosts=["a"], bind="127.0.0.1", mqtt_port=free_ports(1)[0])
+    home, config = Home(tmp_path / "server"), Config(hosts=["a"], bind="127.0.0.1", mqtt_port=reserved_ports(1)[0])
     initialise(home, config)
     authority = Authority(home)
     broker = Broker(home, config, authority.issue_files(home.run / "listener", "a", ["a"]), authority.all_certificates)

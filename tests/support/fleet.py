@@ -27,7 +27,7 @@ from jetfleet_agent.state.layout import Layout
 from jetfleet_client import Client
 from jetfleet_protocol.enrolment import EnrolmentToken
 from jetfleet_server.cli.main import main
-from jetfleet_server.demo.local_fleet import free_ports
+from tests.support.ports import reserved_ports
 
 PATIENCE_S = float(os.environ.get("JETFLEET_TEST_PATIENCE_S", 90))
 _numbers = itertools.count(1)
@@ -231,7 +231,7 @@ class Fleet(Daemon):
         """A new server, unless the folder holds one."""
         self.home = home or folder / "server"
         super().__init__(folder / "server.log", "jetfleet_server", "server", "run", "--dir", self.home)
-        self.https_port, self.mqtt_port = free_ports(2)
+        self.https_port, self.mqtt_port = reserved_ports(2)
         if not (self.home / "server.toml").exists():
             run("jetfleet_server", "server", "init", "--dir", self.home, "--bind", "127.0.0.1")
         self.configure(telemetry_interval_s=1, https_port=self.https_port, mqtt_port=self.mqtt_port)

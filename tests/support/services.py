@@ -17,9 +17,9 @@ import botocore.exceptions
 import psutil
 import psycopg
 
-from jetfleet_server.demo.local_fleet import free_ports
 from tests.support.fleet import wait_for
 from tests.support.needs import ROOT, skip_for_want_of
+from tests.support.ports import reserved_ports
 
 EXAMPLES = ROOT / "examples/cluster"
 PLACES = [ROOT / ".services/bin", *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True), "/usr/sbin"]
@@ -74,7 +74,8 @@ def await_port(process, port):
 class Postgres:
     def __enter__(self):
         with ExitStack() as self._stack:
-            self._folder, (self.port,) = Path(self._stack.enter_context(tempfile.TemporaryDirectory())), free_ports(1)
+            self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+            (self.port,) = reserved_ports(1)
             self._user = {"user": "nobody"} if os.geteuid() == 0 else {}  # it refuses root
             if self._user:
                 shutil.chown(self._folder, **self._user)
@@ -120,7 +121,7 @@ class Postgres:
 def seaweed(folder):
     """Yields the settings for a bucket."""
     names = [f"{part}.port{more}" for part in ("master", "volume", "filer", "s3") for more in ("", ".grpc")]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    ports = dict(zip(names, reserved_ports(len(names)), strict=True))
     keys = dict(zip(("accessKey", "secretKey"), S3_KEYS.values(), strict=True))
     identity = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "List", "Write"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
@@ -146,7 +147,7 @@ def rabbits(folder, ports, server, token):
     """One cluster, with a node for each port. The folder holds their certificates."""
     shutil.copy(EXAMPLES / "definitions.json", folder)
     (folder / "plugins").write_text("[rabbitmq_mqtt,rabbitmq_auth_backend_http,rabbitmq_auth_backend_cache].")
-    (epmd, *distribution), nodes = free_ports(1 + len(ports)), []
+    (epmd, *distribution), nodes = reserved_ports(1 + len(ports)), []
     joining = "cluster_formation.peer_discovery_backend = classic_config\n" + "".join(
         f"cluster_formation.classic_config.nodes.{port} = node{port}@localhost\n" for port in ports
     )
