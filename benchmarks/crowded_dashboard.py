@@ -14,9 +14,9 @@ import httpx
 
 from benchmarks.swarm import ORIN, Simulated, Swarm
 from jetfleet_protocol.status import Failure, Finding, Platform
-from jetfleet_server.demo.local_fleet import free_ports
 from tests.support import models
 from tests.support.fleet import Fleet, wait_for
+from tests.support.ports import reserved_ports
 
 SITES = ("berlin", "osaka", "austin", "lagos", "lima", "oslo", "perth", "pune")
 PLATFORMS = (
@@ -69,7 +69,7 @@ def main() -> None:
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as scratch:
-        folder, (port,) = Path(scratch), free_ports(1)
+        folder, (port,) = Path(scratch), reserved_ports(1)
         fleet = Fleet(folder)
         fleet.configure(telemetry_interval_s=60, http_port=port, dashboard_url=f"http://127.0.0.1:{port}")
         with fleet:

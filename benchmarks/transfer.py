@@ -15,10 +15,10 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
 from jetfleet_protocol.patches import apply_patch, make_patch
-from jetfleet_server.demo.local_fleet import free_ports
 from jetfleet_server.modelfiles.regions import matched, regions_of
 from tests.support import models
 from tests.support.fleet import Device, Fleet, Site, wait_for
+from tests.support.ports import reserved_ports
 from tests.support.valve import Valve
 
 # The second is the first, trained further on another task.
@@ -70,7 +70,7 @@ def https_rate(url: str, tls: ssl.SSLContext, target: Path) -> float:
 
 
 def speeds(folder: Path) -> None:
-    (port,), sample = free_ports(1), models.heavy(folder, 256)
+    (port,), sample = reserved_ports(1), models.heavy(folder, 256)
     with (
         Fleet(folder) as fleet,
         fleet.site(folder) as site,
