@@ -10,6 +10,7 @@ from pydantic import Field, field_validator
 
 from jetfleet_protocol.enrolment import KEEPALIVE_S, Endpoint
 from jetfleet_protocol.names import Name
+from jetfleet_protocol.program import has_control_characters
 from jetfleet_protocol.textfiles import Settings, read_settings
 
 
@@ -63,7 +64,7 @@ class Config(Settings):
     @classmethod
     def _places(cls, sources: dict[str, str]) -> dict[str, str]:
         for name, address in sources.items():
-            if not re.match(r"/|(https?|rtsps?)://[^\s/]+", address, re.I) or not address.isprintable():
+            if not re.match(r"/|(https?|rtsps?)://[^\s/]+", address, re.I) or has_control_characters(address):
                 raise ValueError(f"{name} must be a full path, or a URL that starts with http://, https:// or rtsp://")
             try:
                 _ = urlsplit(address).port

@@ -114,7 +114,8 @@ class Reconciler:
         return AWAITING_SERVING_S if observed.serving is None and self._serving.starting else IDLE_S
 
     def _observe(self) -> Observed:
-        serving = self._serving.observe(building=self._builds.job is not None)
+        # A hot board throttles, so its latencies are no measure of a version either.
+        serving = self._serving.observe(building=self._builds.job is not None or self._watch.hot)
         if not self._serving.silent:
             self._watch.review(serving)
         # A restart that brought the same wrong platform back would do so again.
@@ -133,6 +134,7 @@ class Reconciler:
             may_restart_serving=self._watch.settled and not futile,
             switch_held=self._lock.held(),
             probation_s=self._config.probation_s,
+            online=self._reporter.online,
         )
 
     def _act(self, step: Step) -> bool:

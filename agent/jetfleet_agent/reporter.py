@@ -21,12 +21,13 @@ from jetfleet_agent.state.database import Database
 from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.outbox import Outbox
 from jetfleet_agent.state.snapshot import Snapshot
+from jetfleet_protocol.manifest import BOX_LIMITS
 from jetfleet_protocol.messages import SHORT, Desired, Report
 from jetfleet_protocol.program import installed_version
 from jetfleet_protocol.status import CacheStatus, ModelStatus
 from jetfleet_protocol.telemetry import TELEMETRY
 
-CAPABILITIES = (*Requests.ACTIONS, "rebuild", "phases", "jobs")
+CAPABILITIES = (*Requests.ACTIONS, "rebuild", "phases", "jobs", "gates", BOX_LIMITS)
 
 
 class Reporter:
@@ -56,6 +57,10 @@ class Reporter:
         self._told: dict[str, Told] = {}
         self._written: Snapshot | None = None
 
+    @property
+    def online(self) -> bool:
+        return self._uplink.session is not None
+
     def report(self, desired: Desired | None, models: dict[str, ModelStatus], cache: CacheStatus) -> None:
         watch, uplink, self._models = self._watch, self._uplink, models
         self._built |= any(m.update and m.update.state in ("building", "checking") for m in models.values())
@@ -83,9 +88,7 @@ class Reporter:
             trust=uplink.trust,
         )
         uplink.announce(report)
-        snapshot = Snapshot(
-            id=self._device, connected=uplink.session is not None, broker_error=uplink.last_error, report=report
-        )
+        snapshot = Snapshot(id=self._device, connected=self.online, broker_error=uplink.last_error, report=report)
         if snapshot != self._written:
             with suppress(OSError):  # a full disk is reported above
                 snapshot.write(self._layout)

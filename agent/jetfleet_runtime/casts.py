@@ -31,14 +31,14 @@ def _numpy_works() -> bool:
     return True
 
 
-_convert_with_numpy = _numpy_works()
+HAS_NUMPY = _numpy_works()
 
 
 def cast(name: str, tensor: Tensor, dtype: str) -> Tensor:
     if tensor.dtype == dtype:
         return tensor
     try:
-        return with_numpy(tensor, dtype) if _convert_with_numpy else without_numpy(tensor, dtype)
+        return with_numpy(tensor, dtype) if HAS_NUMPY else without_numpy(tensor, dtype)
     except (OverflowError, struct.error):
         raise Fault(
             BAD_INPUT, "{!r} holds a value beyond {}, which is what this TensorRT computes in.".format(name, dtype)
@@ -53,9 +53,12 @@ def with_numpy(tensor: Tensor, dtype: str) -> Tensor:
     return from_array(converted)
 
 
+def values_of(tensor: Tensor) -> Any:
+    return struct.unpack("={}{}".format(byte_count("uint8", tensor.shape), _CODES[tensor.dtype]), tensor.data)
+
+
 def without_numpy(tensor: Tensor, dtype: str) -> Tensor:
-    count = byte_count("uint8", tensor.shape)
-    values: Any = struct.unpack("={}{}".format(count, _CODES[tensor.dtype]), tensor.data)
+    values = values_of(tensor)
     if dtype == "float32":  # struct refuses a double that rounds to infinity
         return Tensor(dtype, tensor.shape, array.array("f", values).tobytes())
-    return Tensor(dtype, tensor.shape, struct.pack("={}{}".format(count, _CODES[dtype]), *values))
+    return Tensor(dtype, tensor.shape, struct.pack("={}{}".format(len(values), _CODES[dtype]), *values))

@@ -12,6 +12,7 @@ from jetfleet_runtime import faults
 from jetfleet_runtime.backend import Runner, Tensors
 from jetfleet_runtime.black_box import BlackBox
 from jetfleet_runtime.faults import Fault
+from jetfleet_runtime.finite import FiniteCheck
 from jetfleet_runtime.interface import Interface
 from jetfleet_runtime.loader import Loader
 from jetfleet_runtime.probe import Probed
@@ -23,7 +24,7 @@ CRASHES_BEFORE_REST = 3
 REST_S = 10
 WARM_UP_RUNS = 3  # enough for a CUDA graph to be captured and run
 
-Entry = Dict[str, Any]  # version, build, engine, folder, fingerprint, interface and build_only
+Entry = Dict[str, Any]  # version, build, engine, folder, fingerprint, interface, build_only and infinite
 
 
 class Model:
@@ -31,7 +32,7 @@ class Model:
         self.entry, self.mark, self.runner, self.state, self.reason = entry, mark, runner, state, reason
         self.identity: Tuple[str, int, str] = (name, entry["version"], entry["engine"])
         self.interface = Interface(**entry["interface"])
-        self.record = Record()
+        self.record, self.finite = Record(), FiniteCheck()
 
     def has_engine_of(self, entry: Entry) -> bool:
         return all(self.entry.get(key) == entry.get(key) for key in ("build", "build_only"))
@@ -102,6 +103,7 @@ class Models:
                 self.black_box.forgive(entry["build"], crashes_too=True)
                 self._active[name] = self._model(name, entry, old.give_up_runner(), old.state, old.reason)
             else:
+                old.entry = entry
                 continue
             self._free(old)
 

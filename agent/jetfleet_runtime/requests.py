@@ -1,5 +1,6 @@
 """Running requests. The first of a kind is checked and bound to its buffers; its repeats only run."""
 
+import sys
 import time
 from collections import defaultdict
 from typing import Any, Callable, DefaultDict, Dict, List, Optional, Tuple
@@ -8,6 +9,7 @@ from jetfleet_client import wire
 from jetfleet_client.channel import pack
 from jetfleet_runtime import faults
 from jetfleet_runtime.backend import Runner, Tensors
+from jetfleet_runtime.finite import is_finite
 from jetfleet_runtime.interface import check_inputs
 from jetfleet_runtime.models import Model, Models
 from jetfleet_runtime.peer import Peer
@@ -46,6 +48,7 @@ class Requests:
     def __init__(self, models: Models, probed: Probed) -> None:
         self.building = False  # latencies are then no measure of a model
         self.taps = Taps()
+        self.from_applications = 0  # the agent's jobs give way while this rises
         self._models, self._probed, self._black_box = models, probed, models.black_box
         self._usage: DefaultDict[Tuple[str, int, str], Usage] = defaultdict(Usage)
 
@@ -88,9 +91,23 @@ class Requests:
         latency_ms = 1e3 * (time.perf_counter() - start)
         peer.send(call.reply, latency_ms)
         # The caller is on its way, and only this process writes to the outputs.
-        model.record.add_answer(None if self.building else latency_ms)
-        self._usage[model.identity].add_answer(latency_ms)
+        self.from_applications += not peer.trusted
+        output = model.finite.bad_output(call.outputs, model.entry.get("infinite"))
+        if output is None:
+            model.record.add_answer(None if self.building else latency_ms)
+            self._usage[model.identity].add_answer(latency_ms)
+        else:
+            self._count_not_finite(call, output)
         self.taps.offer(model.identity, call.inputs, call.outputs, latency_ms, from_agent=peer.trusted)
+
+    def _count_not_finite(self, call: Call, output: str) -> None:
+        model = call.model
+        its_own = all(is_finite(tensor, allow_infinity=True) for tensor in call.inputs.values())
+        self._usage[model.identity].add_error()
+        model.record.add_error(its_own)
+        if not model.record.errors & (model.record.errors - 1):  # at powers of two, so that it fills no log
+            text = "{}:{} answered NaN or infinity in output {!r}.".format(model.identity[0], model.identity[1], output)
+            print(text + ("" if its_own else " Its input held NaN."), file=sys.stderr, flush=True)
 
     def _counted(self, model: Model, error: Exception) -> faults.Fault:
         fault = faults.as_fault(error, faults.RUN_FAILED)

@@ -127,7 +127,8 @@ class Server:
             models.sync()
             self._requests.building = header.get("building", self._requests.building)
             process = {"pid": os.getpid(), "fingerprint": self._probed.facts["fingerprint"]}
-            peer.reply(dict(process, models=models.describe(interfaces=False)))
+            requests = self._requests.from_applications
+            peer.reply(dict(process, models=models.describe(interfaces=False), from_applications=requests))
         elif operation == "usage":
             peer.reply({"usage": self._requests.drain_usage()})
         elif operation == "taps":

@@ -14,7 +14,7 @@ class Record:
     """How a version has done since it was switched to."""
 
     def __init__(self) -> None:
-        self.answers = self.errors = self.errors_in_a_row = 0
+        self.answers = self.errors = self.errors_in_a_row = self.bad_inputs = 0
         self.recent_ms: Deque[float] = deque(maxlen=RECENT_LATENCIES)
 
     def add_answer(self, latency_ms: Optional[float]) -> None:
@@ -26,6 +26,7 @@ class Record:
     def add_error(self, its_own: bool) -> None:
         self.errors += 1
         self.errors_in_a_row += its_own  # an application's slip reverts no model
+        self.bad_inputs += not its_own
 
     def describe(self) -> Dict[str, Any]:
         latency_ms = round(statistics.median(self.recent_ms), 3) if len(self.recent_ms) >= LEAST_LATENCIES else None
@@ -33,6 +34,7 @@ class Record:
             "answers": self.answers,
             "errors": self.errors,
             "errors_in_a_row": self.errors_in_a_row,
+            "bad_inputs": self.bad_inputs,
             "latency_ms": latency_ms,
         }
 

@@ -1,5 +1,6 @@
 """A model run on a schedule by the device itself."""
 
+import math
 import re
 from datetime import datetime, timezone
 from typing import Any
@@ -7,9 +8,12 @@ from typing import Any
 from pydantic import Field, model_validator
 
 from jetfleet_protocol.encoding import Value
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.names import Name
 
 MAX_JOBS = 16  # on one device
+MAX_RAW_VALUES = 8192  # in one result; as JSON they stay under a record's 256 KiB
 WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat", "sun")
 CRON_FIELDS = ("minute", "hour", "day", "month", "day_of_week")
 
@@ -40,6 +44,17 @@ class Job(Reporting):
 class JobStatus(Value):
     state: str  # waiting, running, failing or finished
     problem: str | None = None
+
+
+def require_storable(manifest: Manifest, values: int | None = None) -> None:
+    """Refuse raw outputs that a result cannot hold. Without a count, dynamic dimensions are taken to be 1."""
+    if values is None:
+        values = sum(math.prod(map(abs, spec.shape or ())) for spec in manifest.outputs)
+    if manifest.task.kind == "raw" and values > MAX_RAW_VALUES:
+        raise JetfleetError(
+            f"{manifest.reference} answers with {values:,} raw values, and a job's result holds {MAX_RAW_VALUES:,}.",
+            "Push it with a --task that decodes them, export it with smaller outputs, or use the client.",
+        )
 
 
 def trigger_for(job: Job) -> Any:

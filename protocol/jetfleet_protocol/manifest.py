@@ -15,6 +15,7 @@ Activation = Literal["none", "softmax", "sigmoid"]
 Resize = Literal["stretch", "letterbox", "letterbox-corner", "crop"]
 Shape = tuple[int, ...]
 Release = tuple[int, int]
+BOX_LIMITS = "box_limits"  # a capability
 
 
 class File(Value):
@@ -119,6 +120,18 @@ class Preprocessing(Value):
     std: tuple[float, ...] = (1.0,)
 
 
+class BoxLimits(Value):
+    """Which boxes are reported, in the picture's pixels. Zero is no limit."""
+
+    min_width: float = Field(default=0, ge=0)
+    min_height: float = Field(default=0, ge=0)
+    max_width: float = Field(default=0, ge=0)
+    max_height: float = Field(default=0, ge=0)
+    top: float = Field(default=0, ge=0)  # a band at that edge, which a box may not enter
+    bottom: float = Field(default=0, ge=0)
+    clip: bool = False  # a box that enters a band is cut there, not dropped
+
+
 class Decoding(Value):
     activation: Activation = "none"  # what turns a classifier's output into scores
     threshold: float = 0
@@ -126,6 +139,8 @@ class Decoding(Value):
     overlap: float = 0.45  # for NMS
     max_results: int = 5
     max_per_class: int | None = None
+    box_limits: BoxLimits | None = None
+    class_box_limits: dict[int, BoxLimits] = Field(default_factory=dict)  # in place of the above
 
     def threshold_for(self, index: int) -> float:
         return self.class_thresholds.get(index, self.threshold)
@@ -160,6 +175,11 @@ class Manifest(Value):
     @property
     def reference(self) -> str:
         return f"{self.name}:{self.version}"
+
+    @property
+    def capabilities(self) -> set[str]:
+        """What an agent must report that it has, to honour every setting."""
+        return {BOX_LIMITS} if self.task.decoding.box_limits or self.task.decoding.class_box_limits else set()
 
     @property
     def companions(self) -> tuple[File, ...]:

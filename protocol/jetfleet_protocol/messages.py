@@ -7,6 +7,7 @@ from pydantic import Field
 
 from jetfleet_protocol.encoding import Message, Value
 from jetfleet_protocol.enrolment import Trust
+from jetfleet_protocol.gates import Gates
 from jetfleet_protocol.jobs import MAX_JOBS, Job, JobStatus, Reporting
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.names import Name, Sha256
@@ -44,6 +45,7 @@ class Assignment(Value):
     window: str | None = None  # it may switch only then, by its own clock
     rollout: int = 0  # a version that the device gave up is tried again under another number
     rollback: bool = False  # what this replaces is no last good version
+    gates: Gates | None = None  # the device holds the version to them through its probation
 
 
 class Desired(Message):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import socket
 import sys
@@ -13,6 +14,8 @@ from importlib.metadata import version
 
 from jetfleet_protocol.errors import JetfleetError
 
+# Not str.isprintable(), which also refuses joiners, no-break spaces and emoji that are newer than this Python.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 HELP_FLAGS = {"help_option_names": ["--help", "-h"]}
 
 
@@ -34,7 +37,16 @@ def run_command_line(app: Callable[[], object]) -> None:
 
 def printable(text: str) -> str:
     """Keep a terminal from acting on control characters in text that came from elsewhere."""
-    return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)
+    return _CONTROL.sub("\ufffd", text)
+
+
+def has_control_characters(text: str) -> bool:
+    return bool(_CONTROL.search(text) or re.search("[\t\n\u2028\u2029]", text))
+
+
+def one_line(text: str) -> str:
+    """Collapse line breaks, tabs and plain spaces. No-break and ideographic spaces inside it stay as they are."""
+    return re.sub("[ \t]+", " ", " ".join(text.splitlines())).strip()
 
 
 def start_logging() -> None:

@@ -8,7 +8,7 @@ from jetfleet_protocol.boxes import Boxes, kept
 from jetfleet_protocol.detectors import DETECTORS, Misfit, Reading, items, softmax
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.manifest import Activation, Task
+from jetfleet_protocol.manifest import Activation, BoxLimits, Task
 from jetfleet_protocol.preprocessing import Placement
 from jetfleet_protocol.tensors import Array, Tensors
 
@@ -47,7 +47,7 @@ def predictions(
         if task.kind == CLASSIFICATION:
             found = [_best_classes(task, row) for row in probabilities(outputs, task.decoding.activation)[items_wanted]]
         else:
-            found = [_boxes(task, reading, placement) for reading in readings(task, outputs, size)[items_wanted]]
+            found = [_boxes(task, reading, placement, size) for reading in readings(task, outputs, size)[items_wanted]]
     except Misfit as misfit:
         raise JetfleetError(
             f"The model's answer is not what {task.kind} gives, which is {misfit}.",
@@ -73,11 +73,34 @@ def _best_classes(task: Task, scores: Array) -> list[Found]:
     ]
 
 
-def _boxes(task: Task, reading: Reading, placement: Placement | None) -> list[Found]:
+def _boxes(task: Task, reading: Reading, placement: Placement | None, size: tuple[int, int] | None) -> list[Found]:
     found = detections(task, reading)
     corners = (placement.to_source(found.corners) if placement else found.corners).astype(np.float64).round(1)
-    rows = zip(found.classes.tolist(), found.scores.tolist(), corners.tolist(), strict=True)
-    return [(index, score, (x1, y1, x2, y2)) for index, score, (x1, y1, x2, y2) in rows if x2 > x1 and y2 > y1]
+    assert task.preprocessing
+    height = placement.source[1] if placement else size[1] if size else task.preprocessing.height
+    decoding, reported = task.decoding, list[Found]()
+    for index, score, box in zip(found.classes.tolist(), found.scores.tolist(), corners.tolist(), strict=True):
+        if box := _limited(box, decoding.class_box_limits.get(index, decoding.box_limits), height):
+            reported.append((index, score, box))
+    return reported
+
+
+def _limited(box: Corners, limits: BoxLimits | None, picture_height: int) -> Corners | None:
+    x1, y1, x2, y2 = box
+    if limits:
+        width, height = x2 - x1, y2 - y1
+        if not limits.min_width <= width <= (limits.max_width or width):
+            return None
+        if not limits.min_height <= height <= (limits.max_height or height):
+            return None
+        inside = (
+            max(y1, limits.top) if limits.top else y1,
+            min(y2, picture_height - limits.bottom) if limits.bottom else y2,
+        )
+        if inside != (y1, y2) and not limits.clip:
+            return None
+        y1, y2 = inside
+    return (x1, y1, x2, y2) if x2 > x1 and y2 > y1 else None
 
 
 def probabilities(outputs: Tensors, activation: Activation) -> Array:

@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Container, Generator, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -76,6 +76,16 @@ def _converted(array: Array, spec: TensorSpec, what: str) -> Array:
         f"{spec.name!r} in {what} is {array.dtype.name}, but the model has {spec.dtype}.",
         f"Prepare it as the model expects, and save it as {spec.dtype}.",
     )
+
+
+def require_finite(outputs: Tensors, infinite: Container[str]) -> None:
+    """`infinite` names the outputs in which the reference has infinities too."""
+    for name, array in outputs.items():
+        if np.isnan(array).any() if name in infinite else not np.isfinite(array).all():
+            raise JetfleetError(
+                f"The model answered NaN or infinity in output {name!r}.",
+                "Check the input. If it is sound, the model overflows on it: push a version with samples like it.",
+            )
 
 
 def write_series(path: Path, series: Iterable[Tensors]) -> None:

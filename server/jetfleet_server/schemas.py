@@ -207,6 +207,9 @@ class UndeployView(Value):
 class PinRequest(Settings):
     model: str = ""  # all, NAME as it is now, or NAME:VERSION
     allow_interface_change: bool = False
+    allow_weak_check: bool = False
+    max_error_rate: float | None = Field(default=None, ge=0, le=1)
+    max_slowdown: float | None = Field(default=None, ge=1)
 
 
 class PinView(Value):
@@ -220,6 +223,7 @@ class RolloutRequest(Settings):
     require_verified: bool = False
     supersede: bool = False
     allow_interface_change: bool = False
+    allow_weak_check: bool = False
     force: bool = False
 
 

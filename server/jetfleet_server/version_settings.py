@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from jetfleet_protocol.manifest import Activation, Color, Layout, Precision, Resize
+from jetfleet_protocol.manifest import Activation, BoxLimits, Color, Layout, Precision, Resize
 from jetfleet_protocol.tasks import RAW, TASKS
 from jetfleet_protocol.textfiles import Settings
 
@@ -61,6 +61,10 @@ Positive = Annotated[float, BeforeValidator(_number), Field(gt=0)]
 Side = Annotated[int, Field(gt=0, le=MAX_SIDE)]
 
 
+class BoxSettings(BoxLimits, Settings):
+    model_config = Settings.model_config
+
+
 class VersionSettings(Settings):
     precision: Annotated[Precision, Lower] | None = None
     fp32_retry: bool = False
@@ -87,6 +91,9 @@ class VersionSettings(Settings):
     overlap: Share | None = None
     max_results: int | None = Field(default=None, ge=1, le=1000)
     max_per_class: int | None = Field(default=None, ge=1)
+    exclude_classes: Flags = Field(default=(), max_length=10_000)
+    box_limits: BoxSettings | None = None
+    class_box_limits: dict[str, BoxSettings] = Field(default_factory=dict, max_length=10_000)
 
     @field_validator("task")
     @classmethod

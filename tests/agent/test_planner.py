@@ -5,14 +5,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jetfleet_agent.rules.engines import Slot, routes
+from jetfleet_agent.rules.engines import Baseline, Slot, routes
 from jetfleet_agent.rules.eviction import Item, evictions, protected
 from jetfleet_agent.rules.failures import Setback, failure
 from jetfleet_agent.rules.planner import plan
 from jetfleet_agent.rules.steps import Activate, Build, Check, Deactivate, Download, Loaded, Observed, Serving, Wait
 from jetfleet_agent.rules.summary import summarise
-from jetfleet_protocol.manifest import Graph, Recipe, Task
+from jetfleet_protocol.gates import Gates
+from jetfleet_protocol.manifest import Graph, Recipe, Task, TensorSpec
 from jetfleet_protocol.messages import Assignment, Desired
+from jetfleet_protocol.status import Past
 from tests.support.values import engine, file, manifest, platform
 
 OLD, NEW = platform("10.3.0"), platform("11.4.1")
@@ -229,3 +231,32 @@ def test_a_new_version_that_keeps_failing_gives_way_to_the_last_good(record, age
     observed.slots["m"] = observed.slots["m"].model_copy(update={"since": FRIDAY_NOON.timestamp() - age_s})
     observed.serving.models["m"] = observed.serving.models["m"].model_copy(update=record)
     assert outline(desire(V2), observed) == [("Activate", 1)] * reverts
+
+
+@pytest.mark.parametrize(
+    ("record", "situation", "cause"),
+    [
+        ({"answers": 48, "errors": 189}, {}, "189 of 237 requests failed"),
+        ({"answers": 48, "errors": 9}, {}, None),
+        ({"answers": 5000, "errors": 40}, {}, None),
+        ({"answers": 48, "errors": 189, "bad_inputs": 189}, {}, None),
+        ({"answers": 48, "errors": 189, "bad_inputs": 189}, {"other_inputs": True}, "189 of 237"),
+        ({"answers": 30, "latency_ms": 136}, {}, "It takes 136 ms"),
+        ({"answers": 30, "latency_ms": 3.9}, {}, None),
+        ({"answers": 30, "latency_ms": 136}, {"max_slowdown": 100}, None),
+        ({"answers": 30, "latency_ms": 136}, {"phase": "trial"}, None),
+        ({"answers": 30, "latency_ms": 136}, {"phase": "trial", "online": False}, "It takes 136 ms"),
+    ],
+)
+def test_the_device_holds_a_new_version_to_its_gates_through_probation(record, situation, cause):
+    old = manifest(1, inputs=(TensorSpec(name="old", dtype="float32"),)) if "other_inputs" in situation else V1
+    observed = observe(
+        active=V2, last_good=old, engines=[engine(old, OLD)], probation_s=100, online=situation.get("online", True)
+    )
+    before = Baseline(fingerprint=OLD.fingerprint, past=Past(latency_ms=2, best_ms=1, error_rate=0))
+    observed.slots["m"] = observed.slots["m"].model_copy(update={"since": FRIDAY_NOON.timestamp(), "baseline": before})
+    observed.serving.models["m"] = observed.serving.models["m"].model_copy(update=record)
+    gates = Gates(max_error_rate=0.01, max_slowdown=situation.get("max_slowdown", 2))
+    assignment = Assignment(manifest=V2, gates=gates, phase=situation.get("phase", "serve"))
+    steps = plan(Desired(device="d", position=(1, 1), models=(assignment,)), observed)
+    assert [(s.manifest.version, cause in s.reversion.failure.cause) for s in steps] == [(1, True)] * bool(cause)

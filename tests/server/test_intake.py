@@ -1,5 +1,6 @@
 """Shapes, samples and tasks, as a push settles them."""
 
+import re
 import shlex
 
 import numpy as np
@@ -8,10 +9,12 @@ import pytest
 from PIL import Image
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.preprocessing import read_samples
+from jetfleet_protocol.preprocessing import place, read_samples
+from jetfleet_protocol.tasks import predictions
 from jetfleet_protocol.tensors import read_series
 from jetfleet_server.rules.interfaces import differences
 from jetfleet_server.rules.shapes import from_trtexec
+from jetfleet_server.rules.tolerances import weakness
 from tests.support import detectors, models
 from tests.support.intake import Pushed
 from tests.support.pretrained import photo
@@ -117,6 +120,49 @@ def test_a_yolo_parser_in_deepstream_is_settled_by_the_outputs_or_refused(tmp_pa
     assert "push it with --task detectnet-v2" in refusal(detectnet, deepstream_config=config)
 
 
+@pytest.mark.parametrize(
+    ("lines", "boxes"),
+    [
+        ("", {0: (80, 200, 240, 400), 2: (320, 240, 600, 440)}),
+        ("filter-out-class-ids=1;2;", {0: (80, 200, 240, 400)}),
+        ("[class-attrs-all]\ndetected-min-w=161", {2: (320, 240, 600, 440)}),
+        ("[class-attrs-all]\ndetected-min-h=201\n[class-attrs-0]\ndetected-min-h=0", {0: (80, 200, 240, 400)}),
+        ("[class-attrs-all]\ndetected-max-w=200\n[class-attrs-2]\ndetected-max-h=900", {0: (80, 200, 240, 400)}),
+        ("[class-attrs-all]\nroi-top-offset=220", {2: (320, 240, 600, 440)}),
+        ("[class-attrs-all]\nroi-bottom-offset=220", {0: (80, 200, 240, 400)}),
+        (
+            "crop-objects-to-roi-boundary=1\n[class-attrs-all]\nroi-top-offset=220\nroi-bottom-offset=220",
+            {0: (80, 220, 240, 400), 2: (320, 240, 600, 420)},
+        ),
+    ],
+)
+def test_deepstreams_filters_apply_in_the_pictures_pixels(lines, boxes, tmp_path):
+    (config := tmp_path / "pgie.txt").write_text(f"[property]\nparse-bbox-func-name=NvDsInferParseYolo\n{lines}\n")
+    outputs = detectors.OUTPUTS["yolov8"]
+    manifest = Pushed(models.answering(tmp_path, outputs), deepstream_config=config).manifest
+    found = predictions(manifest.task, outputs, (), place((640, 640), manifest.task.preprocessing))
+    assert {prediction.index: prediction.box for prediction in found} == boxes
+    assert bool(manifest.capabilities) == ("class-attrs" in lines)
+
+
+def test_a_check_that_cannot_prove_its_precision_is_weak(tmp_path):
+    def weak(model, **flags):
+        return str(weakness(Pushed(model, **flags).manifest))
+
+    raw, samples = models.scaler(tmp_path), models.npz(tmp_path, **models.X)
+    assert "smoke_only" in weak(raw, precision="fp16")
+    assert "smoke_only" in weak(models.quantised(tmp_path))
+    assert "--tolerance" in weak(raw, precision="int8", samples=samples)
+    for flags in ({}, {"precision": "fp16", "samples": samples}):
+        assert weak(raw, **flags) == "None"
+    assert weak(raw, precision="int8", samples=samples, tolerance="0.05") == "None"
+
+    pictures = {"samples": models.npz(tmp_path, images=models.normal(1, 3, 64, 64)), "precision": "int8"}
+    detector = models.answering(tmp_path, detectors.OUTPUTS["yolov8"])
+    assert weak(detector, task="yolov8", **pictures) == "None"
+    assert "finds something" in weak(detector, task="yolov8", threshold=0.95, **pictures)
+
+
 def test_labels_come_from_a_yolo_export_itself(tmp_path):
     model = onnx.load(path := models.answering(tmp_path, detectors.OUTPUTS["yolov8"]))
     onnx.helper.set_model_props(model, {"names": repr(dict(enumerate(detectors.LABELS)))})
@@ -131,7 +177,15 @@ def test_preprocessing_follows_the_input_and_never_mixes_in_imagenets_numbers(tm
 
     assert settled((1, 20, 30, 3), "uint8").items() >= {"layout": "nhwc", "width": 30, "scale": 1, "std": (1,)}.items()
     assert settled((1, 1, 28, 28))["color"] == "grey"
-    assert settled((1, 3, 8, 8), mean="0.5")["std"] == (1,)
+    usual = settled((1, 3, 8, 8))
+    assert (usual["resize"], usual["mean"]) == ("crop", (0.485, 0.456, 0.406))
+    assert settled((1, 3, 8, 8), mean="0.5", std="0.5").items() >= {"scale": 1 / 255, "std": (0.5,)}.items()
+    for partial in ({"mean": "0.5"}, {"std": "0.5"}, {"scale": "1/255", "mean": "0"}, {"scale": "1/255"}):
+        with pytest.raises(JetfleetError, match="only some of scale, mean and std") as refused:
+            settled((1, 3, 8, 8), **partial)
+    forms = re.findall(r"--scale (\S+) --mean (\S+) --std (\S+)", str(refused.value))
+    kept, dropped = (settled((1, 3, 8, 8), scale=scale, mean=mean, std=std) for scale, mean, std in forms)
+    assert (kept, dropped["mean"], dropped["std"]) == (usual, (0,), (1,))
     assert settled(("n", "c", "h", "w"), size="40x24").items() >= {"layout": "nchw", "height": 24}.items()
     for shape, flags, complaint in [
         (("n", 3, "h", "w"), {}, "Add --size 224x224"),

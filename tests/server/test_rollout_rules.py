@@ -5,10 +5,10 @@ import pytest
 from pydantic import ValidationError
 
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.gates import unfit
 from jetfleet_protocol.status import Health, Past
 from jetfleet_server.rules.rollout import commands
 from jetfleet_server.rules.rollout.policy import Policy
-from jetfleet_server.rules.rollout.verdicts import unfit
 from tests.support.simulation import Device, Simulation
 
 WAVES = {"waves": ("1", "50%", "100%"), "soak_s": 60}
@@ -136,12 +136,33 @@ def test_a_latecomer_that_fails_is_noticed_and_rolls_back_nobody_else():
 def test_real_requests_outweigh_the_checks_timing_and_old_errors_are_not_the_new_versions():
     def kind(before, **now):
         health = Health(**{"requests": 100, "errors": 0, "crashes": 0, "best_ms": 10} | now, before=Past(**before))
-        return getattr(unfit(Policy(soak_s=1), health, final=True), "kind", None)
+        return getattr(unfit(Policy().gates, health, final=True), "kind", None)
 
     past = {"best_ms": 10, "error_rate": 0.2, "latency_ms": 12}
     assert (kind(past, latency_ms=36), kind(past, latency_ms=13, best_ms=40)) == ("slow", None)
     assert (kind(past, errors=20), kind(past, errors=25)) == (None, "errors")
     assert kind({"best_ms": 0.1, "error_rate": 0}, best_ms=0.9) is None
+
+
+def test_with_no_flags_a_slow_version_fails_at_the_switch():
+    simulation = Simulation(fleet(2, orin="slow"))
+    assert (simulation.pass_time(), simulation.on_new()) == ("rolled_back", set())
+
+
+def test_over_five_devices_start_with_a_canary_that_soaks_unless_all_at_once_is_asked_for():
+    def switched(count, **flags):
+        simulation, seen = Simulation(fleet(count), **dict(Policy(**flags).for_fleet(count))), []
+        while simulation.run.state == "running":
+            simulation.tick()
+            seen.append(len(simulation.on_new()))
+        assert simulation.run.state == "succeeded"
+        return {number: seen.count(number) * 10 for number in seen if number}
+
+    assert switched(5).keys() == {5}
+    assert switched(6, waves=("100%",)) == {6: switched(5)[5]}
+    seconds = switched(6)
+    assert (seconds.keys(), seconds[1] >= 60, seconds[6] < 60) == ({1, 6}, True, True)
+    assert min(switched(6, soak_s=300).values()) >= 300
 
 
 def random_device(chance):

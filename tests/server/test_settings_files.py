@@ -81,6 +81,7 @@ def test_labels(saved, text):
         ('{"id2label": {"1": "vélo", "0": "person"}}', LABELS[:2]),
         ("['person', 'vélo']", LABELS[:2]),
         ("tench, Tinca tinca\nC#\n", ["tench, Tinca tinca", "C#"]),
+        ("نیم\u200cفاصله\n30\u00a0km\n赤\u3000信号\n", ["نیم\u200cفاصله", "30\u00a0km", "赤\u3000信号"]),  # noqa: RUF001
         ("0\n1\n2\n", ["0", "1", "2"]),
         ("30 km/h\n50 km/h\n", ["30 km/h", "50 km/h"]),
     ],
@@ -169,6 +170,40 @@ def test_deepstream_settings_that_would_be_misread_are_refused(tmp_path, old, ne
     (tmp_path / "pgie.txt").write_text(NVINFER.replace(old, new))
     with pytest.raises(JetfleetError, match=complaint):
         from_nvinfer(tmp_path / "pgie.txt")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "flags"),
+    [
+        ("gpu-id=0", "cluster-mode=0", {"overlap": 0.4}),
+        ("gpu-id=0", "cluster-mode=1", {"overlap": 0.4}),
+        ("gpu-id=0", "cluster-mode=3", {"overlap": 0.4}),
+        ("gpu-id=0", "enable-dbscan=1", {"overlap": 0.4}),
+        ("eps=0.7", "group-threshold=1", {"overlap": 0.4}),
+        ("eps=0.7", "nms-iou-threshold=0.7", {"overlap": 0.4}),
+        ("eps=0.7", "topk=1", {"max_per_class": 5}),
+        ("gpu-id=0", "scaling-filter=0", {"resize": "stretch"}),
+        ("gpu-id=0", "layer-device-precision=conv:fp32:gpu", {"precision": "fp32"}),
+        ("gpu-id=0", "network-type=3", {"task": "raw"}),
+        ("gpu-id=0", "network-type=1\nparse-classifier-func-name=ParsePlate", {"task": "raw"}),
+        ("gpu-id=0", "input-tensor-from-meta=1", {"scale": 1, "mean": (0,), "color": "rgb", "resize": "stretch"}),
+    ],
+)
+def test_a_deepstream_key_that_changes_answers_is_refused_until_a_flag_overrides_it(tmp_path, old, new, flags):
+    (path := tmp_path / "pgie.txt").write_text(NVINFER.replace(old, new))
+    with pytest.raises(JetfleetError, match=" and ".join(f"--{flag.replace('_', '-')}" for flag in flags)):
+        from_nvinfer(path)
+    assert dict(from_nvinfer(path, **flags)[1]).items() >= flags.items()
+
+
+def test_deepstreams_offsets_do_not_outlive_their_scale_and_a_threshold_means_what_it_does_there(tmp_path):
+    (path := tmp_path / "pgie.txt").write_text(NVINFER)
+    with pytest.raises(JetfleetError, match="--mean"):
+        from_nvinfer(path, scale="1/255")
+    path.write_text(NVINFER.replace("gpu-id=0", "cluster-mode=4").replace("topk=20", "post-cluster-threshold=0.9"))
+    assert (from_nvinfer(path)[1].threshold, from_nvinfer(path)[1].overlap) == (0.4, 1)
+    path.write_text(NVINFER.replace("gpu-id=0", "network-type=1\nclassifier-threshold=0.5"))
+    assert from_nvinfer(path)[1].activation == "none"
 
 
 def test_deepstream_mode_1_is_int8_and_a_flag_overrides_it(tmp_path):

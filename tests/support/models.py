@@ -282,3 +282,10 @@ def retrained(original, target, only=""):
         tensor.raw_data = (array * (1 + 0.01 * dice.standard_normal(array.shape))).astype(np.float32).tobytes()
     onnx.save(model, target)
     return target
+
+
+def softmax(folder, written_out):
+    """Like `scaler` from outside. Written out, it overflows to NaN on values near 200."""
+    nodes = [node("Exp", ["x"], ["e"]), node("ReduceSum", ["e", "axis"], ["s"]), node("Div", ["e", "s"], ["y"])]
+    nodes, weights = (nodes, {"axis": np.int64([1])}) if written_out else ([node("Softmax", ["x"], ["y"])], {})
+    return save(folder, nodes, {"x": ["batch", 4]}, {"y": ["batch", 4]}, weights)

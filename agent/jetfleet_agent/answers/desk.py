@@ -11,12 +11,11 @@ from jetfleet_agent.state.slots import Slots
 from jetfleet_client import Client, Result
 from jetfleet_client.locations import control_socket
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.jobs import MAX_RAW_VALUES
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.preprocessing import Placement, input_size
-from jetfleet_protocol.tasks import predictions
-from jetfleet_protocol.tensors import Tensors
-
-MAX_LISTED_VALUES = 64
+from jetfleet_protocol.tasks import RAW, predictions
+from jetfleet_protocol.tensors import Tensors, require_finite
 
 Record = dict[str, Any]
 Prepare = Callable[[Manifest], tuple[Tensors, Placement | None]]
@@ -48,12 +47,18 @@ class Desk:
     def record(self, manifest: Manifest, result: Result, shape: tuple[int, ...], placement: Placement | None) -> Record:
         """`shape` is the first input's."""
         task = manifest.task
+        if task.kind != RAW:
+            slot = self._slots.current.get(manifest.name)
+            infinite = slot.infinite if slot and slot.manifest.version == manifest.version else None
+            require_finite(result.outputs, result.outputs if infinite is None else infinite)
         labels = _lines(self._cache.path(task.labels)) if task.labels else []
         size = input_size(shape, task.preprocessing) if task.preprocessing else None
         found = predictions(task, result.outputs, labels, placement, size)
         outputs: Record = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in result.items()}
-        for name in (name for name in outputs if found is None and result[name].size <= MAX_LISTED_VALUES):
-            outputs[name]["values"] = result[name].ravel().tolist()
+        room = MAX_RAW_VALUES
+        for name in sorted(outputs, key=lambda name: result[name].size) if found is None else ():
+            if (room := room - result[name].size) >= 0:
+                outputs[name]["values"] = result[name].ravel().tolist()
         return {
             "type": "inference",
             "model": result.model,

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from jetfleet_protocol.encoding import Value, digest_of
+from jetfleet_protocol.gates import Gates
 from jetfleet_protocol.manifest import Graph, Manifest, Recipe
 from jetfleet_protocol.status import Failure, Past, Platform
 
@@ -54,6 +55,8 @@ class Slot(Value):
     since: float = 0  # by the device's clock
     baseline: Baseline | None = None
     reversion: Reversion | None = None
+    gates: Gates | None = None
+    infinite: tuple[str, ...] | None = None  # outputs in which the reference has infinities; None until that is read
 
 
 class Route(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from jetfleet_agent.rules import switching
 from jetfleet_agent.rules.engines import Engine, Reversion, Route, Slot, proof_key, retry_routes, routes
-from jetfleet_agent.rules.failures import GONE_AFTER_REBOOT, MENDED_BY_FP32, failure
+from jetfleet_agent.rules.failures import GONE_AFTER_REBOOT, MENDED_BY_FP32
 from jetfleet_agent.rules.sources import source_for
 from jetfleet_agent.rules.steps import (
     Activate,
@@ -21,7 +21,7 @@ from jetfleet_agent.rules.steps import (
 )
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.messages import DOWNLOAD, Assignment, Desired
-from jetfleet_protocol.status import FAILED, REVERTED
+from jetfleet_protocol.status import FAILED
 
 
 def plan(desired: Desired | None, observed: Observed) -> list[Step]:
@@ -70,11 +70,11 @@ def ready_engine(manifest: Manifest, observed: Observed) -> Engine | None:
 
 
 def _revert(slot: Slot, assignment: Assignment, observed: Observed) -> list[Step]:
-    cause = switching.reason_to_revert(slot, observed)
-    if not (cause and slot.last_good) or assignment.manifest == slot.last_good:
+    failure = switching.reason_to_revert(slot, assignment, observed)
+    if not (failure and slot.last_good) or assignment.manifest == slot.last_good:
         return []
     rollout = assignment.rollout if assignment.manifest == slot.manifest else -1
-    reversion = Reversion(digest=slot.manifest.digest, rollout=rollout, failure=failure(REVERTED, cause, 1))
+    reversion = Reversion(digest=slot.manifest.digest, rollout=rollout, failure=failure)
     # The lock protects a model that works.
     steps = _towards_serving(
         Assignment(manifest=slot.last_good, rollback=True), Need.RESTORE, replace(observed, switch_held=False)
@@ -104,10 +104,8 @@ def _towards_serving(assignment: Assignment, need: Need, observed: Observed) -> 
         return [Wait(manifest, "staged", waiting), *steps]
     before = switching.baseline(observed.slots.get(manifest.name), observed)
     work = _work(manifest, engine.key, engine.rebuild)
-    return [
-        _unless_set_back(Activate(manifest, work, engine, before, assignment.rollback, need=need), observed),
-        *steps,
-    ]
+    activate = Activate(manifest, work, engine, before, assignment.rollback, gates=assignment.gates, need=need)
+    return [_unless_set_back(activate, observed), *steps]
 
 
 def _towards_engine(assignment: Assignment, need: Need, observed: Observed) -> list[Step]:

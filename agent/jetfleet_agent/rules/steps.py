@@ -8,6 +8,7 @@ from enum import Enum
 from jetfleet_agent.rules.engines import Baseline, Engine, Reversion, Route, Slot
 from jetfleet_agent.rules.failures import Setback
 from jetfleet_protocol.encoding import Value
+from jetfleet_protocol.gates import Gates
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.status import Failure, Platform
 
@@ -21,6 +22,7 @@ class Loaded(Value):
     answers: int = 0  # since it was switched to
     errors: int = 0
     errors_in_a_row: int = 0
+    bad_inputs: int = 0  # those of the errors that the request itself caused
     latency_ms: float | None = None
     crashes: int = 0  # of the serving process, while this engine was running
 
@@ -31,6 +33,7 @@ class Serving(Value):
     pid: int
     fingerprint: str
     models: dict[str, Loaded]
+    from_applications: int = 0  # requests so far
 
     def holds(self, name: str) -> Loaded | None:
         """A model that is only making room for a swap still counts."""
@@ -52,6 +55,7 @@ class Observed:
     may_restart_serving: bool = True
     switch_held: bool = False
     probation_s: float = 0
+    online: bool = False
 
 
 class Need(Enum):
@@ -93,6 +97,7 @@ class Activate(Work):
     baseline: Baseline | None = None
     going_back: bool = False  # what it replaces is then no last good version
     reversion: Reversion | None = None
+    gates: Gates | None = None
 
 
 @dataclass(frozen=True)

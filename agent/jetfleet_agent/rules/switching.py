@@ -1,9 +1,12 @@
 """When a checked engine must wait its turn, and when one that serves must give way to the last good."""
 
 from jetfleet_agent.rules.engines import Baseline, Slot
+from jetfleet_agent.rules.failures import failure
 from jetfleet_agent.rules.steps import Loaded, Observed
+from jetfleet_protocol.gates import Gates, too_many_errors, too_slow
+from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import SERVE, TRIAL, Assignment
-from jetfleet_protocol.status import Health, Past
+from jetfleet_protocol.status import REVERTED, Failure, Health, Past
 from jetfleet_protocol.window import Window
 
 EARLIEST_TRUE_YEAR = 2025
@@ -28,16 +31,34 @@ def reason_to_wait(assignment: Assignment, observed: Observed) -> str | None:
     return HELD if observed.switch_held and observed.serving and observed.serving.holds(name) else None
 
 
-def reason_to_revert(slot: Slot, observed: Observed) -> str | None:
+def reason_to_revert(slot: Slot, assignment: Assignment, observed: Observed) -> Failure | None:
     """Only while it is new: a model that has served well for long is not what broke."""
     loaded = _loaded(slot, observed)
     if not (loaded and slot.last_good and abs(observed.local_time.timestamp() - slot.since) < observed.probation_s):
         return None
     if loaded.crashes >= CRASHES_BEFORE_REVERTING:
-        return f"It crashed the serving process {loaded.crashes} times."
+        return failure(REVERTED, f"It crashed the serving process {loaded.crashes} times.", 1)
     if loaded.errors_in_a_row >= FAILURES_BEFORE_REVERTING:
-        return f"It failed {loaded.errors_in_a_row} requests in a row."
-    return None
+        return failure(REVERTED, f"It failed {loaded.errors_in_a_row} requests in a row.", 1)
+    assigned = assignment.manifest == slot.manifest
+    gates, now = assignment.gates if assigned else slot.gates, health(slot, observed)
+    if not (gates and now) or (assigned and assignment.phase == TRIAL and observed.online):  # the server judges a soak
+        return None
+    if _inputs(slot.manifest) == _inputs(slot.last_good):  # the last good version would refuse those requests too
+        own = {"errors": now.errors - loaded.bad_inputs, "requests": now.requests - loaded.bad_inputs}
+        now = now.model_copy(update=own)
+    breach = _breach(gates, now)
+    return breach and breach.model_copy(update={"kind": REVERTED})
+
+
+def _breach(gates: Gates, now: Health) -> Failure | None:
+    """The samples' timing never changes, and the server has judged it at the switch."""
+    on_requests = now.latency_ms is not None and now.before and now.before.latency_ms is not None
+    return too_many_errors(gates, now, final=False) or (too_slow(gates, now) if on_requests else None)
+
+
+def _inputs(manifest: Manifest) -> object:
+    return manifest.inputs, manifest.recipe.profiles
 
 
 def health(slot: Slot, observed: Observed) -> Health | None:

@@ -32,7 +32,7 @@ class PlatformWatch:
         self.adopted = self._last or self.probed
         self._probed_at = time.monotonic()
         self._outdated = threading.Event()
-        self._dpkg = self._hot = self._building = False
+        self._dpkg = self.hot = self._building = False
         self._examined_process: int | None = None
 
     @property
@@ -93,10 +93,10 @@ class PlatformWatch:
             return None
         if system.available_memory_mb(self._config.host_root) < self._config.min_free_memory_mb:
             return f"Waiting for {self._config.min_free_memory_mb} MiB of memory to come free."
-        limit = self._config.max_build_temperature_c - COOLING_C * self._hot
-        self._hot = max(system.temperatures(self._config.host_root).values(), default=limit) > limit
+        limit = self._config.max_build_temperature_c - COOLING_C * self.hot
+        self.hot = max(system.temperatures(self._config.host_root).values(), default=limit) > limit
         return (
             f"Waiting for the board to cool to {self._config.max_build_temperature_c - COOLING_C:g} C."
-            if self._hot
+            if self.hot
             else None
         )

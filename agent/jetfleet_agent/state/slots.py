@@ -6,6 +6,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from jetfleet_agent.config import Config
 from jetfleet_agent.rules.engines import Engine, Slot
 from jetfleet_agent.rules.steps import Activate
@@ -13,6 +15,7 @@ from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.showcase import Showcase
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.storage import write_atomically
+from jetfleet_protocol.tensors import read_series
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +26,8 @@ class Slots:
         self.current: Mapping[str, Slot] = {}
         try:
             stored = layout.active.read_bytes()
-            self.current = {name: Slot.model_validate(slot) for name, slot in json.loads(stored)["slots"].items()}
+            slots = json.loads(stored)["slots"]
+            self.current = {name: self._with_reference(Slot.model_validate(slot)) for name, slot in slots.items()}
             if stored != self._content(self.current):  # agent.toml has changed
                 self._write(self.current)
         except FileNotFoundError:
@@ -46,8 +50,9 @@ class Slots:
                 since=time.time(),
                 baseline=None if step.going_back else step.baseline,
                 reversion=step.reversion,
+                gates=step.gates,
             )
-        self._write({**self.current, manifest.name: slot})
+        self._write({**self.current, manifest.name: self._with_reference(slot)})
 
     def deactivate(self, name: str) -> None:
         self._write({other: slot for other, slot in self.current.items() if other != name})
@@ -71,6 +76,18 @@ class Slots:
         except OSError as error:
             log.error("Cannot update %s: %s", self._layout.current, error)
 
+    def _with_reference(self, slot: Slot) -> Slot:
+        """Note which outputs may hold infinity, as a mask does."""
+        if slot.infinite is not None:
+            return slot
+        try:
+            answers = read_series(self._layout.files / slot.manifest.proof.expected.sha256)
+            names = {name for answer in answers for name, array in answer.items() if np.isinf(array).any()}
+        except Exception as error:  # zipfile and NumPy have many, and a damaged file must not stop a rollback
+            log.warning("Cannot read the expected outputs of %s: %s", slot.manifest.reference, error)
+            return slot
+        return slot.model_copy(update={"infinite": tuple(sorted(names))})
+
     def _write(self, slots: Mapping[str, Slot]) -> None:
         write_atomically(self._layout.active, self._content(slots))
         self.current = slots
@@ -78,7 +95,10 @@ class Slots:
 
     def _content(self, slots: Mapping[str, Slot]) -> bytes:
         content = {
-            "serving": {name: self.serving_entry(slot.manifest, slot.engine) for name, slot in slots.items()},
+            "serving": {
+                name: self.serving_entry(slot.manifest, slot.engine) | {"infinite": slot.infinite}
+                for name, slot in slots.items()
+            },
             "slots": {name: slot.model_dump(mode="json") for name, slot in slots.items()},
         }
         return json.dumps(content).encode()

@@ -9,7 +9,7 @@ from jetfleet_protocol.status import ModelStatus
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.access import parse_labels
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.options import AnswerLimit, AsJson, Device, Select, Wait, WaitLimit, group
+from jetfleet_server.cli.options import AnswerLimit, AsJson, Device, Select, Wait, WaitLimit, group, share
 from jetfleet_server.cli.output import ago, clock, pairs, print_fields, print_json, print_table, say
 from jetfleet_server.cli.rollouts import finish
 from jetfleet_server.rules.descriptions import vital_signs
@@ -117,12 +117,23 @@ def pin(
     allow_interface_change: Annotated[
         bool, typer.Option("--allow-interface-change", help="Even if inputs, outputs or labels differ.")
     ] = False,
+    allow_weak_check: Annotated[
+        bool, typer.Option("--allow-weak-check", help="Even if the check cannot prove its FP16 or INT8.")
+    ] = False,
+    max_error_rate: Annotated[
+        float | None, typer.Option(parser=share, metavar="N%", help="Over the version before. Default: 1%.")
+    ] = None,
+    max_slowdown: Annotated[
+        float | None, typer.Option(metavar="FACTOR", help="Against the version before. Default: 2.")
+    ] = None,
     wait: Wait = False,
     timeout: WaitLimit = 86400,
 ) -> None:
     """Keep rollouts, rollbacks and undeploying off a device."""
+    allowed = {"allow_interface_change": allow_interface_change, "allow_weak_check": allow_weak_check}
+    gates = {"max_error_rate": max_error_rate, "max_slowdown": max_slowdown}
+    request = validated(PinRequest, {"model": model} | allowed | gates, "Options")
     with Api() as api:
-        request = PinRequest(model=model, allow_interface_change=allow_interface_change)
         rollout = api.post(PinView, "devices", device_id, "pins", body=request).rollout
         say(
             f"{device_id} is pinned to {model}, by rollout {rollout}."

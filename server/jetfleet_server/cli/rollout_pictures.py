@@ -88,7 +88,7 @@ def plan(plan: PlanView) -> RenderableType:
         "Would roll out": f"{plan.model} to {counted(sum(map(len, groups.values())), 'device')}",
         "To send": f"at most {decimal(sum(device.bytes for device in plan.devices))}",
         "Pinned": some([device.device for device in plan.devices if not device.wave]),
-        "No canary online": "\n".join(sorted(no_canary)) if plan.policy.waves else None,
+        "No canary online": "\n".join(sorted(no_canary)) if plan.policy.in_waves else None,
         **policy_terms(plan.policy, plan.verdict),
     }
     return _spaced([fields(head), table(["wave", "platform", "devices", "offline", "to send", "ids"], rows)])

@@ -43,7 +43,10 @@ def _option(panel: str, *names: str, help: str, **more: Any) -> Any:
 def start(
     reference: Reference,
     select: Select = None,
-    waves: Annotated[str, _option(PACE, metavar="1,10%,100%", help="Running totals. Default: all at once.")] = "",
+    waves: Annotated[
+        str,
+        _option(PACE, metavar="1,10%,100%", help="Running totals; 100% is all at once. Default: over five, a canary."),
+    ] = "",
     approve: Annotated[bool, _option(PACE, "--approve", help="Ask for `rollout approve` between waves.")] = False,
     stage: Annotated[bool, _option(PACE, "--stage", help="Download and build; switch on `rollout activate`.")] = False,
     window: Annotated[
@@ -59,7 +62,7 @@ def start(
         float | None, _option(GATES, parser=share, metavar="N%", help="Over the version before. Default: 1%.")
     ] = None,
     max_slowdown: Annotated[
-        float | None, _option(GATES, metavar="FACTOR", help="Default: 2, with --waves or --soak.")
+        float | None, _option(GATES, metavar="FACTOR", help="Against the version before. Default: 2.")
     ] = None,
     min_requests: Annotated[int | None, _option(GATES, help="A soak lasts until a device has had so many.")] = None,
     require_verified: Annotated[bool, _option(GATES, "--require-verified", help="Refuse smoke_only.")] = False,
@@ -68,6 +71,9 @@ def start(
     ] = False,
     allow_interface_change: Annotated[
         bool, _option(OVERRIDES, "--allow-interface-change", help="Even if inputs, outputs or labels differ.")
+    ] = False,
+    allow_weak_check: Annotated[
+        bool, _option(OVERRIDES, "--allow-weak-check", help="Even if the check cannot prove its FP16 or INT8.")
     ] = False,
     force: Annotated[bool, _option(OVERRIDES, "--force", help="Even where `model check` says no.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")] = False,
@@ -92,9 +98,16 @@ def start(
         "min_requests": min_requests,
     }
     policy = validated(Policy, {key: value for key, value in given.items() if value is not None}, "Options")
-    if approve and not policy.waves:
-        raise JetfleetError("--approve asks between waves, and there is only one.", "Add --waves, or use --stage.")
-    overrides = {"supersede": supersede, "allow_interface_change": allow_interface_change, "force": force}
+    if approve and not policy.in_waves:
+        raise JetfleetError(
+            "--approve asks between waves, and --waves does not give several.", "Add --waves, or use --stage."
+        )
+    overrides = {
+        "supersede": supersede,
+        "allow_interface_change": allow_interface_change,
+        "allow_weak_check": allow_weak_check,
+        "force": force,
+    }
     values = {"model": reference, "select": select or (), "policy": policy, "require_verified": require_verified}
     request = validated(RolloutRequest, values | overrides, "Options")
     with Api() as api:

@@ -7,6 +7,7 @@ from sqlmodel import Session, col, select
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.messages import Report
+from jetfleet_protocol.program import has_control_characters
 from jetfleet_protocol.status import FAILED, Failure, ModelStatus, Update
 from jetfleet_server.errors import NotFound
 from jetfleet_server.fleet.records import list_records
@@ -83,7 +84,7 @@ def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
     for key, value in labels.items():
         if key.lower() in selection.RESERVED:
             raise JetfleetError(f"A label cannot be called {key}: selectors use that name.", "Choose another key.")
-        if "," in value or not value.isprintable():
+        if "," in value or has_control_characters(value):
             raise JetfleetError(
                 f"The value of {key} holds a comma or a control character.", "Give each label on its own, without them."
             )

@@ -28,14 +28,17 @@ def pin(session: Session, files: Files, device: Device, request: PinRequest, who
     if version and colon:
         if not version.has_files:
             raise preflight.lacks_files(version)
-        refusals = list(preflight.unparsable(version, [device]))
+        refusals = [*preflight.unparsable(version, [device]), *preflight.outdated_agents(version, [device])]
+        if not request.allow_weak_check:
+            refusals += preflight.weak_check(version)
         if not request.allow_interface_change:
             refusals += preflight.interface_changes(session, files, version, [device])
         if refusals:
             raise refusals[0]
         seen = Assignments(session, name).seen(device)._replace(pinned=False)
-        turn = waves.first_turn(Policy(), {device.id: seen}, set(), time.time())
-        rollout = rollouts.begin(session, version, f"id={device.id}", Policy(), turn, who, is_pin=True).id
+        policy = Policy(max_error_rate=request.max_error_rate, max_slowdown=request.max_slowdown)
+        turn = waves.first_turn(policy, {device.id: seen}, set(), time.time())
+        rollout = rollouts.begin(session, version, f"id={device.id}", policy, turn, who, is_pin=True).id
     row = session.get(Pin, (device.id, name)) or Pin(device_id=device.id, model=name)
     row.rollout_id = rollout or row.rollout_id
     session.add(row)

@@ -10,6 +10,7 @@ from jetfleet_server.fleet.registry import check_view, list_versions
 from jetfleet_server.rules.interfaces import differences
 from jetfleet_server.rules.parsing import NO
 from jetfleet_server.rules.rollout.state import UNDER_WAY, Turn
+from jetfleet_server.rules.tolerances import weakness
 from jetfleet_server.rules.wording import some
 from jetfleet_server.schemas import RolloutRequest
 from jetfleet_server.store.files import Files
@@ -34,6 +35,9 @@ def refusals(
         found.append(
             Conflict(f"{version.name}:{version.version} can only be smoke_only.", "Push it with real --samples.")
         )
+    if not request.allow_weak_check:
+        found += weak_check(version)
+    found += outdated_agents(version, devices)
     if not request.supersede:
         found += [
             Conflict(
@@ -65,6 +69,22 @@ def overlapping(session: Session, model: str, devices: Set[str]) -> list[Rollout
 
 def lacks_files(version: ModelVersion) -> Conflict:
     return Conflict(f"The server lacks the files of {version.name}:{version.version}.", "Push it again as before.")
+
+
+def weak_check(version: ModelVersion) -> Iterator[Conflict]:
+    if found := weakness(version.manifest()):
+        yield Conflict(found.cause, f"{found.remedy} To go on knowingly, add --allow-weak-check.")
+
+
+def outdated_agents(version: ModelVersion, devices: Sequence[Device]) -> Iterator[Conflict]:
+    """An agent ignores a setting that it does not know, and would answer as if it were not there."""
+    needed = version.manifest().capabilities
+    old = [d.id for d in devices if needed and (report := d.report()) and not needed <= set(report.capabilities)]
+    if old:
+        yield Conflict(
+            f"The agent on {some(old)} is too old for the limits that {version.name}:{version.version} puts on boxes.",
+            "Upgrade it, or leave those devices out with --select.",
+        )
 
 
 def unparsable(version: ModelVersion, devices: Sequence[Device]) -> Iterator[Conflict]:

@@ -158,7 +158,7 @@ class _Adoption:
         return self._session.get_one(Target, (row.rollout_id, row.device_id)).state == SUCCEEDED
 
     def _assign(self, device: Device, version: ModelVersion, told: messages.Assignment, serves: bool) -> None:
-        rollout, same = self._rollout(version), version.digest == told.manifest.digest
+        rollout, same = self._rollout(version, told), version.digest == told.manifest.digest
         target = Target.of(rollout.id, Member(device=device.id, state=SUCCEEDED, phase=SERVE, unchanged=True))
         target.generation, target.previous_version_id, target.previous_rollout_id = (
             device.generation + 1,
@@ -179,12 +179,12 @@ class _Adoption:
             )
         )
 
-    def _rollout(self, version: ModelVersion) -> Rollout:
+    def _rollout(self, version: ModelVersion, told: messages.Assignment) -> Rollout:
         if version.id not in self._rollouts:
             rollout = self._rollouts[version.id] = Rollout(
                 version_id=version.id,
                 selector="",
-                policy_json=Policy().model_dump_json(),
+                policy_json=Policy(**(told.gates.model_dump() if told.gates else {})).model_dump_json(),
                 run_json=Run(state=SUCCEEDED, since=time.time(), reason="Adopted after a restore.").model_dump_json(),
                 state=SUCCEEDED,
                 standing=False,

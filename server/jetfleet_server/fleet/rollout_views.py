@@ -58,7 +58,8 @@ def rollout_view(session: Session, rollout: Rollout, in_full: bool = True) -> Ro
 
 def plan_view(session: Session, files: Files, request: RolloutRequest) -> PlanView:
     version, devices = find_version(session, request.model), select_devices(session, request.select)
-    turn, manifest = first_turn(session, version, devices, request.policy), version.manifest()
+    policy = request.policy.for_fleet(len(devices))
+    turn, manifest = first_turn(session, version, devices, policy), version.manifest()
     members, sizes = {member.device: member for member in turn.members}, _bytes_to_send(session, manifest, devices)
     planned = [
         PlannedDevice(
@@ -74,7 +75,7 @@ def plan_view(session: Session, files: Files, request: RolloutRequest) -> PlanVi
     return PlanView(
         model=manifest.reference,
         verdict=_verdict(manifest),
-        policy=request.policy,
+        policy=policy,
         devices=planned,
         refusals=[Refusal(cause=refusal.cause, remedy=refusal.remedy) for refusal in refusals],
     )

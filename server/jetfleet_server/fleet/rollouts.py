@@ -26,10 +26,11 @@ HEARTBEAT_S = 30
 
 def start_rollout(session: Session, files: Files, request: RolloutRequest, who: str) -> Rollout:
     version, devices = find_version(session, request.model), select_devices(session, request.select)
-    turn = first_turn(session, version, devices, request.policy)
+    policy = request.policy.for_fleet(len(devices))
+    turn = first_turn(session, version, devices, policy)
     if refusals := preflight.refusals(session, files, request, version, devices, turn):
         raise refusals[0]
-    return begin(session, version, joined(request.select), request.policy, turn, who)
+    return begin(session, version, joined(request.select), policy, turn, who)
 
 
 def first_turn(session: Session, version: ModelVersion, devices: Sequence[Device], policy: Policy) -> Turn:

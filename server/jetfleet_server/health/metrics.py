@@ -1,6 +1,8 @@
 """The server and every device as Prometheus reads them. An offline device has no gauges but its presence."""
 
+import re
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -11,6 +13,7 @@ from sqlmodel import Session, col, func, select
 from jetfleet_protocol.program import installed_version
 from jetfleet_protocol.status import SERVING
 from jetfleet_protocol.telemetry import Telemetry
+from jetfleet_server.fleet.devices import all_labels
 from jetfleet_server.health.alerts import firing_alerts
 from jetfleet_server.health.observing import fresh_sample
 from jetfleet_server.health.webhooks import list_webhooks
@@ -70,15 +73,29 @@ def _of_fleet(session: Session, gateway: Gateway) -> Iterator[Reading]:
         labels = alert.model_dump(include={"device", "kind", "subject", "severity"})
         yield "alert_firing", 1, labels | {"silenced": str(alert.silenced).lower()}
     interval_s, now = session.get_one(Fleet, 1).telemetry_interval_s, time.time()
+    names = label_names({key for labels in all_labels(session).values() for key in labels})
     for device in session.exec(select(Device).where(ENROLLED).execution_options(yield_per=200)):
-        for name, value, more in _of_device(device, fresh_sample(device, interval_s, now)):
+        for name, value, more in _of_device(device, fresh_sample(device, interval_s, now), names):
             yield name, value, {"device": device.id, **more}
 
 
-def _of_device(device: Device, sample: Telemetry | None) -> Iterator[Reading]:
+def label_names(keys: set[str]) -> dict[str, str]:
+    """Prometheus takes no dots or dashes. They become underscores, and are spelt out where two keys would meet."""
+    names = {key: re.sub("[.-]", "_", key) for key in sorted(keys)}
+    uses = Counter(names.values())
+    for key, name in names.items():
+        if uses[name] > 1 and name != key:
+            spelt = key.replace(".", "_dot_").replace("-", "_dash_")
+            while spelt in names.values():
+                spelt += "_"
+            names[key] = spelt
+    return {key: f"label_{name}" for key, name in names.items()}
+
+
+def _of_device(device: Device, sample: Telemetry | None, names: Mapping[str, str]) -> Iterator[Reading]:
     report = device.report()
     info = dict(device.platform_facts)
-    info |= {f"label_{key.replace('.', '_').replace('-', '_')}": value for key, value in device.labels.items()}
+    info |= {names[key]: value for key, value in device.labels.items()}
     yield "device_info", 1, info
     yield "device_online", device.online, {}
     yield "device_last_seen_timestamp_seconds", device.last_seen.timestamp() if device.last_seen else None, {}

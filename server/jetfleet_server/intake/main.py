@@ -8,6 +8,7 @@ from pathlib import Path
 from jetfleet_protocol.encoding import digest_of
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import File, Graph, Manifest, Proof, Recipe, Task
+from jetfleet_protocol.program import one_line
 from jetfleet_protocol.storage import link_or_copy
 from jetfleet_protocol.tasks import RAW
 from jetfleet_protocol.tensors import Tensors, write_series
@@ -44,7 +45,7 @@ class Intake:
         self._ends_in_scores = dataflow.ends_in_scores(model)
         embedded = next((entry.value for entry in model.metadata_props if entry.key == "names"), "")
         labels = self._request.labels or (labels_in_literal(embedded) if self._settings.task != RAW else ())
-        self._labels = [" ".join(label.split()) for label in labels]
+        self._labels = list(map(one_line, labels))
 
     def outcome(self) -> Outcome:
         manifest, used, found = self._draft()
@@ -119,7 +120,7 @@ class Intake:
         real, limits = bool(self._request.samples), tolerances.limits_for(recipe.precision, self._original.precision)
         usual = tolerances.default_comparators(task.kind, limits, found.expected[0], set(self._decided), real)
         comparators = tolerances.overridden(usual, self._settings.tolerance)
-        warnings, real = proof.doubts(comparators, task, found, self._ranked, real)
+        warnings, real = proof.doubts(comparators, task, found, self._ranked, real, limits == tolerances.CALIBRATED)
         self._warnings += warnings
         return Proof(
             samples=self._series("samples.npz", [sample.stored for sample in used]),

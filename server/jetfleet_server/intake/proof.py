@@ -56,7 +56,12 @@ def require_numbers(samples: Sequence[Sample], expected: Sequence[Tensors]) -> N
 
 
 def doubts(
-    comparators: Sequence[Comparator], task: Task, found: References, ranked: Sequence[str], real: bool
+    comparators: Sequence[Comparator],
+    task: Task,
+    found: References,
+    ranked: Sequence[str],
+    real: bool,
+    calibrated: bool,
 ) -> tuple[list[str], bool]:
     """Warnings about what the check can show, and whether it can show more than that the engine runs."""
     warnings = [] if real else [MADE_UP]
@@ -72,7 +77,7 @@ def doubts(
         )
     matching = next((comparator for comparator in comparators if comparator.kind == DETECTIONS), None)
     if real and matching and not _has_sure_box(task, found.expected, matching.margin):
-        real = any(comparator.output for comparator in comparators)
+        real = any(comparator.output for comparator in comparators) and not calibrated  # there, only boxes tell
         effect = "no boxes are compared" if real else "devices report smoke_only"
         warnings.append(
             f"The model finds nothing in any sample with any confidence, so {effect}. "

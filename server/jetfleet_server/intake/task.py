@@ -6,7 +6,7 @@ import numpy as np
 
 from jetfleet_protocol.detectors import DETECTORS, Misfit
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.manifest import Activation, Decoding, Layout, Preprocessing, Shape, Task, format_shape
+from jetfleet_protocol.manifest import Activation, BoxLimits, Decoding, Layout, Preprocessing, Shape, Task, format_shape
 from jetfleet_protocol.tasks import CLASSIFICATION, RAW, TASKS, probabilities, readings
 from jetfleet_protocol.tensors import Tensors
 from jetfleet_server.rules.shapes import Input
@@ -19,6 +19,7 @@ MAX_NORMALISED_CORNER = 2
 LEAST_EMPTY_QUERIES = 0.2
 YOLOS = ("yolov5", "yolov8", "yolo-e2e", "yolo-deepstream", "efficient-nms")
 THRESHOLDS = {"detectnet-v2": 0.2, "detr": 0.7, CLASSIFICATION: 0.0, RAW: 0.0}
+NEVER = 2.0  # a threshold that no box reaches
 PICTURE_SETTINGS = ("size", "resize", "pad", "color", "layout", "scale", "mean", "std")
 
 
@@ -51,7 +52,8 @@ def preprocessing_for(
     return Preprocessing(
         width=width,
         height=height,
-        resize=settings.resize or ("letterbox" if is_yolo else "stretch"),
+        resize=settings.resize
+        or ("letterbox" if is_yolo else "crop" if settings.task == CLASSIFICATION else "stretch"),
         pad=YOLO_GREY * is_yolo if settings.pad is None else settings.pad,
         layout=layout,
         color=color,
@@ -97,7 +99,6 @@ def _size(
 def _normalisation(
     settings: VersionSettings, image: Input, color: str
 ) -> tuple[float, tuple[float, ...], tuple[float, ...]]:
-    given = (settings.scale, settings.mean, settings.std)
     if image.dtype == "uint8":
         if settings.scale not in (None, 1) or any(settings.mean or ()) or set(settings.std or (1,)) != {1}:
             raise JetfleetError(f"Input {image.name!r} takes bytes as they are.", "Leave out scale, mean and std.")
@@ -109,10 +110,21 @@ def _normalisation(
             "The mean or std is over 1, but pixels are first scaled to run from 0 to 1.",
             "Add --scale 1 if they are for pixels from 0 to 255, or else --scale 1/255.",
         )
-    # One of the three is no change to ImageNet's others, which would be wrong in a way that nothing shows.
-    imagenet = settings.task in (CLASSIFICATION, "detr") and given == (None, None, None)
-    mean, std = IMAGENET[color] if imagenet else ((0.0,), (1.0,))
-    return settings.scale or 1 / 255, settings.mean or mean, settings.std or std
+    scale, plain = settings.scale or 1 / 255, ((0.0,), (1.0,))
+    own = IMAGENET[color] if settings.task in (CLASSIFICATION, "detr") else plain
+    kept, dropped = ((scale, settings.mean or mean, settings.std or std) for mean, std in (own, plain))
+    if kept != dropped and (settings.scale or settings.mean or settings.std):
+        raise JetfleetError(
+            f"{settings.task} normalises by ImageNet's mean and std, and only some of scale, mean and std are given.",
+            f"Give all three. To keep ImageNet's numbers for the rest:\n  {_as_flags(*kept)}\n"
+            f"To do without them:\n  {_as_flags(*dropped)}",
+        )
+    return kept
+
+
+def _as_flags(scale: float, mean: Sequence[float], std: Sequence[float]) -> str:
+    means, stds = (",".join(f"{value:.9g}" for value in values) for values in (mean, std))
+    return f"--scale {'1/255' if scale == 1 / 255 else repr(scale)} --mean {means} --std {stds}"
 
 
 def fitted_task(
@@ -172,11 +184,23 @@ def _activation(outputs: Sequence[Tensors], ends_in_scores: bool) -> Activation:
 
 
 def _decoding(settings: VersionSettings, kind: str, labels: Sequence[str], activation: Activation) -> Decoding:
-    thresholds = {}
-    for name, threshold in settings.class_thresholds.items():
+    def index_of(name: str, setting: str) -> int:
         if name not in labels and not name.isdecimal():
-            raise JetfleetError(f"class_thresholds names {name!r}, which is no label.", "Use a label, or its number.")
-        thresholds[labels.index(name) if name in labels else int(name)] = threshold
+            raise JetfleetError(f"{setting} names {name!r}, which is no label.", "Use a label, or its number.")
+        return labels.index(name) if name in labels else int(name)
+
+    thresholds = {index_of(name, "class_thresholds"): value for name, value in settings.class_thresholds.items()}
+    box_limits, class_box_limits = None, {}
+    if kind in DETECTORS:
+        thresholds |= {index_of(name, "exclude_classes"): NEVER for name in settings.exclude_classes}
+        box_limits = settings.box_limits and BoxLimits(**dict(settings.box_limits))
+        for name, limits in settings.class_box_limits.items():
+            class_box_limits[index_of(name, "class_box_limits")] = BoxLimits(**dict(limits))
+    elif settings.exclude_classes or settings.box_limits or settings.class_box_limits:
+        raise JetfleetError(
+            f"Excluded classes and limits on boxes are for detectors, and the task is {kind}.",
+            "Leave them out, or correct --task.",
+        )
     return Decoding(
         activation=activation,
         threshold=THRESHOLDS.get(kind, 0.25) if settings.threshold is None else settings.threshold,
@@ -184,6 +208,8 @@ def _decoding(settings: VersionSettings, kind: str, labels: Sequence[str], activ
         overlap=(0.3 if kind == "detectnet-v2" else 0.45) if settings.overlap is None else settings.overlap,
         max_results=settings.max_results or (300 if kind in DETECTORS else 5),
         max_per_class=settings.max_per_class,
+        box_limits=box_limits,
+        class_box_limits=class_box_limits,
     )
 
 

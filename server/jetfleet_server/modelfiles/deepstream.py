@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +14,16 @@ T = TypeVar("T")
 PROPERTY, ALL_CLASSES = "property", "class-attrs-all"
 OTHER_MODELS = ("tlt-encoded-model", "uff-file", "model-file", "model-engine-file")
 PARSERS = {"efficientnms": "efficient-nms", "yolo": "yolo"}  # by a part of the function's name
-NO_CLUSTERING = 4
+GROUPING, DBSCAN, NMS, HYBRID, NO_CLUSTERING = "rectangle grouping", "DBSCAN", "NMS", "DBSCAN and then NMS", "none"
+BILINEAR = 1
+BOX_LIMITS = {
+    "detected-min-w": "min_width",
+    "detected-min-h": "min_height",
+    "detected-max-w": "max_width",
+    "detected-max-h": "max_height",
+    "roi-top-offset": "top",
+    "roi-bottom-offset": "bottom",
+}
 
 _GROUP = re.compile(r"\[\s*([\w-]+)\s*\]|(property|class-attrs-\w+|user-configs)\s*:")
 _ENTRY = re.compile(r"([\w-]+)\s*[=:]\s*(.*)")
@@ -28,8 +37,9 @@ class Imported(NamedTuple):
 class _Entries:
     """Remembers which keys were asked for."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, decided: Mapping[str, Any]) -> None:
+        self.path, self.decided = path, decided
+        self.unmet: list[str] = []
         self.values: dict[tuple[str, str], tuple[str, int]] = {}
         self.used: set[tuple[str, str]] = set()
         group = ""
@@ -60,16 +70,26 @@ class _Entries:
     def file(self, key: str) -> Path | None:
         return self.get(key, lambda text: self.path.parent / text.replace("\\", "/"), None)
 
+    def require(self, reason: str, *settings: str) -> None:
+        """For a key that changes answers and has no counterpart here: flags must say what to do in its place."""
+        if missing := [f"--{setting.replace('_', '-')}" for setting in settings if setting not in self.decided]:
+            self.unmet.append(f"{reason} Add {' and '.join(missing)}.")
 
-def read_deepstream(path: Path, decided: Set[str]) -> Imported:
-    """`decided` names the settings that come from elsewhere, for which this file need not be understood."""
-    entries = _Entries(path)
+
+def read_deepstream(path: Path, decided: Mapping[str, Any]) -> Imported:
+    """`decided` holds the settings that come from elsewhere, for which this file need not be understood."""
+    entries = _Entries(path, decided)
     if not any(group == PROPERTY for group, _ in entries.values):
         raise JetfleetError(
             f"{path} has no [property] group, so it is not an nvinfer file.",
             "In an application's configuration, config-file under [primary-gie] names the right one.",
         )
-    settings = _model(entries, decided) | _build(entries) | _preprocessing(entries, decided) | _task(entries, decided)
+    settings = _model(entries) | _build(entries) | _preprocessing(entries) | _task(entries)
+    if entries.unmet:
+        raise JetfleetError(
+            "\n  ".join([f"{path} would give other answers here than in DeepStream:", *entries.unmet]) + "\n",
+            "Those flags say what to do in its place.",
+        )
     ignored = [
         key if group == PROPERTY else f"[{group}] {key}"
         for group, key in entries.values
@@ -78,10 +98,10 @@ def read_deepstream(path: Path, decided: Set[str]) -> Imported:
     return Imported({key: value for key, value in settings.items() if value is not None}, ignored)
 
 
-def _model(entries: _Entries, decided: Set[str]) -> dict[str, Any]:
+def _model(entries: _Entries) -> dict[str, Any]:
     model = entries.file("onnx-file")
     other = next((key for key in OTHER_MODELS if (PROPERTY, key) in entries.values), None)
-    if other and not model and "model" not in decided:
+    if other and not model and "model" not in entries.decided:
         raise JetfleetError(
             f"{entries.path} gives its model as {other}, not as onnx-file.",
             "Export the model to ONNX (for TAO: `tao model NETWORK export` in TAO 5), and name that file too.",
@@ -91,58 +111,115 @@ def _model(entries: _Entries, decided: Set[str]) -> dict[str, Any]:
 
 def _build(entries: _Entries) -> dict[str, Any]:
     precision = entries.choice("network-mode", "fp32", "int8", "fp16", "fp16")
+    if entries.get("layer-device-precision", str, ""):
+        entries.require("layer-device-precision is not supported: the whole model gets one precision.", "precision")
     return {
-        "precision": precision,
+        "precision": None if entries.choice("strongly-typed", False, True) else precision,
         "calibration_cache": entries.file("int8-calib-file") if precision == "int8" else None,
         "max_batch": entries.get("batch-size", _whole, None),
         "dla_core": entries.get("use-dla-core", _whole, 0) if entries.choice("enable-dla", False, True) else None,
     }
 
 
-def _preprocessing(entries: _Entries, decided: Set[str]) -> dict[str, Any]:
-    if "mean" not in decided and entries.file("mean-file"):
-        raise JetfleetError(
-            f"{entries.path} has a mean-file, and only a mean for each channel is supported.",
-            "Give its averages as offsets, or as --mean.",
-        )
-    scale = entries.get("net-scale-factor", _number, 1.0)
+def _preprocessing(entries: _Entries) -> dict[str, Any]:
+    scale, offsets = entries.get("net-scale-factor", _number, 1.0), entries.get("offsets", _numbers, [0.0])
+    if entries.file("mean-file"):
+        entries.require("A mean-file is not supported, only a mean for each channel.", "mean")
+    elif any(offsets) and "scale" in entries.decided:
+        entries.require("The offsets go with net-scale-factor, which --scale replaces.", "mean")
+    if entries.choice("input-tensor-from-meta", False, True):
+        reason = "With input-tensor-from-meta, nvdspreprocess prepares the picture, and its settings are not read."
+        entries.require(reason, "scale", "mean", "color", "resize")
+    if entries.get("scaling-filter", _whole, BILINEAR) != BILINEAR:
+        entries.require("That scaling-filter is not supported: resizing is bilinear.", "resize")
+    legacy_size = entries.get("uff-input-dims", _size, entries.get("input-dims", _size, None))
     letterbox = entries.choice("symmetric-padding", "letterbox-corner", "letterbox")
     return {
-        "size": entries.get("infer-dims", _size, None),
+        "size": entries.get("infer-dims", _size, legacy_size),
         "resize": entries.choice("maintain-aspect-ratio", "stretch", letterbox),
         "pad": 0,
         "color": entries.choice("model-color-format", "rgb", "bgr", "grey"),
         "layout": entries.get("network-input-order", {"0": "nchw", "1": "nhwc"}.__getitem__, None),
         "scale": scale,
-        "mean": [offset * scale for offset in entries.get("offsets", _numbers, [0.0])],
+        "mean": [offset * scale for offset in offsets],
         "std": [1.0],
     }
 
 
-def _task(entries: _Entries, decided: Set[str]) -> dict[str, Any]:
+def _task(entries: _Entries) -> dict[str, Any]:
     network = entries.get("network-type", _whole, entries.choice("is-classifier", 0, 1))
     if network == 1:
-        return {"task": "classification", "threshold": entries.get("classifier-threshold", _number, None)}
-    if network:
-        return {"task": "raw"}
+        return _classifier(entries)
+    if network in (2, 3):
+        entries.require("Segmentation is not decoded: the task raw returns its tensors.", "task")
+    undecoded = network or str(entries.decided.get("task")).lower() == "raw"
+    return {"task": "raw"} if undecoded else _detector(entries)
+
+
+def _classifier(entries: _Entries) -> dict[str, Any]:
+    if parser := entries.get("parse-classifier-func-name", str, ""):
+        entries.require(f"It decodes with {parser}, whose layout is unknown here.", "task")
+    threshold = entries.get("classifier-threshold", _number, None)
+    # DeepStream's own parser holds the output itself to the threshold, with no softmax.
+    activation = "none" if threshold and not parser else None
+    return {"task": "classification", "threshold": threshold, "activation": activation}
+
+
+def _detector(entries: _Entries) -> dict[str, Any]:
     parser = entries.get("parse-bbox-func-name", str, "")
     task = next((task for part, task in PARSERS.items() if part in parser.lower()), None) if parser else "detectnet-v2"
-    if task is None and "task" not in decided:
-        raise JetfleetError(
-            f"{entries.path} decodes with {parser}, whose layout is unknown here.", "Say what it is with --task."
-        )
+    if task is None:
+        entries.require(f"It decodes with {parser}, whose layout is unknown here.", "task")
+    groups = {found[1]: group for group, _ in entries.values if (found := re.fullmatch(r"class-attrs-(\d+)", group))}
+    clustered = _clustering(entries, [ALL_CLASSES, *groups.values()]) != NO_CLUSTERING
     threshold = _threshold(entries, ALL_CLASSES, {"pre": 0.2, "post": 0.0})
-    per_class = {found[1] for group, _ in entries.values if (found := re.fullmatch(r"class-attrs-(\d+)", group))}
-    overlap = entries.get("nms-iou-threshold", _number, 0.3, ALL_CLASSES)
-    most = entries.get("topk", _whole, -1, ALL_CLASSES)
+    limits = _box_limits(entries, ALL_CLASSES, {})
+
+    def cut(thresholds: Mapping[str, float]) -> float:
+        return max(thresholds.values()) if clustered else thresholds["pre"]
+
+    def shared(key: str, convert: Callable[[str], T], default: T, setting: str) -> T:
+        value = entries.get(key, convert, default, ALL_CLASSES)
+        if any(entries.get(key, convert, value, group) != value for group in groups.values()):
+            entries.require(f"{key} differs between classes, and here all share one.", setting)
+        return value
+
+    most = shared("topk", _whole, -1, "max_per_class")
     return {
         "task": task,
         "classes": entries.get("num-detected-classes", _whole, None),
-        "threshold": max(threshold.values()),
-        "class_thresholds": {n: max(_threshold(entries, f"class-attrs-{n}", threshold).values()) for n in per_class},
-        "overlap": 1.0 if entries.get("cluster-mode", _whole, 0) == NO_CLUSTERING else overlap,
+        "threshold": cut(threshold),
+        "class_thresholds": {n: cut(_threshold(entries, group, threshold)) for n, group in groups.items()},
+        "overlap": shared("nms-iou-threshold", _number, 0.3, "overlap") if clustered else 1.0,
         "max_per_class": most if most > 0 else None,
+        "exclude_classes": entries.get("filter-out-class-ids", _class_numbers, None),
+        "box_limits": limits or None,
+        "class_box_limits": {
+            n: own for n, group in groups.items() if (own := _box_limits(entries, group, limits)) != limits
+        },
     }
+
+
+def _clustering(entries: _Entries, groups: Sequence[str]) -> str:
+    """With no cluster-mode, releases differ: older ones group rectangles if told how, and current ones use NMS."""
+    modes = dict(enumerate((GROUPING, DBSCAN, NMS, HYBRID, NO_CLUSTERING)))
+    mode = entries.get("cluster-mode", lambda text: modes[_whole(text)], None)
+    if mode is None:
+        grouped = any(entries.get("group-threshold", _whole, 0, group) for group in groups)
+        mode = DBSCAN if entries.choice("enable-dbscan", False, True) else GROUPING if grouped else NMS
+    if mode not in (NMS, NO_CLUSTERING):
+        entries.require(
+            f"It merges boxes by {mode}, and here only NMS can, at an IoU threshold such as 0.45.", "overlap"
+        )
+    return mode
+
+
+def _box_limits(entries: _Entries, group: str, inherited: Mapping[str, float]) -> dict[str, float]:
+    limits = {name: entries.get(key, _number, inherited.get(name, 0), group) for key, name in BOX_LIMITS.items()}
+    limits["clip"] = entries.choice("crop-objects-to-roi-boundary", False, True) and bool(
+        limits["top"] or limits["bottom"]
+    )
+    return {name: value for name, value in limits.items() if value}
 
 
 def _threshold(entries: _Entries, group: str, inherited: Mapping[str, float]) -> dict[str, float]:
@@ -167,6 +244,10 @@ def _numbers(text: str) -> list[float]:
     return [_number(part) for part in text.strip("[]").split(";" if ";" in text or text.count(",") != 2 else ",")]
 
 
+def _class_numbers(text: str) -> list[str]:
+    return [str(int(part)) for part in re.split("[;,]", text.strip("[]"))]
+
+
 def _size(text: str) -> str:
-    _, height, width = _numbers(text)
+    _, height, width = _numbers(text)[:3]  # the older keys add the order
     return f"{width:g}x{height:g}"

@@ -5,6 +5,7 @@ from typing import Any
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.names import checked_name
+from jetfleet_protocol.program import has_control_characters
 from jetfleet_protocol.textfiles import read_toml, validated
 from jetfleet_server.modelfiles.deepstream import read_deepstream
 from jetfleet_server.version_settings import VersionSettings
@@ -35,7 +36,7 @@ def describe_version(flags: dict[str, Any], config: Path | None) -> tuple[str, P
     ignored: list[str] = []
     source = "Options"
     if nvinfer := values.get("deepstream_config"):
-        imported, ignored = read_deepstream(nvinfer, values.keys())
+        imported, ignored = read_deepstream(nvinfer, values)
         if values.get("precision", "int8") != "int8":
             imported.pop("calibration_cache", None)
         values, source = imported | values, f"Options and {nvinfer}"
@@ -52,7 +53,7 @@ def _from_toml(path: Path) -> dict[str, Any]:
     validated(Description, values, path)
     for key in PATHS:
         if isinstance(text := values.get(key), str):
-            if not text.isprintable() or not text:
+            if has_control_characters(text) or not text:
                 raise JetfleetError(
                     f"{path}: {key} is {text!r}, which is no path.",
                     "Write it with forward slashes, or in 'single quotes'.",

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.program import one_line
 from jetfleet_protocol.textfiles import read_text
 
 MAX_LITERAL_CHARS = 1 << 20
@@ -76,4 +77,4 @@ def _unquoted(name: str) -> str:
 
 
 def _tidy(label: str) -> str:
-    return " ".join(label.replace("\ufeff", "").split())
+    return one_line(label.replace("\ufeff", ""))

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlalchemy import tuple_
 from sqlmodel import Session, col, select, update
@@ -19,7 +19,7 @@ from jetfleet_server.fleet.duties import all_duties, duties_of
 from jetfleet_server.fleet.trust import trust_for
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.store.authority import Authority
-from jetfleet_server.store.tables import REACHABLE, Assignment, Device, Fleet, ModelVersion
+from jetfleet_server.store.tables import REACHABLE, Assignment, Device, Fleet, ModelVersion, Rollout
 
 log = logging.getLogger(__name__)
 
@@ -73,10 +73,11 @@ class Dispatcher:
     def _documents(self, session: Session, names: list[str]) -> Iterator[tuple[Device, Desired]]:
         interval_s, duties = session.get_one(Fleet, 1).telemetry_interval_s, all_duties(session)
         manifest = cache(lambda number: session.get_one(ModelVersion, number).manifest())
+        gates = cache(lambda number: session.get_one(Rollout, number).policy().gates)
         assigned = defaultdict(list)
         rows = select(Assignment).where(col(Assignment.device_id).in_(names)).order_by(col(Assignment.model))
         for row in session.exec(rows):
-            told = row.model_dump(include=TOLD)
+            told: dict[str, Any] = row.model_dump(include=TOLD) | {"gates": gates(row.rollout_id)}
             assigned[row.device_id].append(
                 messages.Assignment(manifest=manifest(row.version_id), rollout=row.rollout_id, **told)
             )

@@ -1,7 +1,6 @@
 """Policies, health and results in the words that the terminal and the dashboard share."""
 
 import json
-import math
 import statistics
 from collections.abc import Mapping
 from typing import Any
@@ -24,10 +23,11 @@ def caveat(verdict: str) -> str:
 def policy_terms(policy: Policy, verdict: str) -> dict[str, object]:
     gates = [
         f"{policy.max_failures} may fail",
-        policy.has_trial and f"soak {lasting(policy.soak)}",
+        policy.canary_soak_s > policy.soak and f"canary soak {lasting(policy.canary_soak_s)}",
+        policy.soak and f"soak {lasting(policy.soak)}",
         policy.min_requests and f"at least {policy.min_requests} requests",
-        policy.has_trial and f"errors up by at most {policy.error_rate_limit * 100:g}%",
-        policy.slowdown_limit < math.inf and f"at most {policy.slowdown_limit:g}x slower",
+        f"errors up by at most {policy.gates.max_error_rate * 100:g}%",
+        f"at most {policy.gates.max_slowdown:g}x slower",
         policy.approve and "approval between waves",
     ]
     return {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jetfleet_protocol.compare import CHANNELS, DETECTIONS, DISTANCES, EXACT, RELATIVE, TOP_K
 from jetfleet_protocol.detectors import DETECTORS
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.manifest import Comparator, Precision
+from jetfleet_protocol.manifest import Comparator, Manifest, Precision
 from jetfleet_protocol.tasks import CLASSIFICATION
 from jetfleet_protocol.tensors import Tensors
 
@@ -38,6 +38,26 @@ CALIBRATED = QUANTISED._replace(median=0.25, worst=0.5, rank_margin=0.7)
 
 def limits_for(precision: Precision, declared: Precision) -> Limits:
     return QUANTISED if declared == "int8" else CALIBRATED if precision == "int8" else FLOAT
+
+
+def weakness(manifest: Manifest) -> JetfleetError | None:
+    """Why an engine could pass this version's check and still be ruined by its precision."""
+    proof, precision = manifest.proof, manifest.recipe.precision
+    if precision == "fp32":
+        return None
+    if not proof.real:
+        return JetfleetError(
+            f"{manifest.reference} is {precision} and smoke_only: its check cannot see overflow on real data.",
+            "Push it again with --samples, a few real inputs in which the model finds something.",
+        )
+    by_task = any(comparator.kind in (TOP_K, DETECTIONS) for comparator in proof.comparators)
+    loose = [c.output for c in proof.comparators if (c.median, c.limit) == (CALIBRATED.median, CALIBRATED.worst)]
+    if limits_for(precision, manifest.original.precision) == CALIBRATED and loose and not by_task:
+        return JetfleetError(
+            f"{manifest.reference} is calibrated INT8, and its check lets output {loose[0]!r} be wrong by half.",
+            "Push it again with a --task, or with the --tolerance that its application can bear, as in 0.05.",
+        )
+    return None
 
 
 def default_comparators(task: str, limits: Limits, outputs: Tensors, decided: Set[str], real: bool) -> list[Comparator]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from jetfleet_protocol.compare import DISTANCES
 from jetfleet_protocol.detectors import DETECTORS
-from jetfleet_protocol.manifest import Comparator, Graph, Preprocessing, Proof, Task
+from jetfleet_protocol.manifest import BoxLimits, Comparator, Graph, Preprocessing, Proof, Task
 from jetfleet_protocol.status import ModelStatus
 from jetfleet_protocol.tasks import RAW
 from jetfleet_server.rules.parsing import NO, YES
@@ -32,11 +32,23 @@ def task_text(task: Task) -> str:
     if task.kind == RAW:
         return RAW
     decoding = task.decoding
-    exceptions = "".join(f" (class {index}: {value:g})" for index, value in sorted(decoding.class_thresholds.items()))
+    exceptions = "".join(
+        f" (class {index}: {'never' if value > 1 and task.kind in DETECTORS else f'{value:g}'})"
+        for index, value in sorted(decoding.class_thresholds.items())
+    )
+    boxes = f"; boxes: {_limits_text(decoding.box_limits)}" if decoding.box_limits else ""
+    boxes += "".join(
+        f"; class {index}: {_limits_text(own)}" for index, own in sorted(decoding.class_box_limits.items())
+    )
     nms = f", NMS at {decoding.overlap:g}" if task.kind in DETECTORS and DETECTORS[task.kind].needs_nms else ""
     activation = "" if decoding.activation == "none" else f" by {decoding.activation}"
     limits = f"at most {decoding.max_results}, scoring {decoding.threshold:g} or more"
-    return f"{task.kind}{activation}: {limits}{exceptions}{nms}"
+    return f"{task.kind}{activation}: {limits}{exceptions}{nms}{boxes}"
+
+
+def _limits_text(limits: BoxLimits) -> str:
+    given = limits.model_dump(exclude_defaults=True)
+    return ", ".join(name if value is True else f"{name} {value:g}" for name, value in given.items()) or "no limits"
 
 
 def comparator_text(comparator: Comparator) -> str:

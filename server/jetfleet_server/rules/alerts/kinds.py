@@ -27,7 +27,7 @@ KINDS = {
     "cloned": Kind("Cloned card", ERROR, 0, "Prepare images with the installer's --first-boot."),
     "flooding": Kind("Flooding the server", ERROR, 0, "`jetfleet device revoke` ends it for good."),
     "ahead": Kind("Ahead of the server", ERROR, 0, "Was the server restored? Run `jetfleet recovery show`."),
-    "update_failed": Kind("Build or check failed", ERROR, 0, "`jetfleet device logs` has the build log."),
+    "update_failed": Kind("Update failed", ERROR, 0, "`jetfleet device show` gives the remedy."),
     "reboot_loop": Kind("Reboot loop", ERROR, 0, "Check the power supply.", 3, "boots an hour", 1),
     "error_rate": Kind("Requests failing", ERROR, 0, "`jetfleet device logs` has the errors.", 5, "%"),
     "offline": Kind("Offline", ERROR, 300, "Check the power and the link. Models go on serving without the link."),
@@ -38,7 +38,7 @@ KINDS = {
     "wrong_version": Kind("Not serving what is assigned", WARNING, 3600, "Its rollout says what it waits for."),
     "latency_drift": Kind("Slower than usual", WARNING, 900, "Look for heat or other GPU load.", 1.5, "times", 1),
     "job_failing": Kind("Job failing", WARNING, 600, "Check the job's source on the device."),
-    "results_dropped": Kind("Results dropped", WARNING, 0, "Raise outbox_limit_mb, or send fewer results."),
+    "results_dropped": Kind("Results dropped", WARNING, 0, "Check the device's disk, or send fewer results."),
 }
 
 

@@ -20,7 +20,7 @@ def waiting_for(policy: Policy, run: Run, member: Member, status: ModelStatus | 
     if member.phase == BACK:
         return f"going back: {doing}" if doing else "going back"
     if member.state == SOAKING:
-        soaked = now - (member.serving_since or now) >= policy.soak
+        soaked = now - (member.serving_since or now) >= policy.soak_in(member.wave)
         return "too few requests so far" if soaked and policy.min_requests else "soaking"
     if member.state == QUEUED or member.parked:
         if run.state == PAUSED:

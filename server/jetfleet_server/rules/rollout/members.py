@@ -1,11 +1,11 @@
 """One device's way through a rollout: queued, pending, soaking, and then an outcome."""
 
+from jetfleet_protocol.gates import unfit
 from jetfleet_protocol.messages import BUILD, DOWNLOAD, SERVE, TRIAL
 from jetfleet_protocol.status import FAILED, SERVING, Failure, ModelStatus
 from jetfleet_server.rules.outcomes import PENDING, QUEUED, SUCCEEDED, SUPERSEDED
 from jetfleet_server.rules.rollout.policy import Policy
 from jetfleet_server.rules.rollout.state import BACK, ROLLED_BACK, ROLLING_BACK, SKIPPED, SOAKING, Member, Seen
-from jetfleet_server.rules.rollout.verdicts import unfit
 
 AFTER_BUILD = ("staged", "activating")
 AFTER_DOWNLOAD = ("downloaded", "building", "checking", *AFTER_BUILD)
@@ -53,7 +53,11 @@ def _returned(member: Member, now: float) -> Member:
 def _by_status(policy: Policy, digest: str, member: Member, status: ModelStatus, now: float) -> Member:
     if _serves(status, digest):
         return _soak(policy, member, status, now)
-    if status.digest == digest and not member.unchanged and (failure := unfit(policy, status.health, final=False)):
+    if (
+        status.digest == digest
+        and not member.unchanged
+        and (failure := unfit(policy.gates, status.health, final=False))
+    ):
         return _failed(member, failure, now, in_service=True)
     update = status.update
     if update and update.state == FAILED and update.failure:
@@ -72,9 +76,10 @@ def _soak(policy: Policy, member: Member, status: ModelStatus, now: float) -> Me
     if member.serving_since is None:
         member = member.but(state=SOAKING, serving_since=now, since=now, downloaded=True, built=True)
     requests = status.health.requests if status.health else 0
-    over = member.unchanged or (now - (member.serving_since or 0) >= policy.soak and requests >= policy.min_requests)
+    soaked = now - (member.serving_since or 0) >= policy.soak_in(member.wave)
+    over = member.unchanged or (soaked and requests >= policy.min_requests)
     final = over and member.phase == SERVE
-    if failure := None if member.unchanged else unfit(policy, status.health, final):
+    if failure := None if member.unchanged else unfit(policy.gates, status.health, final):
         return _failed(member, failure, now, in_service=True)
     return member.but(state=SUCCEEDED) if final else member.but(phase=SERVE if over else TRIAL)
 

@@ -19,7 +19,7 @@ def permit(policy: Policy, run: Run, members: Sequence[Member], seen: Mapping[st
     for member in sorted((m for m in members if m.state in (QUEUED, PENDING)), key=lambda member: member.wave):
         in_wave = run.state in MOVING and member.wave <= run.wave
         may_start = seen[member.device].online and (in_wave or (run.state in MOVING and policy.builds_ahead))
-        farthest = (TRIAL if policy.has_trial else SERVE) if in_wave and run.activated else BUILD
+        farthest = (TRIAL if policy.has_trial(member.wave) else SERVE) if in_wave and run.activated else BUILD
         if member.state == QUEUED:
             if not (may_start and downloads > 0) or seen[member.device].engaged:
                 continue

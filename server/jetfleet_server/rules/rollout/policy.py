@@ -6,12 +6,15 @@ from fractions import Fraction
 
 from pydantic import Field, field_validator
 
+from jetfleet_protocol.gates import Gates
 from jetfleet_protocol.textfiles import Settings
 from jetfleet_protocol.window import Window
 
 MAX_WAVES = 50
 USUAL_DOWNLOADS = 50
 USUAL_SOAK_S = 600
+MOST_WITHOUT_CANARY = 5
+CANARY_SOAK_S = 60
 USUAL_SLOWDOWN = 2.0
 USUAL_ERROR_RATE = 0.01
 YEAR_S = 366 * 86400
@@ -21,6 +24,7 @@ _AMOUNT = re.compile(r"(\d{1,9})|(\d{1,3}(?:\.\d{1,4})?)\s*%")
 class Policy(Settings):
     waves: tuple[str, ...] = Field(default=(), max_length=MAX_WAVES)  # running totals, as counts or percentages
     soak_s: float | None = Field(default=None, ge=0, le=YEAR_S)
+    canary_soak_s: float = Field(default=0, ge=0, le=YEAR_S)  # the least soak in the first wave
     max_failures: str = "0"
     max_error_rate: float | None = Field(default=None, ge=0, le=1)
     max_slowdown: float | None = Field(default=None, ge=1)
@@ -53,22 +57,33 @@ class Policy(Settings):
     def _window(cls, text: str | None) -> str | None:
         return text if text is None else str(Window.from_text(text))
 
+    def for_fleet(self, devices: int) -> "Policy":
+        """Unless waves are given, a large fleet starts with a canary, and only the canary soaks by default."""
+        if self.waves or devices <= MOST_WITHOUT_CANARY:
+            return self
+        soaks = {"soak_s": 0, "canary_soak_s": CANARY_SOAK_S} if self.soak_s is None else {}
+        return self.model_copy(update={"waves": ("1", "100%"), **soaks})
+
+    @property
+    def in_waves(self) -> bool:
+        return self.waves not in ((), ("100%",))
+
     @property
     def soak(self) -> float:
-        return self.soak_s if self.soak_s is not None else USUAL_SOAK_S if self.waves else 0
+        return self.soak_s if self.soak_s is not None else USUAL_SOAK_S if self.in_waves else 0
+
+    def soak_in(self, wave: int) -> float:
+        return self.soak if wave else max(self.soak, self.canary_soak_s)
+
+    def has_trial(self, wave: int) -> bool:
+        return self.soak_in(wave) > 0 or self.min_requests > 0
 
     @property
-    def has_trial(self) -> bool:
-        return self.soak > 0 or self.min_requests > 0
-
-    @property
-    def slowdown_limit(self) -> float:
-        """All at once and with no soak, an operator has asked for no trial, and gets no gate but the check."""
-        return self.max_slowdown or (USUAL_SLOWDOWN if self.waves or self.has_trial else math.inf)
-
-    @property
-    def error_rate_limit(self) -> float:
-        return USUAL_ERROR_RATE if self.max_error_rate is None else self.max_error_rate
+    def gates(self) -> Gates:
+        return Gates(
+            max_error_rate=USUAL_ERROR_RATE if self.max_error_rate is None else self.max_error_rate,
+            max_slowdown=self.max_slowdown or USUAL_SLOWDOWN,
+        )
 
     @property
     def builds_ahead(self) -> bool:

@@ -65,7 +65,8 @@ class Member(Value):
         return self.offline_since is not None and now - self.offline_since >= policy.offline_grace_s
 
     def overdue(self, policy: Policy, now: float) -> bool:
-        extra = policy.soak if self.state == SOAKING else WINDOW_WAIT_S if policy.window and self.built else 0
+        waits = WINDOW_WAIT_S if policy.window and self.built else 0
+        extra = policy.soak_in(self.wave) if self.state == SOAKING else waits
         started = self.open and self.state != QUEUED and not self.parked
         return started and (self.offline_since or now) - self.since > policy.deadline_s + extra
 
