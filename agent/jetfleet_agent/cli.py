@@ -123,8 +123,11 @@ def run(
             serving.start(runtime)
         from jetfleet_agent.daemon import run_agent
 
-        run_agent(layout, config, launcher, serving, stop)
-        serving.stop()
+        try:
+            run_agent(layout, config, launcher, serving, stop)
+        finally:
+            if stop.is_set():  # after a crash, applications keep their models
+                serving.stop()
 
 
 @app.command()

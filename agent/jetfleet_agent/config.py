@@ -41,7 +41,7 @@ class Config(Settings):
     probe_interval_s: float = Field(default=900, gt=0)
     probation_s: float = Field(default=86400, ge=0)
     cache_limit_mb: float = Field(default=4096, ge=0)
-    outbox_limit_mb: float = Field(default=32, gt=0)
+    outbox_limit_mb: float | None = Field(default=None, gt=0)
     results_flush_s: float = Field(default=10, gt=0)
     broker: str | None = None
     download_mbit_s: float | None = Field(default=None, ge=0.02)

@@ -2,8 +2,10 @@
 
 import logging
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
+
+from sqlalchemy.exc import OperationalError
 
 from jetfleet_agent.answers.desk import Desk
 from jetfleet_agent.answers.tally import Tally
@@ -11,7 +13,9 @@ from jetfleet_agent.config import Config
 from jetfleet_agent.host.memory import give_back_memory
 from jetfleet_agent.host.system import boot_id, module_serial
 from jetfleet_agent.http.server import serve_http
-from jetfleet_agent.jobs.runs import Jobs
+from jetfleet_agent.jobs.progress import Progress, forget_other_jobs
+from jetfleet_agent.jobs.run import Run
+from jetfleet_agent.jobs.schedule import Jobs
 from jetfleet_agent.reconciler import Reconciler
 from jetfleet_agent.remote import direct
 from jetfleet_agent.remote.requests import Requests
@@ -38,6 +42,7 @@ from jetfleet_agent.work.timings import Timings
 from jetfleet_agent.work.workshop import Workshop
 from jetfleet_protocol.encoding import decode, digest_of
 from jetfleet_protocol.enrolment import CLONES_PATH
+from jetfleet_protocol.jobs import Job
 from jetfleet_protocol.messages import DEFAULT_TELEMETRY_INTERVAL_S, Chunk, Desired, Offer, Request
 from jetfleet_protocol.program import installed_version, notify_systemd
 from jetfleet_protocol.scheduling import Scheduler
@@ -58,7 +63,7 @@ def run_agent(
         stack.callback(database.close)
         cache, slots = Cache(layout, database), Slots(layout, config)
         documents = Documents(layout.desired, credentials)
-        outbox = Outbox(database, config.outbox_limit_mb * (1 << 20))
+        outbox = Outbox(database, config.outbox_limit_mb and config.outbox_limit_mb * (1 << 20))
         attempts = Attempts(database, digest_of(installed_version(), config), boot_id(), config.retry_delay_s)
         watch = PlatformWatch(layout, config, launcher, outbox)
 
@@ -71,27 +76,23 @@ def run_agent(
         executor = Executor(cache, slots, attempts, outbox, watch, downloader, workshop, switch)
         desk = Desk(layout.root, slots, cache)
         tally = Tally(serving, slots, desk, outbox, lambda: documents.current)
-        jobs = Jobs(config.sources, layout.jobs, desk, outbox)
+
+        def new_run(job: Job) -> Run:
+            progress = Progress(job.name, database, outbox, layout.jobs)
+            return Run(job, config.sources, progress, desk, outbox, serving.applications_active)
+
+        jobs = Jobs(new_run)
         reporter = Reporter(layout, config, identity.device, watch, tally, jobs, outbox, uplink, database)
         reconciler = Reconciler(config, documents, cache, slots, attempts, watch, serving, executor, reporter, lock)
         requests = Requests(layout, credentials, uplink, desk, outbox)
         logging.getLogger().addHandler(requests.recent_log)
-
-        losses_told = 0
-
-        def tend_database() -> None:
-            nonlocal losses_told
-            database.tend()
-            if database.losses > losses_told:
-                losses_told = database.losses
-                outbox.event("database_lost", "agent.db could not be read. Any unsent results in it are missing.")
 
         scheduler = Scheduler()
         scheduler.every(1, watch.probe_if_due)
         scheduler.every(config.probe_interval_s, cache.repair)
         scheduler.every(1, tally.collect)
         scheduler.every(config.results_flush_s, outbox.flush)
-        scheduler.every(config.results_flush_s, tend_database)
+        scheduler.every(config.results_flush_s, database.tend)
         scheduler.every(GLANCE_INTERVAL_S, reporter.sampler.glance)
         scheduler.every(5, serving.trim_log)
         scheduler.every(20, give_back_memory)
@@ -129,8 +130,10 @@ def run_agent(
         if config.http:
             http = serve_http(config.http_port, layout.root, lambda: watch.adopted.platform.backend)
             reporter.local_url = stack.enter_context(http)
+        if documents.current:
+            with suppress(OperationalError):
+                forget_other_jobs(database, [job.name for job in documents.current.jobs])
         follow_jobs()
-        tend_database()
         serial = module_serial(config.host_root)
         if serial and credentials.clone_of(serial):
             log.error("This card is a copy of %s's. Run `jetfleet-agent doctor`.", identity.device)

@@ -8,7 +8,7 @@ from typing import Any
 from jetfleet_agent.answers.tally import Tally
 from jetfleet_agent.config import Config
 from jetfleet_agent.host.doctor import gather_facts
-from jetfleet_agent.jobs.runs import Jobs
+from jetfleet_agent.jobs.schedule import Jobs
 from jetfleet_agent.remote.requests import Requests
 from jetfleet_agent.remote.uplink import Uplink
 from jetfleet_agent.rules.diagnosis import diagnose

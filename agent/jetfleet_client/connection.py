@@ -13,6 +13,7 @@ from jetfleet_client.locations import short_address
 
 DISCONNECTED = "disconnected"
 TIMED_OUT = "timed_out"
+ENDED_DURING_REQUEST = "The serving process ended during the request."
 # Being woken takes tens of microseconds, which counts only against answers as quick as this.
 LONGEST_SPIN_S = 0.002
 
@@ -85,7 +86,7 @@ class Connection:
             if isinstance(error, socket.timeout):
                 raise Unavailable("The serving process did not answer in time.", TIMED_OUT) from None
             if isinstance(error, (OSError, EOFError, wire.BadFrame)):
-                raise Unavailable("The serving process ended during the request.", DISCONNECTED) from None
+                raise Unavailable(ENDED_DURING_REQUEST, DISCONNECTED) from None
             raise
         if "error" in reply.header:
             if reply.header["error"] == "busy":

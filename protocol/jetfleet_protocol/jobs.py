@@ -44,6 +44,11 @@ class Job(Reporting):
 class JobStatus(Value):
     state: str  # waiting, running, failing or finished
     problem: str | None = None
+    backlog: int = Field(default=0, ge=0, lt=1 << 62)  # about how many files wait
+
+    def __str__(self) -> str:
+        text = f"{self.state}, about {self.backlog:,} files to go" if self.backlog else self.state
+        return f"{text}: {self.problem}" if self.problem else text
 
 
 def require_storable(manifest: Manifest, values: int | None = None) -> None:

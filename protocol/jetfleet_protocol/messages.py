@@ -19,6 +19,7 @@ MAX_CHUNK_BYTES = 256 << 10
 MAX_RECORDS = 500
 SHORT = 16  # characters by which a key or a digest is named in a report
 DROPPED = "dropped"  # the kind of a record that only marks where a stream ended
+FILES_STREAM = ".files"  # ends the name of a stream that holds the results of folders and video files
 DEFAULT_TELEMETRY_INTERVAL_S = 300
 
 # How far a device may go with an assignment. On trial it serves, and reports its health as that changes.

@@ -5,6 +5,7 @@ from datetime import timedelta
 from sqlalchemy.orm import aliased
 from sqlmodel import Session, col, delete, select
 
+from jetfleet_protocol.messages import FILES_STREAM
 from jetfleet_server.fleet.clerk import KEPT_KINDS
 from jetfleet_server.fleet.patches import forget_patches
 from jetfleet_server.health.history import roll_up
@@ -43,8 +44,10 @@ def _expire(session: Session, keep_days: float) -> bool:
     session.exec(delete(AuditEntry).where(col(AuditEntry.time) < min(cutoff, now() - AUDIT_KEPT)))
     session.exec(delete(EnrolmentGrant).where(col(EnrolmentGrant.expires_at) < cutoff))
     session.exec(delete(Visit).where(col(Visit.expires_at) < now()))
-    # A device's last stream stays: it may repeat an unacknowledged batch of that one, however long it was away.
-    has_later = select(later.id).where(later.device_id == Stream.device_id, later.heard_at > Stream.heard_at).exists()
+    # A device's last stream of each kind stays: it may repeat a batch of that one, however long it was away.
+    alike = col(later.id).endswith(FILES_STREAM) == col(Stream.id).endswith(FILES_STREAM)
+    newer = select(later.id).where(later.device_id == Stream.device_id, later.heard_at > Stream.heard_at, alike)
+    has_later = newer.exists()
     session.exec(delete(Stream).where(col(Stream.heard_at) < cutoff, has_later))
     old = select(StoredRecord.id).where(col(StoredRecord.kind).in_(KEPT_KINDS), StoredRecord.received_at < cutoff)
     gone = session.exec(delete(StoredRecord).where(col(StoredRecord.id).in_(old.limit(EXPIRED_AT_ONCE))))

@@ -1,4 +1,3 @@
-import os
 from datetime import datetime
 
 import cv2
@@ -7,9 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from jetfleet_agent.config import Config
-from jetfleet_agent.jobs import sources, video
-from jetfleet_agent.jobs.runs import Run
-from jetfleet_client import BadInput, Rebuilding
+from jetfleet_agent.jobs import video
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.jobs import Job, trigger_for
 from jetfleet_protocol.textfiles import validated
@@ -37,56 +34,6 @@ def test_cron_counts_weekdays_from_sunday(line, next_time):
 def test_cron_lines_that_are_wrong_or_ambiguous_are_refused(line):
     with pytest.raises(ValidationError):
         cron(line)
-
-
-def test_a_folder_skips_a_backlog_and_waits_for_a_file_that_is_being_written(tmp_path):
-    for number in range(sources.MAX_BACKLOG + 3):
-        (tmp_path / f"{number}.JPG").touch()
-        os.utime(tmp_path / f"{number}.JPG", (number, number))
-    (tmp_path / "notes.txt").touch()
-    folder = sources.Folder(tmp_path, tmp_path / "memory")
-    assert ([frame.name for frame in folder.frames()][:2], folder.skipped) == (["3.JPG", "4.JPG"], 3)
-    assert list(folder.frames()) == []
-    os.utime(tmp_path / "7.JPG", (999, 999))
-    assert [frame.name for frame in folder.frames()] == ["7.JPG"]
-
-
-class Model:
-    """In the desk's place: it answers, or raises what it is told to."""
-
-    def __init__(self):
-        self.error, self.asked = None, []
-
-    def require_active(self, name):
-        pass
-
-    def ask(self, name, prepare):
-        if self.error:
-            raise self.error
-        self.asked.append(prepare.keywords["content"])
-        return {"predictions": None}, None
-
-
-def test_files_wait_out_a_rebuild_and_a_bad_one_shows_until_a_good_one_comes(tmp_path):
-    def drop(name):
-        (tmp_path / name).write_bytes(name.encode())
-        os.utime(tmp_path / name, (1, 1))
-
-    model, job = Model(), Job(name="j", model="m", source="s", every_s=1, sample=0)
-    run, states = Run(job, {"s": str(tmp_path)}, tmp_path, model, None), []
-    for name, error in [
-        ("a.png", Rebuilding("")),
-        ("b.png", None),
-        ("c.png", BadInput("")),
-        ("", None),
-        ("d.png", None),
-    ]:
-        name and drop(name)
-        model.error = error
-        run.turn()
-        states.append(run.status.state)
-    assert model.asked == [b"a.png", b"b.png", b"d.png"]
-    assert states == ["failing", "running", "failing", "failing", "running"]
 
 
 def test_a_password_that_breaks_its_url_is_refused_without_being_shown():

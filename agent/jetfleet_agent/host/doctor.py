@@ -12,13 +12,18 @@ from jetfleet_agent.host import system
 from jetfleet_agent.rules.diagnosis import Facts
 from jetfleet_agent.runtime.discovery import Discovery
 from jetfleet_agent.state.credentials import Credentials
+from jetfleet_agent.state.layout import Layout, damaged_copy
 
 CONNECT_TIMEOUT_S = 10
 
 
 def gather_facts(host_root: Path, state_dir: Path, discovery: Discovery) -> Facts:
     existing = next(folder for folder in (state_dir, *state_dir.parents) if os.path.exists(folder))
+    damaged_at = None
+    with suppress(OSError):
+        damaged_at = damaged_copy(Layout(state_dir).database).stat().st_mtime
     return Facts(
+        damaged_at=damaged_at,
         backend=discovery.platform.backend,
         problems=discovery.problems,
         passed_over=discovery.passed_over,

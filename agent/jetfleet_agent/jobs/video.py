@@ -1,4 +1,4 @@
-"""Frames through OpenCV, which is optional."""
+"""Frames from cameras and streams, through OpenCV, which is optional."""
 
 import threading
 from collections.abc import Iterator
@@ -7,27 +7,10 @@ from typing import Any
 import cv2
 from PIL import Image
 
-from jetfleet_agent.jobs.sources import TIMEOUT_S, Ended, Frame, Source
+from jetfleet_agent.jobs.sources import TIMEOUT_S, Frame, Source
 from jetfleet_protocol.errors import JetfleetError
 
 FRAMES_TO_SETTLE = 5  # a camera's first are badly exposed, and a stream's may be half decoded
-
-
-class Recording(Source):
-    """The next frame at each turn."""
-
-    def __init__(self, path: str) -> None:
-        self._capture, self._count = _open(path), 0
-
-    def frames(self) -> Iterator[Frame]:
-        found, pixels = self._capture.read()
-        if not found:
-            raise Ended
-        self._count += 1
-        yield Frame(_image(pixels), f"frame {self._count}")
-
-    def close(self) -> None:
-        self._capture.release()
 
 
 class Live(Source):
@@ -44,7 +27,7 @@ class Live(Source):
         with self._changed:
             self._wanted, self._pixels = True, None
             if self._reader is None:
-                self._reader = threading.Thread(target=self._read, args=(_open(self._address),), daemon=True)
+                self._reader = threading.Thread(target=self._read, args=(open_capture(self._address),), daemon=True)
                 self._reader.start()
             self._changed.wait_for(lambda: self._pixels is not None or self._reader is None, 2 * TIMEOUT_S)
             pixels = self._pixels
@@ -54,7 +37,7 @@ class Live(Source):
             raise JetfleetError(
                 "The camera or stream gives no frames.", "Check it. It is opened again at the next turn."
             )
-        yield Frame(_image(pixels))
+        yield Frame(to_image(pixels))
 
     def close(self) -> None:
         if reader := self._reader:
@@ -75,7 +58,7 @@ class Live(Source):
             self._changed.notify()
 
 
-def _open(address: str) -> Any:
+def open_capture(address: str) -> Any:
     timeouts = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, TIMEOUT_S * 1000, cv2.CAP_PROP_READ_TIMEOUT_MSEC, TIMEOUT_S * 1000]
     is_camera = address.startswith("/dev/")
     capture = (
@@ -86,5 +69,5 @@ def _open(address: str) -> Any:
     return capture
 
 
-def _image(pixels: Any) -> Image.Image:
+def to_image(pixels: Any) -> Image.Image:
     return Image.fromarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))

@@ -8,6 +8,7 @@ from jetfleet_protocol.status import Finding
 LOW_DISK_BYTES = 500 << 20
 FULL_DISK_BYTES = 64 << 20
 CLOCK_TOLERANCE_S = 300
+DAMAGE_SHOWN_S = 86400
 EARLIEST_POSSIBLE_TIME = 1_767_225_600  # the start of 2026, before jetfleet was written
 
 
@@ -28,6 +29,7 @@ class Facts:
     needs_reboot: bool = False
     clone_of: str | None = None
     volatile: bool = False
+    damaged_at: float | None = None  # when agent.db was last replaced
 
 
 def diagnose(facts: Facts) -> tuple[Finding, ...]:
@@ -105,8 +107,11 @@ def _of_host(facts: Facts) -> Iterator[tuple[str, str, str, str]]:
         remedy = "Stop the agent, and run `jetfleet-agent enroll TOKEN --force` as its user, for a new identity."
         yield "error", "cloned", cause, remedy
     if facts.volatile:
-        cause = "agent.db cannot be written, so unsent results are held in memory."
+        cause = "agent.db cannot be written, so unsent results are held in memory, and jobs on files wait."
         yield "warning", "volatile", cause, "Mend the disk. If this stays, restart the agent."
+    if facts.damaged_at is not None and abs(facts.clock - facts.damaged_at) < DAMAGE_SHOWN_S:
+        cause = "agent.db was damaged. What could be read was kept, and other unsent results count as dropped."
+        yield "warning", "database_damaged", cause, "Check the card, then delete damaged-agent.db in the state folder."
     if facts.broker_error:
         cause = f"The broker cannot be reached at {facts.broker_error}."
         yield "error", "broker_unreachable", cause, "Check the link, the firewall, and that the server is running."

@@ -24,6 +24,7 @@ ANSWER_TIMEOUT_S = 30
 LOAD_TIMEOUT_S = 240
 STOP_TIMEOUT_S = 10
 STEADY_AFTER_S = 30
+ACTIVE_FOR_S = 5
 MAX_LOG_BYTES = 256 << 10
 
 
@@ -36,6 +37,7 @@ class ServingProcess:
         self._pause_s = 0.0
         self._silent_since: float | None = None
         self._last_seen: Serving | None = None
+        self._requests, self._used_at = 0, float("-inf")
 
     def connect(self, timeout_s: float = LOAD_TIMEOUT_S) -> Connection:
         return Connection(control_socket(str(self._layout.root)), timeout_s)
@@ -44,7 +46,12 @@ class ServingProcess:
         """Asking also makes it read active.json again, which completes a switch that a crash cut short."""
         reply = self._ask("sync", building=building)
         self._last_seen = seen = Serving.model_validate(reply) if reply else None
+        if seen and seen.from_applications != self._requests:
+            self._requests, self._used_at = seen.from_applications, time.monotonic()
         return seen
+
+    def applications_active(self) -> bool:
+        return time.monotonic() - self._used_at < ACTIVE_FOR_S
 
     def was_serving(self, name: str) -> bool:
         """When it was last observed."""

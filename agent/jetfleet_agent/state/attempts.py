@@ -8,7 +8,8 @@ from sqlmodel import col, delete, select
 
 from jetfleet_agent.rules import failures
 from jetfleet_agent.rules.failures import BAD_PLAN, GONE_AFTER_REBOOT, Setback
-from jetfleet_agent.state.database import AttemptRow, Database
+from jetfleet_agent.state.database import Database
+from jetfleet_agent.state.tables import AttemptRow
 
 
 class Attempts:

@@ -19,8 +19,9 @@ from sqlmodel import col, delete, select, update
 from jetfleet_agent.rules.engines import Engine
 from jetfleet_agent.rules.eviction import Item, evictions
 from jetfleet_agent.rules.failures import Failed
-from jetfleet_agent.state.database import Database, EngineRow, FileRow
+from jetfleet_agent.state.database import Database
 from jetfleet_agent.state.layout import Layout
+from jetfleet_agent.state.tables import EngineRow, FileRow
 from jetfleet_protocol.manifest import File
 from jetfleet_protocol.status import CachedEngine, CacheStatus
 from jetfleet_protocol.storage import BLOCK_BYTES, move_durably, sha256_of, write_atomically
@@ -44,7 +45,7 @@ class Cache:
     def contents(self) -> tuple[frozenset[str], tuple[Engine, ...]]:
         """The digests of the files that are held, and the engines."""
         with self._lock:
-            if self._losses != self._database.losses:
+            if self._failures != self._database.failures:
                 self.repair()
             if self._contents is None:
                 with self._database.transaction() as session:
@@ -146,7 +147,7 @@ class Cache:
     def repair(self) -> None:
         """Make the index agree with the folders, and drop what a power cut or a person left half there."""
         with self._lock, self._database.transaction() as session:
-            self._contents, self._losses = None, self._database.losses
+            self._contents, self._failures = None, self._database.failures
             files = {path.name: path.stat().st_size for path in self._layout.files.glob("[0-9a-f]" * 64)}
             for sha256, size in session.exec(select(FileRow.sha256, FileRow.size)):
                 if files.get(sha256, size) != size:  # torn, so it is downloaded again

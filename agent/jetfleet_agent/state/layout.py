@@ -22,7 +22,7 @@ class Layout:
         self.timings = root / "timings"
         self.logs = root / "logs"
         self.work = root / "work"
-        self.jobs = root / "jobs"
+        self.jobs = root / "jobs"  # only in a folder of format 1, until each job has migrated its list
         self.current = root / "current"
         self.shown = root / "shown"
         self.run = root / "run"
@@ -37,7 +37,7 @@ class Layout:
 
         Serving writes only to run/, which the installer puts in memory, so it outlives a disk that turns read-only.
         """
-        private = (self.identity, self.files, self.engines, self.plans, self.timings, self.logs, self.work, self.jobs)
+        private = (self.identity, self.files, self.engines, self.plans, self.timings, self.logs, self.work)
         try:
             if os.geteuid() == 0 and self.identity.exists() and self.identity.stat().st_uid != 0:
                 raise PermissionError("its owner could not read what root writes there")
@@ -53,3 +53,7 @@ class Layout:
 
     def build_log(self, model: str) -> Path:
         return self.logs / f"{model}.log"
+
+
+def damaged_copy(database: Path) -> Path:
+    return database.with_name(f"damaged-{database.name}")

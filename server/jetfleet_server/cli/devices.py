@@ -83,7 +83,7 @@ def show(device_id: Device, as_json: AsJson = False) -> None:
         or None,
         "Problems": "\n".join(f"{f.severity}: {f.cause} {f.remedy}" for f in device.findings),
         "Models": "\n".join(_model_lines(name, status) for name, status in device.models.items()),
-        "Jobs": "\n".join(f"{name}: {job.state} {job.problem or ''}" for name, job in device.jobs.items()),
+        "Jobs": "\n".join(f"{name}: {job}" for name, job in device.jobs.items()),
         "HTTP": device.local_url,
         "Events": "\n".join(f"{clock(event.time)}  {getattr(event, 'message', '')}" for event in device.events),
     }

@@ -57,13 +57,7 @@ def list_jobs(as_json: AsJson = False) -> None:
     for view in views:
         job, states = view.job, defaultdict(list)
         for device, status in view.devices.items():
-            states[
-                f"{status.state}: {status.problem}"
-                if status and status.problem
-                else status.state
-                if status
-                else "not started"
-            ].append(device)
+            states[str(status or "not started")].append(device)
         schedule = job and (job.cron or f"every {lasting(job.every_s or 0)}")
         devices = (
             "\n".join(f"{some(names, 3)}: {state}" for state, names in states.items()) if job else len(view.devices)

@@ -25,6 +25,7 @@ COLUMNS = (
     *("time", "device", "stream", "sequence", "type", "job", "frame", "model", "version", "engine", "latency_ms"),
     *("item", "label", "score", "x1", "y1", "x2", "y2", "outputs"),
     *("requests", "errors", "p50_ms", "p95_ms", "p99_ms", "decoded", "classes", "unreported", "frames", "skipped"),
+    *("backlog", "ignored", "error"),
 )
 
 
@@ -32,7 +33,9 @@ def results(
     device: Annotated[str | None, typer.Option(metavar="ID", help="Only this device's.")] = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model's.")] = None,
     job: Annotated[str | None, typer.Option(metavar="NAME", help="Only this job's.")] = None,
-    kind: Annotated[Literal["inference", "summary", "job"] | None, typer.Option("--type", help="Only these.")] = None,
+    kind: Annotated[
+        Literal["inference", "error", "summary", "job"] | None, typer.Option("--type", help="Only these.")
+    ] = None,
     label: Annotated[str | None, typer.Option(help="Only those that found this.")] = None,
     min_score: Annotated[float | None, typer.Option(help="Only those that found something this surely.")] = None,
     since: Annotated[float | None, duration("Only from so long ago, as in 2h.", "any age")] = None,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from sqlmodel import Session, col, select
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.jobs import MAX_JOBS, Job, Reporting
+from jetfleet_protocol.jobs import MAX_JOBS, Job, Reporting, require_storable
 from jetfleet_protocol.messages import Desired
 from jetfleet_server.errors import NotFound
 from jetfleet_server.fleet.devices import all_devices, facts, select_devices
@@ -14,7 +14,7 @@ from jetfleet_server.fleet.registry import find_version
 from jetfleet_server.rules.selection import Facts, Term, joined, matches, parse
 from jetfleet_server.rules.wording import some
 from jetfleet_server.schemas import DutyView
-from jetfleet_server.store.tables import Device, Duty
+from jetfleet_server.store.tables import Assignment, Device, Duty, ModelVersion
 
 JOB, REPORTING = "job", "reporting"
 
@@ -23,9 +23,14 @@ Key = tuple[str, str]  # kind and name
 
 def put_duty(session: Session, spec: Job | Reporting, selectors: Sequence[str]) -> DutyView:
     """One of the same name is replaced."""
-    find_version(session, spec.model)
+    latest = find_version(session, spec.model)
     kind, name = _key(spec)
     devices = select_devices(session, selectors)
+    if kind == JOB and spec.sample:
+        chosen, rows = {device.id for device in devices}, select(Assignment).where(Assignment.model == spec.model)
+        assigned = {row.version_id for row in session.exec(rows) if row.device_id in chosen}
+        for version in [session.get_one(ModelVersion, number) for number in assigned] or [latest]:
+            require_storable(version.manifest())
     if old := session.get(Duty, (kind, name)):
         _tell(session, old)
     duty = session.merge(Duty(kind=kind, name=name, selector=joined(selectors), spec_json=spec.model_dump_json()))

@@ -105,6 +105,9 @@ def _result_text(body: Mapping[str, Any]) -> str:
         text += f"; in {body.get('decoded')} of them: {classes}" if classes else ""
     elif body.get("type") == "job":
         text = f"{body.get('frames')} frames, {body.get('skipped')} skipped, {body.get('errors')} errors"
+        text += "".join(f", {body[key]} {key}" for key in ("backlog", "ignored") if body.get(key))
+    elif body.get("type") == "error":
+        text = str(body["error"])
     elif body.get("predictions") is not None:
         text = ", ".join(f"{p['label']} {p['score']:.2f}" for p in body["predictions"][:3]) or "nothing found"
     else:

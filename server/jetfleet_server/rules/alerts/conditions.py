@@ -83,7 +83,7 @@ def _over_time(device: Observed, limits: Mapping[str, Limit], now: float) -> Ite
     if boots >= limits["reboot_loop"].threshold:
         yield Key("reboot_loop"), f"It has booted {boots} times within an hour."
     if device.dropped_at is not None and now - device.dropped_at < HOUR_S:
-        yield Key("results_dropped"), "Results or samples are lost: its outbox was full, or the server was restored."
+        yield Key("results_dropped"), "Records are lost: its outbox was full or damaged, or the server was restored."
 
 
 def _of_report(report: Report, device: Observed) -> Iterator[tuple[Key, str]]:
@@ -91,7 +91,8 @@ def _of_report(report: Report, device: Observed) -> Iterator[tuple[Key, str]]:
     if report.platform and not report.platform.usable:
         causes = (finding.cause for finding in errors if finding.code not in OWN_FAULTS)
         yield Key("runtime_broken"), next(causes, f"{report.platform.software} does not work.")
-    yield from ((Key("device_fault", f.code), f"{f.cause} {f.remedy}") for f in errors if f.code in OWN_FAULTS)
+    faults = [f for f in report.findings if f.code == "database_damaged" or (f in errors and f.code in OWN_FAULTS)]
+    yield from ((Key("device_fault", f.code), f"{f.cause} {f.remedy}") for f in faults)
     updates = {name: s.update for name, s in report.models.items() if s.update and s.update.state == FAILED}
     failed = {**device.undone, **updates}
     for name, update in failed.items():

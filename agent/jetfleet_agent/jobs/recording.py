@@ -1,0 +1,112 @@
+"""Frames from a video file: the next one at each turn, and each once, across restarts and while the file grows."""
+
+import os
+import threading
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import cv2
+
+from jetfleet_agent.jobs.progress import Done, Progress, Waiting, stamp_of
+from jetfleet_agent.jobs.sources import Ended, Frame, Source
+from jetfleet_agent.jobs.video import open_capture, to_image
+from jetfleet_agent.jobs.writers import Writers
+from jetfleet_agent.rules import settling
+from jetfleet_protocol.errors import JetfleetError
+
+UNSURE_FRAMES = 16  # so many at the end of a cut file may decode otherwise once it is whole
+CHECKSUM_BITS = 31
+COUNT_TOLERANCE = 0.98  # many containers only estimate their number of frames
+UNFINISHED = "It waits for the rest of the video file."
+
+
+class Recording(Source):
+    live = False
+
+    def __init__(self, path: str, progress: Progress, stop: threading.Event) -> None:
+        self._path, self._name, self._progress, self._stop = path, os.fsencode(path), progress, stop
+        self._writers = Writers()
+        self._capture: Any = None
+        self._stamp, self._count = "", 0
+        self._ahead: deque[Any] = deque()  # the next frame, and the one that proves it whole
+        self._checksums: dict[int, int] = {}  # of the first frame and the latest
+
+    def frames(self) -> Iterator[Frame]:
+        self._progress.require_room()
+        stamp, done = stamp_of(os.stat(self._path)), self._progress.find({self._name}).get(self._name)
+        if done and done.finished and done.stamp == stamp:
+            self.close()
+            raise Ended
+        if self._capture is None or stamp != self._stamp:
+            self._open(stamp, done)
+        while len(self._ahead) < 2 and (pixels := self._capture.read()[1]) is not None:
+            self._ahead.append(pixels)
+        if len(self._ahead) < 2 and (cut := self._require_end()):
+            if (marked := self._done(self._count)._replace(stamp=f"cut {stamp}")) != done:
+                yield Frame(cut, os.path.basename(self._path), marked)
+            raise Waiting(UNFINISHED)
+        if not self._ahead:
+            self._progress.record(self._done(self._count)._replace(finished=True))
+            raise Ended
+        self._note(self._ahead[0], number := self._count + 1)
+        done = self._done(number)._replace(finished=len(self._ahead) < 2)
+        yield Frame(to_image(self._ahead[0]), f"frame {number}", done)
+        self._count = number
+        self._ahead.popleft()
+
+    def close(self) -> None:
+        if self._capture is not None:
+            self._capture.release()
+        self._capture = None
+
+    def _open(self, stamp: str, done: Done | None) -> None:
+        """Go past the frames that are done, unless they are another video's."""
+        self.close()
+        self._stop.wait(settling.SETTLING_S)
+        if stamp_of(os.stat(self._path)) != stamp:
+            raise Waiting(UNFINISHED)
+        self._start(stamp)
+        while done and self._count < done.frames and self._capture.grab():
+            if self._stop.is_set():
+                raise Waiting(UNFINISHED)
+            self._count += 1
+            if self._count == 1 or self._count > done.frames - UNSURE_FRAMES:
+                self._note(self._capture.retrieve()[1], self._count)
+        if not done or done.stamp == stamp or self._done(done.frames).checksum == done.checksum:
+            return
+        if self._count < done.frames and self._checksums.get(1) in (None, (done.checksum or 0) >> CHECKSUM_BITS):
+            with closing(self):  # the same video may be on its way again
+                if self._require_end():
+                    raise Waiting(UNFINISHED)
+        self._start(stamp)
+
+    def _start(self, stamp: str) -> None:
+        self.close()
+        self._capture, self._stamp, self._count = open_capture(self._path), stamp, 0
+        self._ahead.clear()
+        self._checksums.clear()
+
+    def _require_end(self) -> JetfleetError | None:
+        """Wait until nobody writes the file. Return an error if it then ends before its header says."""
+        read, declared = self._count + len(self._ahead), int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT))
+        whole = read > 0 and read >= min(declared - 1, COUNT_TOLERANCE * declared)
+        with open(self._path, "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - len(settling.ZERO_TAIL)))
+            if not self._writers.finished(self._name, file, read == declared and file.read() != settling.ZERO_TAIL):
+                raise Waiting(UNFINISHED)
+        cause = f"The video breaks off after frame {self._count} of {declared}."
+        return None if whole else JetfleetError(cause, "Copy it again. The job then goes on from there.")
+
+    def _note(self, pixels: Any, number: int) -> None:
+        self._checksums[number] = zlib.crc32(pixels[::4, ::4].tobytes()) % (1 << CHECKSUM_BITS)
+        if number - UNSURE_FRAMES - 1 > 1:
+            self._checksums.pop(number - UNSURE_FRAMES - 1, None)
+
+    def _done(self, frames: int) -> Done:
+        """A video is known by its first frame and a recent one, because its bytes change while it is written."""
+        first, recent = (self._checksums.get(number, 0) for number in (1, max(1, frames - UNSURE_FRAMES + 1)))
+        checksum = first << CHECKSUM_BITS | recent if 0 < frames <= self._count + len(self._ahead) else 0
+        return Done(self._name, self._stamp, checksum, frames, finished=False)
