@@ -101,7 +101,7 @@ def run(
     ] = False,
 ) -> None:
     """Run the agent, and the serving process, until SIGINT or SIGTERM."""
-    from jetfleet_agent.config import load_config
+    from jetfleet_agent.config import keep_private, load_config
     from jetfleet_agent.host.memory import spare_memory
     from jetfleet_agent.runtime.discovery import remembered_runtime
     from jetfleet_agent.runtime.launcher import Launcher
@@ -112,6 +112,7 @@ def run(
     layout = Layout(state_dir)
     Credentials(layout).identity()
     layout.create(may_be_read_only=True)
+    keep_private(layout.config)
     config = load_config(layout.config)
     start_logging()
     stop = stop_on_signals()

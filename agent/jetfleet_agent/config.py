@@ -1,7 +1,9 @@
 """The device's own settings, from agent.toml. The server cannot change them."""
 
+import os
 import re
 import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
@@ -49,6 +51,7 @@ class Config(Settings):
     keepalive_s: int = Field(default=KEEPALIVE_S, ge=5, le=1200)
     http: bool = True
     http_port: int | None = Field(default=None, ge=0, lt=65536)
+    http_users: tuple[str | int, ...] = ()
     models: dict[Name, ModelConfig] = Field(default_factory=dict)
     sources: dict[Name, str] = Field(default_factory=dict)
 
@@ -79,6 +82,13 @@ class Config(Settings):
             if not path.is_absolute():
                 raise ValueError(f"{path} must be a full path, starting with /")
         return value
+
+
+def keep_private(path: Path) -> None:
+    """Camera passwords stand in agent.toml. Where it is a link to root's file, the installer sets its mode."""
+    with suppress(OSError):
+        if not path.is_symlink() and path.stat().st_uid == os.geteuid():
+            path.chmod(0o600)
 
 
 def load_config(path: Path) -> Config:

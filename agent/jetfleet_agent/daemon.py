@@ -33,6 +33,7 @@ from jetfleet_agent.state.documents import Documents
 from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.outbox import Outbox
 from jetfleet_agent.state.reserve import tend_reserve
+from jetfleet_agent.state.revocations import RevocationList
 from jetfleet_agent.state.slots import Slots
 from jetfleet_agent.state.switch_lock import SwitchLock
 from jetfleet_agent.work.download import Downloader
@@ -67,7 +68,7 @@ def run_agent(
         attempts = Attempts(database, digest_of(installed_version(), config), boot_id(), config.retry_delay_s)
         watch = PlatformWatch(layout, config, launcher, outbox)
 
-        uplink = Uplink(credentials, config, documents, outbox)
+        uplink = Uplink(credentials, config, documents, RevocationList(layout.revocations, credentials), outbox)
         downloader = Downloader(cache, uplink, config.download_mbit_s)
         timings = Timings(layout.timings, credentials, lambda: config.share_timings and uplink.session is not None)
         lock = SwitchLock(layout.switch_lock)
@@ -128,7 +129,7 @@ def run_agent(
         scheduler.start()
         stack.callback(scheduler.shutdown)
         if config.http:
-            http = serve_http(config.http_port, layout.root, lambda: watch.adopted.platform.backend)
+            http = serve_http(config.http_port, config.http_users, layout.root, lambda: watch.adopted.platform.backend)
             reporter.local_url = stack.enter_context(http)
         if documents.current:
             with suppress(OperationalError):

@@ -86,6 +86,7 @@ class Reporter:
             local_url=self.local_url,
             trusted_keys=tuple(key[:SHORT] for key in uplink.trusted_keys),
             trust=uplink.trust,
+            revocations=uplink.revocations.digest,
         )
         uplink.announce(report)
         snapshot = Snapshot(id=self._device, connected=self.online, broker_error=uplink.last_error, report=report)

@@ -114,6 +114,15 @@ class Request(Message):
     shard: int | None = Field(default=None, ge=0, lt=SHARDS)  # for the reply, so that it reaches the replica that asked
 
 
+class Revocations(Message):
+    """Carries all that the server has ever revoked, one entry a line. Signed.
+
+    A device keeps it, and sends it back to a server that has forgotten an entry.
+    """
+
+    kind: ClassVar[str] = "revocations"
+
+
 # From a device.
 
 
@@ -132,6 +141,7 @@ class Report(Told):
     local_url: str | None = None
     trusted_keys: tuple[Name, ...] = Field(default=(), max_length=8)  # the start of each
     trust: str | None = None  # the start of the digest of the last that it has put in place
+    revocations: str | None = Field(default=None, max_length=SHORT)  # the signed list's short digest; empty for none
 
 
 class Status(Message):

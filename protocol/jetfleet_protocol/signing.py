@@ -1,5 +1,6 @@
 """Ed25519 signatures over a message's raw bytes, so that a device need not trust the broker."""
 
+import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -8,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from jetfleet_protocol.encoding import Message, MessageT, decode, encode
 from jetfleet_protocol.errors import BadMessage
+from jetfleet_protocol.messages import SHORT
 
 SIGNATURE_BYTES = 64
 
@@ -28,6 +30,10 @@ def verify(trusted_keys: Iterable[str], schema: type[MessageT], payload: bytes) 
             Ed25519PublicKey.from_public_bytes(bytes.fromhex(key)).verify(signature, _signed_bytes(schema.kind, body))
             return decode(schema, body)
     raise BadMessage(f"A {schema.kind} message was not signed by a trusted key.")
+
+
+def short_digest(signed: bytes) -> str:
+    return hashlib.sha256(signed).hexdigest()[:SHORT] if signed else ""
 
 
 def _signed_bytes(kind: str, body: bytes) -> bytes:

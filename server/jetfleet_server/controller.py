@@ -12,6 +12,7 @@ from jetfleet_server.fleet.rebuilds import advance_rebuilds
 from jetfleet_server.fleet.rollouts import advance_rollouts, resume_after_restart
 from jetfleet_server.fleet.settling import settle_devices
 from jetfleet_server.mqtt.documents import Dispatcher
+from jetfleet_server.mqtt.revocations import RevocationSender
 from jetfleet_server.replicas import Replica
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.tables import Fleet
@@ -22,7 +23,15 @@ IDLE_S = 1.0
 
 
 class Controller:
-    def __init__(self, database: Database, dispatcher: Dispatcher, replica: Replica, linked: threading.Event) -> None:
+    def __init__(
+        self,
+        database: Database,
+        dispatcher: Dispatcher,
+        revocations: RevocationSender,
+        replica: Replica,
+        linked: threading.Event,
+    ) -> None:
+        self.revocations = revocations
         self._database, self._dispatcher, self._replica, self._linked = database, dispatcher, replica, linked
         self._woken = threading.Event()
         self._jumps, self._rarely = Jumps(), Rarely()
@@ -52,6 +61,8 @@ class Controller:
         self._was_away |= self._jumps.happened() or not in_charge
         if not in_charge:
             return
+        with self._database.read() as session:  # also while held: this is how a restored server gets them back
+            self.revocations.send_due(session)
         with self._database.write() as session:
             if session.get_one(Fleet, 1).held:
                 return

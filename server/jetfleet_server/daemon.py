@@ -24,6 +24,7 @@ from jetfleet_server.controller import Controller
 from jetfleet_server.cores import keep_to_one_core
 from jetfleet_server.fleet.push import Pushes
 from jetfleet_server.fleet.readers import follow_readers
+from jetfleet_server.fleet.records import advance_ids
 from jetfleet_server.fleet.trust import follow_settings
 from jetfleet_server.guesses import Guesses
 from jetfleet_server.health.watch import Watch
@@ -35,6 +36,7 @@ from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.mqtt.ingest import Ingest
 from jetfleet_server.mqtt.offers import Offers
 from jetfleet_server.mqtt.questions import Questions
+from jetfleet_server.mqtt.revocations import RevocationSender
 from jetfleet_server.replicas import Replica
 from jetfleet_server.services import Services
 from jetfleet_server.store.authority import Authority
@@ -62,6 +64,7 @@ def run_server(home: Home, stop: threading.Event) -> None:
         listener, client = _issue_certificates(home, config, authority)
         with database.write() as session:
             follow_settings(session, authority, config)
+            advance_ids(session)
         follow_readers(home.readers, config.readers, authority, database)
         broker = None if config.brokers else Broker(home, config, listener, authority.all_certificates)
         bouncer = Bouncer(home, config.own_endpoints, database, authority, broker)
@@ -69,8 +72,10 @@ def run_server(home: Home, stop: threading.Event) -> None:
 
         gateway = Gateway(config, mutual_tls(home.ca, *client), replica.shards)
         gateway.on_flood = bouncer.mute
-        controller = Controller(database, Dispatcher(gateway, authority, config), replica, gateway.connected)
+        dispatcher, revocations = Dispatcher(gateway, authority, config), RevocationSender(gateway, authority)
+        controller = Controller(database, dispatcher, revocations, replica, gateway.connected)
         ingest = stack.enter_context(closing(Ingest(database, authority, gateway, on_status=controller.wake)))
+        ingest.on_revoked = bouncer.shut_out
         stack.enter_context(closing(Offers(database, files, gateway)))
         chunks, questions = Chunks(config, database, files, gateway), Questions(gateway, authority)
         if broker:

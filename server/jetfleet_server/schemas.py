@@ -24,9 +24,9 @@ LabelValue = Annotated[str, StringConstraints(min_length=1, max_length=128)]
 
 class TokenRequest(Settings):
     labels: dict[Name, LabelValue] = Field(default_factory=dict, max_length=MAX_LABELS)
-    uses: int = Field(default=1, ge=1, le=1_000_000)
+    uses: int | None = Field(default=None, ge=1, le=1_000_000)  # one, or one for each device that it replaces
     expires_in_s: float = Field(default=7 * 86400, gt=0, le=10 * 366 * 86400)
-    replaces: Name | None = None
+    replaces: str | None = Field(default=None, min_length=1, max_length=20_000)  # a device's id, or a selector
 
 
 class TokenView(Value):

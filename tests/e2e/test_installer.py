@@ -69,7 +69,13 @@ install --token "$TOKEN" | grep 'already enrolled'
 [ "$(readlink /opt/jetfleet/current)" = "$first" ]
 
 sed -i 's/^version = .*/version = "99"/' "$SCRATCH/checkout/pyproject.toml"
+chown root:root /etc/jetfleet /etc/jetfleet/agent.toml
+chmod a+rX /etc/jetfleet /etc/jetfleet/agent.toml
 install
+useradd -G jetfleet an-application
+runuser -u jetfleet -- cat $state/agent.toml
+if runuser -u an-application -- cat $state/agent.toml; then exit 1; fi
+[ "$(stat -Lc %U:%G:%a $state/agent.toml)" = root:jetfleet-agent:640 ]
 [ "$(/usr/local/bin/jetfleet-agent --version)" = 99 ]
 install --undo
 [ "$(readlink /opt/jetfleet/current)" = "$first" ]

@@ -3,8 +3,11 @@
 import base64
 import json
 import shutil
+import socket
+import ssl
 import stat
 
+import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from jetfleet_protocol import topics
@@ -178,7 +181,13 @@ def test_a_reflashed_module_keeps_its_id_labels_and_models_and_its_old_certifica
     before = site.enrolled_device(labels={"site": "osaka"}, host_root=tmp_path / "root")
     site.assign(site.push(models.scaler(tmp_path)))
     after = site.new_device(host_root=tmp_path / "root")
-    assert f"Enrolled as {before.id}" in after.cli("enroll", site.token(labels={"site": "depot"})).stdout
+    elsewhere = site.enrolled_device(labels={"site": site.name})
+    for token in (site.token(labels={"site": "lab"}), site.token(replaces=f"site={site.name}")):
+        for chosen in ((), ("--id", before.id)):
+            assert f"--replace {before.id}" in after.cli("enroll", token, *chosen, status=1).stderr
+    made = site.fleet.json("token", "create", "--replace", site.select[1], "--label", "site=depot")
+    assert made["uses"] == len([before, elsewhere])
+    assert f"Enrolled as {before.id}" in after.cli("enroll", made["token"]).stdout
     after.id = before.id
     after.start()
     wait_for(lambda: after.model(site.name).get("state") == "serving")
@@ -187,6 +196,22 @@ def test_a_reflashed_module_keeps_its_id_labels_and_models_and_its_old_certifica
         wait_for(lambda: old.last_error, "the old certificate to be refused")
         assert old.session is None
     assert "revoked" in before.cli("doctor", status=1).stdout
+
+
+def test_the_broker_resumes_no_tls_session_since_that_would_skip_its_revocation_list(site):
+    tls = device_tls(site.enrolled_device())
+
+    def connect(session=None):
+        plain = socket.create_connection(("127.0.0.1", site.fleet.mqtt_port))
+        with plain, tls.wrap_socket(plain, server_hostname="127.0.0.1", session=session) as connection:
+            connection.sendall(b"\x10\x0d\x00\x04MQTT\x04\x02\x00\x3c\x00\x01a")
+            assert connection.recv(4) == b"\x20\x02\x00\x00"
+            return connection.session, connection.session_reused
+
+    assert not connect(connect()[0])[1]
+    tls.minimum_version = tls.maximum_version = ssl.TLSVersion.TLSv1_2
+    with pytest.raises(ssl.SSLError):
+        connect()
 
 
 def test_a_replaced_device_loses_its_live_connection(fleet, tmp_path):

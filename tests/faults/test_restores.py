@@ -9,7 +9,7 @@ from jetfleet_protocol.signing import public_key_text, verify
 from tests.support import models
 from tests.support.fleet import run, wait_for
 from tests.support.invariants import Application, Versions
-from tests.support.mqtt import authority
+from tests.support.mqtt import Peer, authority, device_tls
 
 
 def server(*arguments, **options):
@@ -149,6 +149,53 @@ def test_a_folder_put_back_by_hand_downgrades_nobody_either(own_site, tmp_path):
         ahead(fleet, 1)
         fleet.stop()
     assert device.infer(site.name, models.X).version == 2
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_what_was_revoked_since_a_backup_stays_out_and_result_ids_go_forward(own_site, tmp_path, by_hand):
+    site, fleet, backup = own_site, own_site.fleet, tmp_path / "backup.tar"
+    witness, stolen, replaced = site.device(), site.enrolled_device(), site.enrolled_device()
+    site.roll_out(site.push(models.scaler(tmp_path)), "--select", f"id={witness.id}")
+    operators = {name: fleet.post("operators", name=name)["token"] for name in ("left", "stays")}
+    token = fleet.json("token", "create")
+    fleet.post("webhooks", name="old", url=f"https://127.0.0.1:{fleet.https_port}/unused")
+    fleet.stop()
+    shutil.copytree(fleet.home, tmp_path / "snapshot") if by_hand else server("backup", backup, "--dir", fleet.home)
+    fleet.start()
+
+    late = site.enrolled_device()
+    site.new_device().cli("enroll", site.token(replaces=replaced.id))
+    for command in (("operator", "left"), ("token", token["id"]), ("device", stolen.id), ("device", late.id)):
+        fleet.cli(command[0], "revoke", command[1])
+    fleet.cli("webhook", "remove", "old")
+    wait_for(lambda: b"webhook:" in (witness.state / "revocations.signed").read_bytes())
+
+    def new_result(after):
+        wait_for(lambda: witness.view()["online"])
+        fleet.cli("infer", witness.id, site.name, models.npz(tmp_path, **models.X))
+        return wait_for(lambda: fleet.get("results", type="inference", after=after))[-1]["id"]
+
+    last = new_result(0)
+    if by_hand:
+        fleet.stop()
+        shutil.rmtree(fleet.home)
+        (tmp_path / "snapshot").rename(fleet.home)
+        fleet.start()
+    else:
+        restore(fleet, backup)
+    wait_for(lambda: "handed back" in fleet.log)
+    by_hand or fleet.cli("recovery", "adopt")
+    codes = [
+        fleet.http.get("devices", headers={"Authorization": f"Bearer {t}"}).status_code for t in operators.values()
+    ]
+    assert codes == [401, 200 if by_hand else 401]
+    assert (fleet.json("token", "list"), fleet.get("webhooks")) == ([], [])
+    assert [device["id"] for device in fleet.get("devices")] == [witness.id, replaced.id]
+    for device in (stolen, replaced, late):
+        with Peer(fleet.mqtt_port, device_tls(device), ["#"]) as peer:
+            wait_for(lambda peer=peer: peer.last_error and peer.session is None, "a refusal")
+    assert "was revoked" in site.new_device().cli("enroll", site.token(), "--id", late.id, status=1).stderr
+    assert new_result(last) > last
 
 
 def test_a_damaged_backup_or_a_folder_in_use_is_refused(shared_fleet, tmp_path):

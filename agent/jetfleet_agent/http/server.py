@@ -2,11 +2,14 @@
 
 import logging
 import re
+import socket
 import socketserver
 import threading
+import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any
@@ -14,6 +17,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from jetfleet_agent.http import bodies
+from jetfleet_agent.http.peers import Address, refusal_for
 from jetfleet_client import BadInput, Client, InferenceError, UnknownModel
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import installed_version
@@ -24,6 +28,7 @@ USUAL_PORT = 8471
 MAX_BODY_BYTES = 256 << 20
 MAX_JSON_BYTES = 32 << 20
 MAX_CONNECTIONS = 32
+REFUSAL_S = 2
 HEAD_LENGTH = "Inference-Header-Content-Length"
 MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/ready|/infer)?")
 LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.I)
@@ -39,12 +44,18 @@ class Listener(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = MAX_CONNECTIONS
 
-    def __init__(self, port: int, client: Client, platform: Callable[[], str]) -> None:
+    def __init__(
+        self, port: int, client: Client, platform: Callable[[], str], refusal: Callable[[Address, Address], str | None]
+    ) -> None:
+        self._refusal = refusal
         super().__init__(("127.0.0.1", port), Handler)
         self.client, self.platform, self._places = client, platform, threading.Semaphore(MAX_CONNECTIONS)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         with suppress(OSError):
+            if refusal := self._refusal(client_address, request.getsockname()):
+                _refuse(request, refusal)
+                return
             if not self._places.acquire(blocking=False):
                 request.sendall(b"HTTP/1.1 503 Too many connections\r\nContent-Length: 0\r\nConnection: close\r\n\r\n")
                 return
@@ -52,6 +63,17 @@ class Listener(socketserver.ThreadingTCPServer):
                 super().finish_request(request, client_address)
             finally:
                 self._places.release()
+
+
+def _refuse(connection: socket.socket, text: str) -> None:
+    body = to_json({"error": text})
+    head = f"HTTP/1.1 403 Forbidden\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n"
+    connection.sendall(f"{head}Connection: close\r\n\r\n".encode() + body)
+    # Closing over an unread request would reset the connection, and the client would never see the remedy.
+    connection.settimeout(REFUSAL_S)
+    deadline = time.monotonic() + REFUSAL_S
+    while connection.recv(1 << 16) and time.monotonic() < deadline:
+        pass
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -168,13 +190,15 @@ def _require_version(name: str, wanted: str | None, active: int) -> None:
 
 
 @contextmanager
-def serve_http(port: int | None, state_dir: Path, platform: Callable[[], str]) -> Iterator[str | None]:
+def serve_http(
+    port: int | None, users: Collection[str | int], state_dir: Path, platform: Callable[[], str]
+) -> Iterator[str | None]:
     """Gives its URL. With no port chosen, a second agent on one machine takes any that is free."""
     with Client(state_dir, reconnect_for=1, spin=False) as client:
         listener = None
         for candidate in (USUAL_PORT, 0) if port is None else (port,):
             try:
-                listener = Listener(candidate, client, platform)
+                listener = Listener(candidate, client, platform, partial(refusal_for, state_dir=state_dir, also=users))
                 break
             except OSError as error:
                 cause = f"port {candidate}: {error.strerror}"

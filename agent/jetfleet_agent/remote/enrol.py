@@ -38,6 +38,7 @@ def enrol(layout: Layout, host_root: Path, token: EnrolmentToken, chosen_id: str
     raise_refusal(response)
     granted = EnrolmentResponse.model_validate_json(response.content)
     layout.desired.unlink(missing_ok=True)  # it was signed for the identity that this one replaces
+    layout.revocations.unlink(missing_ok=True)
     write_atomically(credentials.key, pending_key.read_bytes(), 0o600)
     credentials.save(granted.identity.model_copy(update={"serial": serial}), granted.certificate, granted.authority)
     pending_key.unlink()

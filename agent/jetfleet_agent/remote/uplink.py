@@ -14,12 +14,13 @@ from jetfleet_agent.config import Config
 from jetfleet_agent.state.credentials import Credentials
 from jetfleet_agent.state.documents import Documents
 from jetfleet_agent.state.outbox import Outbox
+from jetfleet_agent.state.revocations import RevocationList
 from jetfleet_protocol import topics
 from jetfleet_protocol.encoding import Message, decode, digest_of, encode
 from jetfleet_protocol.enrolment import Endpoint, Trust
 from jetfleet_protocol.errors import BadMessage
 from jetfleet_protocol.link import Link
-from jetfleet_protocol.messages import SHORT, Ack, Held, Hello, Offline, Report, Status
+from jetfleet_protocol.messages import SHORT, Ack, Held, Hello, Offline, Report, Revocations, Status
 from jetfleet_protocol.program import Rarely
 
 log = logging.getLogger(__name__)
@@ -59,9 +60,17 @@ class Repeater:
 
 
 class Uplink:
-    def __init__(self, credentials: Credentials, config: Config, documents: Documents, outbox: Outbox) -> None:
+    def __init__(
+        self,
+        credentials: Credentials,
+        config: Config,
+        documents: Documents,
+        revocations: RevocationList,
+        outbox: Outbox,
+    ) -> None:
         identity = credentials.identity()
         self.handlers: dict[str, Callable[[bytes], None]] = {Ack.kind: self._on_ack, Hello.kind: self._on_hello}
+        self.handlers[Revocations.kind], self.revocations = self._on_revocations, revocations
         self.clock_error_s: float | None = None
         self.trust: str | None = None
         self.trusted_keys = identity.trusted_keys
@@ -199,6 +208,10 @@ class Uplink:
         with self._changed:
             self._records.restart(delay_s)
             self._repeat_status(delay_s)
+
+    def _on_revocations(self, payload: bytes) -> None:
+        if fuller := self.revocations.accept(payload):
+            self._link.publish(topics.up(self._device, Revocations.kind), fuller)
 
     def _on_ack(self, payload: bytes) -> None:
         ack, _ = decode(Ack, payload)

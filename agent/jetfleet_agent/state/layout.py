@@ -12,6 +12,7 @@ class Layout:
         self.config = root / "agent.toml"
         self.database = root / "agent.db"
         self.desired = root / "desired.signed"
+        self.revocations = root / "revocations.signed"
         self.active = root / "active.json"
         self.platform = root / "platform.json"
         self.reserve = root / "reserve"

@@ -1,6 +1,7 @@
 """Routes about devices and what they send."""
 
 import base64
+import time
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request
@@ -12,6 +13,8 @@ from jetfleet_server.fleet.operators import require_role
 from jetfleet_server.rules.platforms import by_platform
 from jetfleet_server.schemas import DeviceDetail, DeviceView, LabelChange, PinRequest, PinView, PlatformView
 from jetfleet_server.store.tables import Device
+
+DELIVERY_S = 0.2  # for the broker to pass a message on
 
 router, in_emergencies = APIRouter(), APIRouter()
 
@@ -48,8 +51,13 @@ def show_device(device: NamedDevice, server: Server) -> DeviceDetail:
 def revoke_device(device_id: str, server: Server) -> None:
     """For good: its certificate is refused, its connection is ended, and its id is not used again."""
     with server.database.write() as session:
-        if not (device := devices.get_device(session, device_id, even_revoked=True)).revoked_at:
+        was_online = (device := devices.get_device(session, device_id, even_revoked=True)).online
+        if not device.revoked_at:
             revocation.revoke_device(session, device)
+    if was_online:  # in a fleet of one, no other device could hand the list back
+        with server.database.read() as session:
+            server.controller.revocations.send_now(session, device)
+        time.sleep(DELIVERY_S)
     server.bouncer.update()
     server.bouncer.evict(device.id)
     server.controller.wake()

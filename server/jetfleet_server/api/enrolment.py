@@ -63,8 +63,8 @@ def enrol(body: EnrolmentRequest, request: Request, server: Server) -> Enrolment
         access.find_grant(session, body.secret)
     with server.database.write() as session:
         device, replaced = access.enrol(session, server.authority, body)
-        detail = f"with token {access.find_grant(session, body.secret).id}" + ", in place of its earlier self" * bool(
-            replaced
+        detail = (
+            f"with token {access.find_grant(session, body.secret).id}" + ", in place of its earlier self" * replaced
         )
         session.add(
             AuditEntry(
@@ -72,7 +72,8 @@ def enrol(body: EnrolmentRequest, request: Request, server: Server) -> Enrolment
             )
         )
     if replaced:
-        server.bouncer.update(restart=replaced == "online")
+        server.bouncer.update()
+        server.bouncer.evict(device.id)  # it may be connected even though it looks offline
     identity = Identity(
         device=device.id,
         trusted_keys=(public_key_text(server.authority.key_for(device.trusted_keys)),),

@@ -54,10 +54,17 @@ def parse_labels(texts: list[str]) -> dict[str, str]:
 @tokens.command()
 def create(
     label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="For devices that use it.")] = None,
-    uses: Annotated[int, typer.Option(min=1, help="How many devices may use it.")] = 1,
+    uses: Annotated[
+        int | None, typer.Option(min=1, help="How many devices may use it. Default: one, or all that it replaces.")
+    ] = None,
     expires: Annotated[float, duration("How long it lasts.", "7d")] = 7 * 86400,
     replace: Annotated[
-        str | None, typer.Option(metavar="DEVICE", help="Its user takes this device's id, labels and models.")
+        str | None,
+        typer.Option(
+            metavar="ID|SELECTOR",
+            help="Its user takes this device's id, labels and models. "
+            "With a selector such as site=berlin, each reflashed module takes its own place again.",
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -80,7 +80,7 @@ def restore(file: Annotated[Path, typer.Argument(help="From `server backup`.")],
     renew_admin(home, load_config(home))
     say(f"Restored into {home.root}; admin's new token is in {home.operator}.")
     say("Start the server, let the devices connect, and run `jetfleet recovery show`.")
-    say("Revoke again any device or operator that you revoked since the backup. Enrolment tokens are void.")
+    say("All other operator and enrolment tokens are void. Make new ones with `jetfleet operator create`.")
 
 
 @app.command()

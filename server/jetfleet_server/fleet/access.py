@@ -1,5 +1,6 @@
 """Enrolment. The database holds only the digests of its tokens."""
 
+import re
 import secrets
 from contextlib import suppress
 from datetime import timedelta
@@ -11,27 +12,34 @@ from sqlmodel import Session, select
 
 from jetfleet_protocol.enrolment import EnrolmentRequest
 from jetfleet_protocol.messages import SHORT
+from jetfleet_protocol.names import NAME_PATTERN
 from jetfleet_protocol.signing import public_key_text
 from jetfleet_server.access_schemas import GrantView
 from jetfleet_server.errors import Conflict, Denied, NotFound
-from jetfleet_server.fleet.devices import checked_labels, get_device
+from jetfleet_server.fleet.devices import checked_labels, facts, get_device, select_ids
 from jetfleet_server.fleet.operators import digest_of_secret
 from jetfleet_server.fleet.revocation import revoke_certificates
+from jetfleet_server.rules.selection import matches, parse
 from jetfleet_server.schemas import TokenRequest
 from jetfleet_server.store.authority import Authority
 from jetfleet_server.store.certificates import key_of, requested_key
+from jetfleet_server.store.revocations import DIGEST_CHARS, TOKEN, add_revocations
 from jetfleet_server.store.tables import Device, EnrolmentGrant, now
 
 RENEW = "Make a new one with `jetfleet token create`."
 
 
 def create_grant(session: Session, request: TokenRequest) -> tuple[str, EnrolmentGrant]:
-    secret = secrets.token_urlsafe(24)
+    secret, places = secrets.token_urlsafe(24), 1
+    if request.replaces and _is_id(request.replaces):
+        get_device(session, request.replaces)
+    elif request.replaces:
+        places = len(select_ids(session, [request.replaces]))
     grant = EnrolmentGrant(
         digest=digest_of_secret(secret),
         labels=checked_labels(request.labels),
-        uses_left=request.uses,
-        replaces=request.replaces and get_device(session, request.replaces).id,
+        uses_left=request.uses or places,
+        replaces=request.replaces,
         expires_at=now() + timedelta(seconds=request.expires_in_s),
     )
     session.add(grant)
@@ -56,6 +64,7 @@ def revoke_grant(session: Session, grant_id: str) -> None:
     if not (grant := next((grant for grant in session.exec(select(EnrolmentGrant)) if grant.id == grant_id), None)):
         raise NotFound(f"There is no enrolment token {grant_id!r}.", "`jetfleet token list` shows their ids.")
     grant.expires_at = min(grant.expires_at, now())
+    add_revocations(session, TOKEN, [grant.digest[:DIGEST_CHARS]])
 
 
 def signer_of(session: Session, device_id: str, signed: bytes, signature: str) -> Device:
@@ -75,19 +84,19 @@ def note_clone(session: Session, device_id: str, serial: str) -> None:
     get_device(session, device_id).note_fault("cloned", text)
 
 
-def enrol(session: Session, authority: Authority, request: EnrolmentRequest) -> tuple[Device, str | None]:
-    """The device, and, if it takes the place of an earlier one, whether that is "online" or "offline"."""
+def enrol(session: Session, authority: Authority, request: EnrolmentRequest) -> tuple[Device, bool]:
+    """Return the device, and whether it takes the place of an earlier one."""
     grant = find_grant(session, request.secret)
     key = requested_key(request.signing_request)
     device = _returning_device(session, grant, request)
     if device and device.certificate and not device.revoked_at and key_of(device.certificate) == key:
-        return device, None  # the answer to its last try was lost
+        return device, False  # the answer to its last try was lost
     if grant.expires_at < now():
         raise Denied(f"This enrolment token expired on {grant.expires_at:%Y-%m-%d at %H:%M} UTC.", RENEW)
     if grant.uses_left < 1:
         raise Denied("This enrolment token is used up.", f"{RENEW} --uses lets it serve several devices.")
     grant.uses_left -= 1
-    replaced = None if device is None else "online" if device.online else "offline"
+    replaced = device is not None
     if device is None:
         device = Device(id=request.device, labels={}, certificate="")
     else:
@@ -106,17 +115,30 @@ def enrol(session: Session, authority: Authority, request: EnrolmentRequest) -> 
 
 def _returning_device(session: Session, grant: EnrolmentGrant, request: EnrolmentRequest) -> Device | None:
     """A reflashed module is known by its serial, whatever it would call itself now."""
-    if grant.replaces:
+    if grant.replaces and _is_id(grant.replaces):
         return get_device(session, grant.replaces)
-    same_module = request.serial and session.exec(select(Device).where(Device.serial == request.serial)).first()
-    return same_module if same_module and not request.id_was_chosen else session.get(Device, request.device)
+    if request.serial and not request.id_was_chosen:
+        same_module = session.exec(select(Device).where(Device.serial == request.serial)).all()
+        if same_module:
+            return max(same_module, key=lambda device: _selects(grant, device))
+    return session.get(Device, request.device)
+
+
+def _is_id(replaces: str) -> bool:
+    return bool(re.fullmatch(NAME_PATTERN, replaces))
+
+
+def _selects(grant: EnrolmentGrant, device: Device) -> bool:
+    return bool(grant.replaces and not _is_id(grant.replaces) and matches(parse(grant.replaces), facts(device)))
 
 
 def _require_right_to_replace(device: Device, grant: EnrolmentGrant, request: EnrolmentRequest) -> None:
     if device.revoked_at or not device.certificate:
         why = "was revoked" if device.revoked_at else "has a certificate that this restored server cannot withdraw"
         raise Conflict(f"{device.id} {why}, so its id cannot be used again.", "Choose another with --id.")
-    if grant.replaces or (request.serial and request.serial == device.serial and not device.online):
+    # A serial number is no secret, so it only tells apart the devices that the token was made for.
+    is_meant = request.id_was_chosen or (request.serial and request.serial == device.serial)
+    if grant.replaces == device.id or (_selects(grant, device) and is_meant and not device.online):
         return
     raise Conflict(
         f"A device called {device.id} is already enrolled{' and online' if device.online else ''}.",

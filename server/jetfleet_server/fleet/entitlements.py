@@ -6,7 +6,7 @@ from sqlalchemy import bindparam
 from sqlmodel import col, select
 
 from jetfleet_server.store.database import Database
-from jetfleet_server.store.tables import ENROLLED, Device, ModelFile, Rollout, Target
+from jetfleet_server.store.tables import ENROLLED, Device, Fleet, ModelFile, Rollout, Target
 from jetfleet_server.store.transfer_tables import Patch
 
 REMEMBER_S = 30
@@ -15,6 +15,8 @@ VERSIONS_OF_DEVICE = (
     .join(Target, col(Target.rollout_id) == Rollout.id)
     .join(Device)
     .where(Target.device_id == bindparam("key"), ENROLLED, Target.generation > 0)
+    # A restored server does not yet know who has been revoked.
+    .where(~select(Fleet.id).where(Fleet.held).exists())
 )
 VERSIONS_WITH_FILE = select(ModelFile.version_id).where(ModelFile.sha256 == bindparam("key"))
 FILES_OF_PATCH = select(Patch.target, Patch.source).where(Patch.sha256 == bindparam("key"))

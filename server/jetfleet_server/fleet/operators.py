@@ -8,6 +8,7 @@ from sqlmodel import Session, col, select
 
 from jetfleet_server.access_schemas import ROLES, AuditView, OperatorRequest, OperatorView
 from jetfleet_server.errors import Conflict, Denied, Forbidden, NotFound
+from jetfleet_server.store.revocations import DIGEST_CHARS, OPERATOR, add_revocations
 from jetfleet_server.store.tables import AuditEntry, OperatorToken, Visit, now
 
 LINK_LASTS = timedelta(hours=1)
@@ -44,6 +45,12 @@ def revoke_operator(session: Session, name: str, even_the_last: bool = False) ->
             f"{name} is the last admin.", "Make another first: `jetfleet operator create NAME --role admin`."
         )
     token.revoked_at = now()
+    add_revocations(session, OPERATOR, [token.digest[:DIGEST_CHARS]])
+
+
+def void_operator_tokens(session: Session) -> None:
+    for token in _valid_tokens(session):
+        token.revoked_at = now()
 
 
 def operator_with(session: Session, secret: str) -> OperatorToken:

@@ -8,7 +8,7 @@ from jetfleet_protocol import topics
 from jetfleet_server.store import certificates
 from jetfleet_server.store.authority import Authority
 from jetfleet_server.store.database import Database
-from jetfleet_server.store.tables import RevokedCertificate
+from jetfleet_server.store.revocations import CERTIFICATE, add_revocations, revoked_names, serials_of
 
 log = logging.getLogger(__name__)
 
@@ -18,13 +18,16 @@ def follow_readers(folder: Path, listed: Sequence[str], authority: Authority, da
     for path in folder.glob("*.crt"):
         if path.stem not in listed and (certificate := _readers_certificate(path)):
             with database.write() as session:  # first, so that a power cut cannot leave it valid and forgotten
-                session.add(RevokedCertificate(certificate=certificate))
+                add_revocations(session, CERTIFICATE, serials_of(certificate))
             path.with_suffix(".key").unlink(missing_ok=True)
             path.unlink()
             log.info("%s is no longer among the readers, and its certificate is revoked", path.stem)
+    with database.read() as session:
+        revoked = revoked_names(session, CERTIFICATE)
     for name in listed:
         certificate = _readers_certificate(folder / f"{name}.crt")
-        if not (certificate and authority.issued_last(certificate) and (folder / f"{name}.key").exists()):
+        valid = certificate and authority.issued_last(certificate) and not serials_of(certificate) & revoked
+        if not (valid and (folder / f"{name}.key").exists()):
             authority.issue_files(folder / name, topics.reader(name))
 
 

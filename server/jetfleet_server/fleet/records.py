@@ -1,13 +1,16 @@
-"""Listing results and events."""
+"""List results and events, whose ids only go forward."""
 
+import time
 from typing import Any
 
-from sqlalchemy import cast
+from sqlalchemy import cast, text
 from sqlalchemy.dialects import postgresql
 from sqlmodel import Session, col, func, select
 
 from jetfleet_server.schemas import RecordFilter, RecordView
 from jetfleet_server.store.tables import StoredRecord
+
+SKIPPED_IF_CLOCK_IS_BEHIND = 10**10
 
 
 def list_records(session: Session, kind: str, wanted: RecordFilter, up_to: int | None = None) -> list[RecordView]:
@@ -33,6 +36,22 @@ def list_records(session: Session, kind: str, wanted: RecordFilter, up_to: int |
         )
         for row in rows
     ]
+
+
+def advance_ids(session: Session) -> None:
+    """Move the next id up to the time in microseconds.
+
+    The database may be an old copy. No server stores a record each microsecond, so this is past the original's ids.
+    """
+    connection, sequence = session.connection(), func.pg_get_serial_sequence("storedrecord", "id")
+    own_row, on_sqlite = "sqlite_sequence WHERE name = 'storedrecord'", connection.dialect.name == "sqlite"
+    last = connection.scalar(text(f"SELECT seq FROM {own_row}") if on_sqlite else select(func.nextval(sequence))) or 0
+    first = clock if (clock := time.time_ns() // 1000) > last else last + SKIPPED_IF_CLOCK_IS_BEHIND
+    if on_sqlite:
+        connection.execute(text(f"DELETE FROM {own_row}"))
+        connection.execute(text("INSERT INTO sqlite_sequence VALUES ('storedrecord', :id)"), {"id": first})
+    else:
+        connection.execute(select(func.setval(sequence, first)))
 
 
 def _predicts(session: Session, label: str | None, min_score: float) -> Any:

@@ -14,6 +14,7 @@ from jetfleet_server.fleet import registry
 from jetfleet_server.fleet.devices import all_devices, facts, select_devices
 from jetfleet_server.fleet.duties import JOB, adopt_duties, all_duties, differing_duties
 from jetfleet_server.fleet.ledger import Ledger
+from jetfleet_server.fleet.operators import void_operator_tokens
 from jetfleet_server.fleet.rollouts import resume_after_restart
 from jetfleet_server.fleet.settling import standing_rollouts
 from jetfleet_server.rules.operators import Survey
@@ -41,8 +42,9 @@ ADOPTED = "Adopted after a restore, so the server lacks its files. Push it again
 
 
 def hold(session: Session) -> None:
-    """Enrolment tokens go, since their uses have been restored too."""
+    """Void every token: the backup does not know which have been revoked or used since."""
     session.get_one(Fleet, 1).held = True
+    void_operator_tokens(session)
     for table in (EnrolmentGrant, Visit):
         session.exec(delete(table))
     for device in all_devices(session):

@@ -31,6 +31,7 @@ def store_status(device: Device, status: Status) -> bool:
         platform_facts(report.platform),
         not report.platform or report.platform.usable,
     )
+    device.revocations = report.revocations
     device.serving = {name: model.version for name, model in report.models.items() if model.state == SERVING}
     if report.trusted_keys and list(report.trusted_keys) != device.trusted_keys:
         device.trusted_keys = list(report.trusted_keys)

@@ -24,6 +24,7 @@ from jetfleet_server.health_schemas import WebhookRequest, WebhookView
 from jetfleet_server.rules.alerts.notices import grouped, headline, is_ripe
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.health_tables import Alert, Delivery, Webhook
+from jetfleet_server.store.revocations import WEBHOOK, add_revocations, name_of_secret
 from jetfleet_server.store.tables import now
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,8 @@ def get_webhook(session: Session, name: str) -> Webhook:
 
 def remove_webhook(session: Session, name: str) -> None:
     session.exec(delete(Delivery).where(col(Delivery.webhook) == name))
-    session.delete(get_webhook(session, name))
+    session.delete(webhook := get_webhook(session, name))
+    add_revocations(session, WEBHOOK, [name_of_secret(webhook.secret)])
 
 
 def list_webhooks(session: Session) -> list[WebhookView]:

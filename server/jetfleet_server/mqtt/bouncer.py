@@ -40,13 +40,18 @@ class Bouncer:
         self._muted: dict[str, float] = {}
         self._lock = threading.Lock()
 
-    def update(self, restart: bool = False) -> None:
+    def update(self) -> None:
         """Make the broker's rules those of the database."""
         with self._lock, self._database.read() as session:
             self._muted = {name: until for name, until in self._muted.items() if until > time.monotonic()}
             certificates, revoked = barred(session)
             if self._broker:
-                self._broker.bar(self._authority.revocation_list(certificates), [*revoked, *self._muted], restart)
+                self._broker.bar(self._authority.revocation_list(certificates), [*revoked, *self._muted])
+
+    def shut_out(self, names: Sequence[str]) -> None:
+        """Apply new revocations, and end these devices' connections in the background."""
+        self.update()
+        threading.Thread(target=self._evict_all, args=(names,), daemon=True).start()
 
     def unmute_due(self) -> None:
         if any(until <= time.monotonic() for until in list(self._muted.values())):
@@ -68,6 +73,10 @@ class Bouncer:
             if not self._connects_as(name, tls) and self._broker:
                 self._broker.send(signal.SIGKILL)
                 return
+
+    def _evict_all(self, names: Sequence[str]) -> None:
+        for name in names:
+            self.evict(name)
 
     def _connects_as(self, name: str, tls: ssl.SSLContext) -> bool:
         connected = threading.Event()

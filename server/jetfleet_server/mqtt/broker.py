@@ -36,6 +36,19 @@ pattern read {topics.down("%u")}
 pattern read {topics.everyone()}
 """
 
+# A resumed TLS session skips the check for a revoked certificate, and Mosquitto has no setting against that.
+# TLS 1.3 resumes only from tickets, so OpenSSL is told to issue none.
+OPENSSL_SETTINGS = b"""\
+openssl_conf = init
+[init]
+ssl_conf = ssl
+[ssl]
+system_default = defaults
+[defaults]
+MinProtocol = TLSv1.3
+Options = -SessionTicket
+NumTickets = 0
+"""
 # On these links most connections end without a goodbye; and the topic for everyone names no device on purpose.
 EXPECTED_COMPLAINTS = ("unexpected eof", "does not contain '%c' or '%u'")
 
@@ -71,7 +84,8 @@ class Broker:
         self._configuration, self._revoked, rules, trusted = (
             home.run / name for name in ("mosquitto.conf", "revoked.crl", "topics.acl", "authorities.crt")
         )
-        self._files = {trusted: authorities.encode()}
+        self._openssl = home.run / "openssl.cnf"
+        self._files = {trusted: authorities.encode(), self._openssl: OPENSSL_SETTINGS}
         self._process: subprocess.Popen[str] | None = None
         self._lock = threading.Lock()
         self._stopping = threading.Event()
@@ -97,6 +111,7 @@ class Broker:
             "log_timestamp": "false",
             "connection_messages": "false",
             "listener": f"{config.mqtt_port} {config.bind}",
+            "tls_version": "tlsv1.3",
             "cafile": trusted,
             "certfile": listener[0],
             "keyfile": listener[1],
@@ -119,7 +134,7 @@ class Broker:
                 self._process.kill()  # it holds nothing worth saving
         self._thread.join()
 
-    def bar(self, revocation_list: bytes, silenced: Sequence[str], restart: bool = False) -> None:
+    def bar(self, revocation_list: bytes, silenced: Sequence[str]) -> None:
         """Needed once before the start. A reload refuses only new connections, but silences live ones."""
         denials = "".join(f"\nuser {topics.identity(name)}\ntopic deny #\n" for name in silenced)
         with self._lock:
@@ -129,7 +144,7 @@ class Broker:
             except OSError:
                 self.send(signal.SIGKILL)  # it stays down until they can be written
                 raise
-            self.send(signal.SIGKILL if restart else signal.SIGHUP)
+            self.send(signal.SIGHUP)
 
     def send(self, number: signal.Signals) -> None:
         if self._process:
@@ -164,7 +179,12 @@ class Broker:
                 return
             self._write_files()
             self._process = process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, errors="replace", start_new_session=True
+                command,
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                errors="replace",
+                start_new_session=True,
+                env=os.environ | {"OPENSSL_CONF": str(self._openssl)},
             )
         rarely = Rarely()
         with process:

@@ -12,12 +12,13 @@ from sqlmodel import Session, col, func, select, update
 
 from jetfleet_protocol.encoding import Message, decode
 from jetfleet_protocol.errors import BadMessage
-from jetfleet_protocol.messages import Ack, Desired, Held, Hello, Offline, Records, Status
+from jetfleet_protocol.messages import Ack, Desired, Held, Hello, Offline, Records, Revocations, Status
 from jetfleet_protocol.names import NAME_PATTERN
 from jetfleet_protocol.program import Rarely, printable
 from jetfleet_protocol.signing import public_key_text, verify
 from jetfleet_protocol.topics import SHARDS
 from jetfleet_server.fleet.clerk import Clerk
+from jetfleet_server.fleet.revocation import merge_revocations
 from jetfleet_server.fleet.statuses import store_status
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.mqtt.inbox import Arrival, Inbox
@@ -42,7 +43,9 @@ class Ingest:
         self._own_keys = [public_key_text(key) for key in authority.signing_keys]
         self._inbox, self._rarely = Inbox(self._handle), Rarely()
         self._owes_hello = False
-        gateway.routes |= dict.fromkeys((Status.kind, Records.kind, Offline.kind, Held.kind), self._inbox.put)
+        self.on_revoked: Callable[[list[str]], None] = lambda devices: None
+        kinds = (Status.kind, Records.kind, Offline.kind, Held.kind, Revocations.kind)
+        gateway.routes |= dict.fromkeys(kinds, self._inbox.put)
         gateway.on_change = self.ask_everyone
 
     def close(self) -> None:
@@ -77,7 +80,9 @@ class Ingest:
             self.ask_everyone()
 
     def _handle(self, arrivals: list[Arrival]) -> None:
-        if others := [arrival for arrival in arrivals if arrival.kind != Records.kind]:
+        for arrival in (arrival for arrival in arrivals if arrival.kind == Revocations.kind):
+            self._commit([arrival], self._store_revocations)
+        if others := [arrival for arrival in arrivals if arrival.kind not in (Records.kind, Revocations.kind)]:
             self._commit(others, self._store)
         if batches := [arrival for arrival in arrivals if arrival.kind == Records.kind]:
             self._commit(batches, self._store_records)
@@ -141,6 +146,18 @@ class Ingest:
                     answers += [] if device.session else [(name, Hello())]
             clerk.store(self._gateway.traffic.take(clerk.devices))
         return answers
+
+    def _store_revocations(self, arrivals: list[Arrival]) -> Answers:
+        """Any device may hand the list back, since only this server's keys can have signed it."""
+        for name, _, payload in arrivals:
+            with self._unless_rubbish(name):
+                entries = set(verify(self._own_keys, Revocations, payload)[1].decode().split())
+                with self._database.write() as session:
+                    ended = merge_revocations(session, entries, name)
+                if ended is not None:
+                    log.warning("%s has handed back revocations that the database lacked, and they hold again", name)
+                    self.on_revoked(ended)
+        return []
 
     @contextmanager
     def _unless_rubbish(self, name: str) -> Iterator[None]:

@@ -22,8 +22,8 @@ class Bucket:
 
 
 MAX_BYTES = {"status": 256 << 10, "records": 512 << 10, "offline": 1 << 10, "fetch": 1 << 10}
-STORED = ("status", "records", "held")
-STORED_BURST_BYTES = 48 << 20  # over a full outbox of the usual size
+STORED = ("status", "records", "held", "revocations")
+STORED_BURST_BYTES = 48 << 20
 LEAST_STORED_BYTES = 4 << 10
 NOISE_PER_S, NOISE_BURST = 2000, 20_000  # in small messages
 REFUSED_NOISE = 20

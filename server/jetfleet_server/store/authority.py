@@ -67,9 +67,8 @@ class Authority:
         write_atomically(paths[0], (self.issue(subject, key.public_key(), hosts) + chain).encode())
         return paths
 
-    def revocation_list(self, revoked: Iterable[str]) -> bytes:
+    def revocation_list(self, serials: Sequence[int]) -> bytes:
         """One for each authority: a certificate whose issuer has none is refused."""
-        serials = [each.serial_number for text in revoked for each in x509.load_pem_x509_certificates(text.encode())]
         return b"".join(certificates.revocation_list(serials, ca.name, ca.key) for ca in self._authorities)
 
 

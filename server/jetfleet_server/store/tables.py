@@ -137,7 +137,8 @@ class Device(Table, table=True):
     held_epoch: int = 0
     held_generation: int = 0
     report_json: str | None = None
-    fingerprint: str | None = None  # these four repeat the report, so that a pass over the fleet need not parse it
+    revocations: str | None = None  # these five repeat the report, so that a pass over the fleet need not parse it
+    fingerprint: str | None = None
     usable: bool = True
     serving: dict[str, int] = Field(default_factory=dict, sa_type=JSON)
     platform_facts: dict[str, str] = Field(default_factory=dict, sa_type=JSON)
@@ -187,9 +188,10 @@ ONLINE = col(Device.session).is_not(None)
 REACHABLE = ONLINE & col(Device.ahead_epoch).is_(None)
 
 
-class RevokedCertificate(Table, table=True):
-    id: int | None = Field(default=None, primary_key=True)
-    certificate: str
+class Revocation(Table, table=True):
+    """Something that is never admitted again, as KIND:NAME. Rows are only ever added."""
+
+    entry: str = Field(primary_key=True)
 
 
 class ModelVersion(Table, table=True):
