@@ -39,13 +39,13 @@ def profile(device: Device, name: str, version: int) -> Profile:
 
 def measure(site: Site, model: Path, python: str) -> dict[str, Profile]:
     first, builds = site.device(backend="tensorrt", python=python), {}
-    site.deploy(model, "--precision", "fp16")
+    site.roll_out(site.push(model, "--precision", "fp16"), "--allow-weak-check")
     builds["cold"] = profile(first, site.name, 1)
     wait_for(lambda: "Shared the timing cache" in first.log)
     second = site.device(backend="tensorrt", python=python)
     builds["second device"] = profile(second, site.name, 1)
     retrained = models.retrained(model, model.with_stem(f"{model.stem}-retrained"))
-    site.roll_out(site.push(retrained, "--precision", "fp16"), "--select", f"id={first.id}")
+    site.roll_out(site.push(retrained, "--precision", "fp16"), "--select", f"id={first.id}", "--allow-weak-check")
     builds["retrained"] = profile(first, site.name, 2)
     return builds
 

@@ -116,7 +116,7 @@ def main():
     with (
         tempfile.TemporaryDirectory() as scratch,
         Served((folder := Path(scratch)) / "state", python, "tensorrt" if on_gpu else "onnxruntime") as served,
-        serve_http(0, served.folder, str) as url,
+        serve_http(0, (), served.folder, str) as url,
     ):
         print({key: served.facts.get(key) for key in ("gpu", "backend", "version", "python", "cuda_through")})
         for depth, batch in (map(int, case.split("x")) for case in options.cases):

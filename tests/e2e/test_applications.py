@@ -174,6 +174,19 @@ def test_jobs_run_from_a_folder_a_url_and_a_video_and_only_from_the_devices_own_
     assert found("inbox") == [("first.png", "blue"), ("second.png", "red")]
 
 
+def test_a_job_on_a_raw_model_stores_its_values_up_to_a_limit(site, tmp_path):
+    (inbox := tmp_path / "inbox").mkdir()
+    np.save(inbox / "a.npy", np.zeros((1, 3, 64, 64), np.float32))
+    site.device(sources={"inbox": inbox}, results_flush_s=0.2)
+    add = ("job", "add", site.name, "--model", site.name, "--source", "inbox", "--every", "1s", *site.select)
+    site.push(models.answering(tmp_path, {"y": models.normal(1, 8193)}))
+    assert "holds 8,192" in site.fleet.cli(*add, status=1).stderr
+    site.deploy(models.answering(tmp_path, {"y": (embedding := models.normal(1, 8192))}))
+    site.fleet.cli(*add)
+    (result,) = wait_for(lambda: site.fleet.get("results", job=site.name, type="inference"))
+    assert result["outputs"]["y"]["values"] == embedding.ravel().tolist()
+
+
 def test_summaries_by_default_and_single_results_when_asked_for(site, tmp_path):
     fleet, device = site.fleet, site.device(results_flush_s=0.2)
     colours(site, tmp_path, "=cmd()\ngrün\nblue\n")

@@ -1,4 +1,4 @@
-"""Seeded faults that overlap, on five agents that serve and take rollouts all the while."""
+"""Seeded faults that overlap, on five agents that serve, run a folder job and take rollouts all the while."""
 
 import os
 import random
@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.fleet import wait_for
-from tests.support.invariants import Application, Books, Versions
+from tests.support.invariants import Application, Books, Camera, Versions
 from tests.support.mishaps import Shim, kill_runtime
 from tests.support.valve import Valve
 
@@ -29,6 +29,7 @@ class Chaos:
         self.valves = {device: stack.enter_context(Valve(self.fleet.mqtt_port)) for device in site.devices}
         self.clocks = {device: Shim(device, site.folder) for device in site.devices}
         self.lasting, self.dealt, self.rollout = {}, Counter(), None
+        self.camera = Camera(site)
         for device, valve in self.valves.items():
             valve.route(device)
             device.configure(keepalive_s=5, results_flush_s=0.5, cache_limit_mb=0)
@@ -38,6 +39,7 @@ class Chaos:
         self.applications = {
             device: stack.enter_context(Application(device, site.name, self.versions, 0.05)) for device in site.devices
         }
+        stack.enter_context(self.camera)
         stack.callback(self.end_all)
 
     def deal(self, number, name):
@@ -176,7 +178,9 @@ def test_every_invariant_holds_and_the_fleet_converges(own_site, carded, disk):
         wait_for(lambda: all(map(converged, own_site.devices)), "every device to serve or refuse its version", 240)
         own_site.reach(own_site.assign(chaos.versions.push(), supersede=True), "succeeded")
         wait_for(lambda: {each.version for each in chaos.applications.values()} == {chaos.versions.latest})
+        chaos.camera.check()
         chaos.books.check()
     answers = sum(application.answers for application in chaos.applications.values())
     states = Counter(rollout["state"] for rollout in own_site.fleet.get("rollouts"))
     print(f"FIGURE {FAULTS} faults, {answers} answers, {len(chaos.books.committed)} records followed, {dict(states)}")
+    print(f"FIGURE {chaos.camera.written} files on each device, with one result each")

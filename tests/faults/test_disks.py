@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import models
 from tests.support.fleet import Fleet, run, wait_for
-from tests.support.invariants import Application, Books, Versions
+from tests.support.invariants import Application, Books, Camera, Versions
 from tests.support.mishaps import Shim
 from tests.support.models import X
 
@@ -73,7 +73,7 @@ def test_the_agent_recovers_by_itself_from_any_torn_file(site, how):
             )
             if pattern in ("agent.db*", "desired.signed"):
                 assert len(device.events("built")) == built, "the cache is found again from its files"
-        site.deploy(models.scaler(site.folder), "--precision", "fp16", name=f"{site.name}-again")
+        site.deploy(models.scaler(site.folder), "--max-batch", 2, name=f"{site.name}-again")
     assert (device.state / "damaged-agent.db").exists() == (how != "emptied")
 
 
@@ -86,6 +86,8 @@ def test_a_database_that_is_damaged_while_in_use_is_set_aside(site):
                 file.write(b"\xff" * part.stat().st_size)
         wait_for((device.state / "damaged-agent.db").exists)
         site.roll_out(versions.push())
+    wait_for(lambda: "device_fault" in [alert["kind"] for alert in site.fleet.json("alerts", *site.select)])
+    assert "agent.db was damaged" in device.cli("status").stdout
     assert [event["version"] for event in device.events("built")][-1:] == [2]
 
 
@@ -114,6 +116,20 @@ def test_on_a_full_disk_the_agent_stays_reachable_checks_space_first_and_can_rol
         site.reach(rollout, "succeeded")
     wait_for(lambda: "volatile" not in findings(carded))
     Books(fleet).check()
+
+
+def test_a_folder_job_stops_cleanly_on_a_full_disk_and_repeats_no_file(own_site, carded, disk):
+    camera = Camera(own_site)
+    carded.start()
+    own_site.roll_out(Versions(own_site).push())
+    with camera:
+        wait_for(lambda: own_site.fleet.get("results", type="inference"))
+        wait_for(lambda: disk.fill() or "can be stored" in str(carded.view()["jobs"]), "the job to wait")
+        carded.stop()
+        assert carded.runtime_processes("serve") == []
+        disk.empty()
+        carded.start()
+        camera.check()
 
 
 def test_a_read_only_disk_is_named_at_start_up_and_the_cached_engine_serves_on(own_site, carded, disk):

@@ -66,6 +66,18 @@ def test_overflow_in_fp16_is_rejected_and_the_previous_version_keeps_answering(s
     assert (model["version"], model["precision"], model["retried_in_fp32"]) == (3, "fp32", True)
 
 
+@pytest.mark.parametrize("python", ["tensorrt_python", "bare_python"])
+def test_overflow_that_only_real_requests_cause_sends_the_device_back(site, gpu_device, tmp_path, python, request):
+    device, model = gpu_device(request.getfixturevalue(python)), models.convolutions(tmp_path)
+    site.deploy(model)
+    site.deploy(model, "--precision", "fp16", "--samples", models.npz(tmp_path, x=models.normal(8, 3, 32, 32)))
+    large = {"x": 1e6 * models.normal(1, 3, 32, 32)}
+    with Client(device.state) as client:
+        assert not np.isfinite(client.infer(site.name, large)["y"]).all()
+        wait_for(lambda: client.infer(site.name, large).version == 1, "the device to go back")
+        assert np.isfinite(client.infer(site.name, large)["y"]).all()
+
+
 def test_a_changed_fingerprint_rebuilds_offline_without_pycuda_or_numpy(fleet, tmp_path, tensorrt_python, bare_python):
     release = tmp_path / "root/etc/nv_tegra_release"
     release.parent.mkdir(parents=True)
@@ -102,8 +114,8 @@ def test_int8_by_calibration_keeps_resnets_labels(site, gpu_device, tmp_path):
 
 def test_a_new_version_reuses_the_timing_cache_and_a_forced_rebuild_does_not(site, gpu_device, tmp_path):
     device = gpu_device()
-    site.deploy(models.convolutions(tmp_path), "--precision", "fp16")
-    site.deploy(models.convolutions(tmp_path, scales=(0.1, 0.02, 0.02)), "--precision", "fp16")
+    for model in (models.convolutions(tmp_path), models.convolutions(tmp_path, scales=(0.1, 0.02, 0.02))):
+        site.roll_out(site.push(model, "--precision", "fp16"), "--allow-weak-check")
     before = device.model(site.name)
     site.fleet.cli("rebuild", site.name, *site.select, "--wait")
     print("FIGURE cold, cached and forced builds, in s:", [event["seconds"] for event in device.events("built")])
@@ -113,7 +125,9 @@ def test_a_new_version_reuses_the_timing_cache_and_a_forced_rebuild_does_not(sit
 
 def test_a_second_device_builds_with_the_firsts_timing_cache(site, gpu_device, tmp_path):
     first = gpu_device()
-    site.deploy(downloaded(exhibits.pretrained, tmp_path).model, "--precision", "fp16")
+    site.roll_out(
+        site.push(downloaded(exhibits.pretrained, tmp_path).model, "--precision", "fp16"), "--allow-weak-check"
+    )
     wait_for(lambda: "Shared the timing cache" in first.log)
     second = gpu_device()
     wait_for(lambda: second.model(site.name).get("state") == "serving", timeout=600)

@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from contextlib import closing, contextmanager
 
+import numpy as np
 import psycopg
 import tomli
 
@@ -69,6 +70,53 @@ class Application(threading.Thread):
                 if result.version in self._versions.bad or (result.outputs["y"] != (result.version + 1) * X["x"]).any():
                     self.violations.append(f"version {result.version} gave {result.outputs}")
                 self.answers, self.version = self.answers + 1, result.version
+
+
+class Camera(threading.Thread):
+    """Writes numbered files into each device's folder. Each must give exactly one stored result, and the right one."""
+
+    def __init__(self, site):
+        super().__init__()
+        self._site, self._done, self.written = site, threading.Event(), 0
+        for device in site.devices:
+            (folder := site.folder / f"inbox-{device.id}").mkdir()
+            device.configure(sources={"inbox": folder})
+
+    def __enter__(self):
+        site = self._site
+        site.fleet.cli(
+            "job", "add", site.name, "--model", site.name, "--source", "inbox", "--every", "0.5s", *site.select
+        )
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        self.join()
+
+    def run(self):
+        while not self._done.wait(0.2):
+            for device in self._site.devices:
+                np.save(device.settings["sources"]["inbox"] / f"{self.written}.npy", X["x"] + self.written)
+            self.written += 1
+
+    def check(self):
+        self.__exit__()
+        expected = Counter((device.id, f"{n}.npy") for device in self._site.devices for n in range(self.written))
+        results, after = [], 0
+
+        def all_stored():
+            nonlocal after
+            page = self._site.fleet.get("results", job=self._site.name, after=after, limit=10_000)
+            results.extend(result for result in page if "frame" in result)
+            after = page[-1]["id"] if page else after
+            return not page and {(r["device"], r["frame"]) for r in results} >= expected.keys()
+
+        wait_for(all_stored, "a result for every file")
+        assert Counter((result["device"], result["frame"]) for result in results) == expected
+        for result in results:
+            right = (result["version"] + 1) * (X["x"] + int(result["frame"].removesuffix(".npy")))
+            assert result["outputs"]["y"]["values"] == right.ravel().tolist()
 
 
 class Books:
