@@ -14,7 +14,7 @@ from PIL import Image
 from jetfleet_client import Client
 from tests.support import models
 from tests.support.fleet import Fleet, wait_for
-from tests.support.invariants import Books
+from tests.support.invariants import ResultCounts
 
 FRAME_S = 1 / 30
 COUNTS = "SELECT count(*), count(DISTINCT body ->> 'frame') FROM storedrecord WHERE body ->> 'type' = 'inference'"
@@ -42,7 +42,7 @@ def measure(folder: Path, files: int) -> None:
     fleet = Fleet(folder)
     fleet.configure(device_upload_kb_s=10_000)
     with fleet, fleet.site(folder) as site:
-        device, books = site.device(sources={"inbox": inbox}), Books(fleet)
+        device, books = site.device(sources={"inbox": inbox}), ResultCounts(fleet)
         site.deploy(models.answering(folder, {"scores": models.normal(1, 10)}), "--task", "classification")
         agent = psutil.Process(device.process.pid)
         with Client(device.state) as client:

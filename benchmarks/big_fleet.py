@@ -33,7 +33,7 @@ RESULT = {
 }
 
 
-class Bench:
+class Measurements:
     def __init__(self, fleet: Fleet, swarm: Swarm) -> None:
         self.fleet, self.swarm, self.count = fleet, swarm, len(swarm.devices)
         self.server = psutil.Process(fleet.process.pid)
@@ -128,13 +128,13 @@ def measure(count: int, seconds: float, rows_each: int) -> None:
             devices = [Simulated(f"gate-{n:05d}", token, fleet.http, folder, ca) for n in range(count)]
             fleet.http.headers["Connection"] = "close"
             with Swarm(devices) as swarm:
-                bench = Bench(fleet, swarm)
-                with bench.timed("connected"):
-                    bench.until(bench.all_online)
-                bench.roll_out(folder)
-                bench.ingest(seconds, rows_each)
-                bench.restart_broker()
-                bench.idle(seconds)
+                measurements = Measurements(fleet, swarm)
+                with measurements.timed("connected"):
+                    measurements.until(measurements.all_online)
+                measurements.roll_out(folder)
+                measurements.ingest(seconds, rows_each)
+                measurements.restart_broker()
+                measurements.idle(seconds)
                 server, broker = peak_mb(fleet.process.pid), peak_mb(fleet.broker().pid)
                 print(f"{count:6} peak memory: server {server} MiB, broker {broker} MiB", flush=True)
 

@@ -10,7 +10,7 @@ import psutil
 from jetfleet_protocol.messages import DEFAULT_TELEMETRY_INTERVAL_S
 from tests.support import boards, models
 from tests.support.fleet import Fleet
-from tests.support.valve import Valve
+from tests.support.proxy import Proxy
 
 MONTH_S = 30 * 86400
 
@@ -23,16 +23,16 @@ def main() -> None:
         folder = Path(scratch)
         fleet = Fleet(folder)
         fleet.configure(telemetry_interval_s=DEFAULT_TELEMETRY_INTERVAL_S)
-        with fleet, Valve(fleet.mqtt_port) as valve, fleet.site(folder) as site:
+        with fleet, Proxy(fleet.mqtt_port) as proxy, fleet.site(folder) as site:
             device = site.enrolled_device(host_root=boards.orin(folder / "root"))
-            valve.route(device)
+            proxy.route(device)
             agent = psutil.Process(device.start().process.pid)
-            first_bytes = valve.passed + valve.returned
+            first_bytes = proxy.passed + proxy.returned
             site.deploy(models.answering(folder, {"scores": models.normal(1, 10)}), "--task", "classification")
             time.sleep(15)
-            bytes_before, cpu_before = valve.passed + valve.returned, sum(agent.cpu_times()[:4])
+            bytes_before, cpu_before = proxy.passed + proxy.returned, sum(agent.cpu_times()[:4])
             time.sleep(seconds)
-            used, cpu = valve.passed + valve.returned - bytes_before, sum(agent.cpu_times()[:4]) - cpu_before
+            used, cpu = proxy.passed + proxy.returned - bytes_before, sum(agent.cpu_times()[:4]) - cpu_before
             memory = agent.memory_info()
             print(f"Resident: {memory.rss / 1e6:.1f} MB, of which {memory.shared / 1e6:.1f} MB are mapped libraries")
             print(f"CPU, with the processes that it starts: {100 * cpu / seconds:.2f}% of a core")

@@ -19,7 +19,7 @@ from jetfleet_server.modelfiles.regions import matched, regions_of
 from tests.support import models
 from tests.support.fleet import Device, Fleet, Site, wait_for
 from tests.support.ports import reserved_ports
-from tests.support.valve import Valve
+from tests.support.proxy import Proxy
 
 # The second is the first, trained further on another task.
 FINE_TUNE = ("distilbert/distilbert-base-uncased", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
@@ -74,7 +74,7 @@ def speeds(folder: Path) -> None:
     with (
         Fleet(folder) as fleet,
         fleet.site(folder) as site,
-        Valve(fleet.mqtt_port, bits_per_s=2e6, delay_s=0.2) as valve,
+        Proxy(fleet.mqtt_port, bits_per_s=2e6, delay_s=0.2) as proxy,
     ):
         device = site.device()
         with subprocess.Popen(
@@ -91,7 +91,7 @@ def speeds(folder: Path) -> None:
         ours, theirs = (statistics.median(rates) / 1e6 for rates in zip(*pairs, strict=True))
         print(f"Loopback: {ours:.0f} MB/s; httpx from uvicorn {theirs:.0f} MB/s; {ours / theirs:.2f} times", flush=True)
         device.stop()
-        valve.route(device)
+        proxy.route(device)
         device.start()
         wait_for(lambda: device.model("m2").get("state") == "serving")
         print(f"2 Mbit/s with 200 ms: {8 * download_rate(site, device, 12, 7) / 2e6:.0%} of the link")

@@ -9,7 +9,7 @@ from alembic.autogenerate import produce_migrations, render_python_code
 from alembic.migration import MigrationContext
 
 from jetfleet_server.store.database import MIGRATIONS, Database
-from jetfleet_server.store.schema import SCHEMA
+from jetfleet_server.store.tables import SCHEMA
 
 TEMPLATE = '''"""{title}."""
 
@@ -28,8 +28,8 @@ INTEGER = "sa.BigInteger().with_variant(sa.Integer(), 'sqlite')"
 # Migrations name plain SQL types, so that they keep working when the tables' own types change.
 PLAIN_TYPES = {
     "sqlmodel.sql.sqltypes.AutoString": "sa.String",
-    "jetfleet_server.store.tables.Utc": "sa.DateTime",
-    "jetfleet_server.store.tables.Epoch": "sa.Double",
+    "jetfleet_server.store.tables.base.Utc": "sa.DateTime",
+    "jetfleet_server.store.tables.base.Epoch": "sa.Double",
 }
 
 

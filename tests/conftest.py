@@ -1,10 +1,11 @@
 import pytest
 from hypothesis import settings
 
-from tests.support.fleet import Fleet
+from tests.support.fleet import Daemon, Fleet
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+Daemon.may_fork = True
 
 
 @pytest.fixture

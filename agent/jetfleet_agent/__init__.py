@@ -1,1 +1,1 @@
-"""The program on each device: it makes what the server desires true, and reports what it observes."""
+"""The agent runs on each device. It brings the device to the server's desired state, and reports what it observes."""

@@ -205,7 +205,7 @@ def doctor(state_dir: StateDir, as_json: AsJson = False) -> None:
         findings += [
             f
             for f in snapshot.report.findings
-            if f.code in {"wrong_clock", "needs_reboot", "cloned", "volatile"} - known
+            if f.code in {"wrong_clock", "needs_reboot", "cloned", "volatile", "database_newer"} - known
         ]
     if as_json:
         body = {"platform": found.platform.model_dump(), "findings": [finding.model_dump() for finding in findings]}
@@ -228,8 +228,8 @@ def selftest(state_dir: StateDir, as_json: AsJson = False) -> None:
     from jetfleet_agent.runtime.discovery import discover, remembered
     from jetfleet_agent.runtime.launcher import Launcher
     from jetfleet_agent.selftest import report
-    from jetfleet_agent.selftest.bench import bench_in
     from jetfleet_agent.selftest.cases import all_cases
+    from jetfleet_agent.selftest.runner import runner_in
     from jetfleet_agent.sensors.sampler import Sampler
 
     layout, outcomes = Layout(state_dir), []
@@ -241,9 +241,9 @@ def selftest(state_dir: StateDir, as_json: AsJson = False) -> None:
             print(report.heading(installed_version(), found.platform, Sampler(config.host_root, scratch).sample()))
             _print_findings(findings)
             print(report.HEAD if found.platform.usable else "No model can be tried until that is mended.", flush=True)
-        with bench_in(scratch / "state", config, found) as bench:
+        with runner_in(scratch / "state", config, found) as runner:
             for case in all_cases() if found.platform.usable else ():
-                outcomes.append(bench.try_out(case))
+                outcomes.append(runner.try_out(case))
                 if not as_json:
                     print(printable(report.row(outcomes[-1])), flush=True)
     if as_json:

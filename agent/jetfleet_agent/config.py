@@ -85,7 +85,7 @@ class Config(Settings):
 
 
 def keep_private(path: Path) -> None:
-    """Camera passwords stand in agent.toml. Where it is a link to root's file, the installer sets its mode."""
+    """Let only the agent read agent.toml, which holds camera passwords. The installer does that for root's copy."""
     with suppress(OSError):
         if not path.is_symlink() and path.stat().st_uid == os.geteuid():
             path.chmod(0o600)

@@ -1,4 +1,4 @@
-"""Putting the agent's parts together."""
+"""Put the agent's parts together, and run them."""
 
 import logging
 import threading
@@ -7,8 +7,8 @@ from functools import partial
 
 from sqlalchemy.exc import OperationalError
 
-from jetfleet_agent.answers.desk import Desk
-from jetfleet_agent.answers.tally import Tally
+from jetfleet_agent.answers.local_inference import LocalInference
+from jetfleet_agent.answers.summaries import Summaries
 from jetfleet_agent.config import Config
 from jetfleet_agent.host.memory import give_back_memory
 from jetfleet_agent.host.system import boot_id, module_serial
@@ -36,11 +36,11 @@ from jetfleet_agent.state.reserve import tend_reserve
 from jetfleet_agent.state.revocations import RevocationList
 from jetfleet_agent.state.slots import Slots
 from jetfleet_agent.state.switch_lock import SwitchLock
+from jetfleet_agent.work.builds import Builder
 from jetfleet_agent.work.download import Downloader
 from jetfleet_agent.work.executor import Executor
 from jetfleet_agent.work.switch import Switch
 from jetfleet_agent.work.timings import Timings
-from jetfleet_agent.work.workshop import Workshop
 from jetfleet_protocol.encoding import decode, digest_of
 from jetfleet_protocol.enrolment import CLONES_PATH
 from jetfleet_protocol.jobs import Job
@@ -72,26 +72,26 @@ def run_agent(
         downloader = Downloader(cache, uplink, config.download_mbit_s)
         timings = Timings(layout.timings, credentials, lambda: config.share_timings and uplink.session is not None)
         lock = SwitchLock(layout.switch_lock)
-        workshop = Workshop(layout, config, launcher, cache, timings)
+        builder = Builder(layout, config, launcher, cache, timings)
         switch = Switch(config, serving, slots, cache, lock)
-        executor = Executor(cache, slots, attempts, outbox, watch, downloader, workshop, switch)
-        desk = Desk(layout.root, slots, cache)
-        tally = Tally(serving, slots, desk, outbox, lambda: documents.current)
+        executor = Executor(cache, slots, attempts, outbox, watch, downloader, builder, switch)
+        inference = LocalInference(layout.root, slots, cache)
+        summaries = Summaries(serving, slots, inference, outbox, lambda: documents.current)
 
         def new_run(job: Job) -> Run:
             progress = Progress(job.name, database, outbox, layout.jobs)
-            return Run(job, config.sources, progress, desk, outbox, serving.applications_active)
+            return Run(job, config.sources, progress, inference, outbox, serving.applications_active)
 
         jobs = Jobs(new_run)
-        reporter = Reporter(layout, config, identity.device, watch, tally, jobs, outbox, uplink, database)
+        reporter = Reporter(layout, config, identity.device, watch, summaries, jobs, outbox, uplink, database)
         reconciler = Reconciler(config, documents, cache, slots, attempts, watch, serving, executor, reporter, lock)
-        requests = Requests(layout, credentials, uplink, desk, outbox)
+        requests = Requests(layout, credentials, uplink, inference, outbox)
         logging.getLogger().addHandler(requests.recent_log)
 
         scheduler = Scheduler()
         scheduler.every(1, watch.probe_if_due)
         scheduler.every(config.probe_interval_s, cache.repair)
-        scheduler.every(1, tally.collect)
+        scheduler.every(1, summaries.collect)
         scheduler.every(config.results_flush_s, outbox.flush)
         scheduler.every(config.results_flush_s, database.tend)
         scheduler.every(GLANCE_INTERVAL_S, reporter.sampler.glance)

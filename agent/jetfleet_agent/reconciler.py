@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from sqlalchemy.exc import OperationalError
+from typing_extensions import assert_never
 
 from jetfleet_agent.config import Config
 from jetfleet_agent.host.system import local_time
@@ -32,7 +33,7 @@ from jetfleet_agent.state.documents import Documents
 from jetfleet_agent.state.slots import Slots
 from jetfleet_agent.state.switch_lock import SwitchLock
 from jetfleet_agent.work.executor import Executor
-from jetfleet_agent.work.lane import Job, Lane
+from jetfleet_agent.work.worker import RunningStep, Worker
 from jetfleet_protocol.program import Rarely, notify_systemd
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class Reconciler:
         self._attempts, self._watch, self._serving = attempts, watch, serving
         self._executor, self._reporter, self._lock = executor, reporter, lock
         self._woken, self._rarely = threading.Event(), Rarely()
-        self._downloads, self._builds = Lane(executor.execute, self.wake), Lane(executor.execute, self.wake)
+        self._downloads, self._builds = Worker(executor.execute, self.wake), Worker(executor.execute, self.wake)
         self.before_turn: Callable[[], None] = lambda: None
         self._untidy = True
         self._restarted: dict[str, float] = {}
@@ -86,7 +87,7 @@ class Reconciler:
         self._builds.close()
 
     def _turn(self) -> float:
-        """Returns how long the next turn can wait."""
+        """Observe, plan and act once. Return how long the next turn can wait."""
         self._untidy |= self._downloads.collect() | self._builds.collect()
         desired, observed = self._documents.current, self._observe()
         steps = plan(desired, observed)
@@ -94,11 +95,11 @@ class Reconciler:
             self._serving.end_if_hung()
             self._serving.start(self._watch.adopted.runtime)
         self._downloads.follow([step for step in steps if isinstance(step, Download)])
-        was_building = self._builds.job is not None
+        was_building = self._builds.running is not None
         self._builds.follow([step for step in steps if isinstance(step, Build | Check)])
-        if self._builds.job and not was_building and observed.serving:
+        if self._builds.running and not was_building and observed.serving:
             self._serving.observe(building=True)
-        underway = [job.underway() for job in (self._downloads.job, self._builds.job) if job]
+        underway = [running.underway() for running in (self._downloads.running, self._builds.running) if running]
         self._reporter.note_crashes(observed.serving)
         active = {slot.engine.build for slot in observed.slots.values()}
         cache = self._cache.status(active, int(self._config.cache_limit_mb * (1 << 20)))
@@ -115,7 +116,7 @@ class Reconciler:
 
     def _observe(self) -> Observed:
         # A hot board throttles, so its latencies are no measure of a version either.
-        serving = self._serving.observe(building=self._builds.job is not None or self._watch.hot)
+        serving = self._serving.observe(building=self._builds.running is not None or self._watch.hot)
         if not self._serving.silent:
             self._watch.review(serving)
         # A restart that brought the same wrong platform back would do so again.
@@ -127,8 +128,8 @@ class Reconciler:
             engines=engines,
             slots=self._slots.current,
             serving=serving,
-            setbacks=self._attempts.setbacks(),
-            hindrance=self._watch.hindrance(building=self._builds.job is not None),
+            backoffs=self._attempts.backoffs(),
+            blocker=self._watch.blocker(building=self._builds.running is not None),
             now=time.monotonic(),
             local_time=local_time(),
             may_restart_serving=self._watch.settled and not futile,
@@ -138,17 +139,20 @@ class Reconciler:
         )
 
     def _act(self, step: Step) -> bool:
-        """Take a quick step here. After one, the plan is out of date."""
-        if isinstance(step, Activate):
-            self._executor.execute(Job(step))
-        elif isinstance(step, Deactivate):
-            log.info("%s is no longer assigned", step.name)
-            self._slots.deactivate(step.name)
-        elif isinstance(step, RestartServing):
-            log.info("Restarting the serving process for the new platform")
-            self._restarted = {step.fingerprint: time.monotonic() + RESTART_INTERVAL_S}
-            self._reporter.summarise_usage()
-            self._serving.end(step.pid)
-        else:
-            return False
+        """Take the step if this thread does that kind, and return whether it did. The plan is then out of date."""
+        match step:
+            case Activate():
+                self._executor.execute(RunningStep(step))
+            case Deactivate():
+                log.info("%s is no longer assigned", step.name)
+                self._slots.deactivate(step.name)
+            case RestartServing():
+                log.info("Restarting the serving process for the new platform")
+                self._restarted = {step.fingerprint: time.monotonic() + RESTART_INTERVAL_S}
+                self._reporter.summarise_usage()
+                self._serving.end(step.pid)
+            case Download() | Build() | Check() | Wait():  # the workers take the first three
+                return False
+            case _:
+                assert_never(step)
         return True

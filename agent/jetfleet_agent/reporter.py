@@ -1,19 +1,19 @@
-"""What the device says about itself: its status, to the server and to `jetfleet-agent status`, and its telemetry."""
+"""Report the device's status to the server and to `jetfleet-agent status`, and record its telemetry."""
 
+import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from jetfleet_agent.answers.tally import Tally
+from jetfleet_agent.answers.summaries import Summaries
 from jetfleet_agent.config import Config
 from jetfleet_agent.host.doctor import gather_facts
 from jetfleet_agent.jobs.schedule import Jobs
 from jetfleet_agent.remote.requests import Requests
 from jetfleet_agent.remote.uplink import Uplink
 from jetfleet_agent.rules.diagnosis import diagnose
-from jetfleet_agent.rules.loads import loads
-from jetfleet_agent.rules.pacing import Told, paced
+from jetfleet_agent.rules.reporting import ReportedHealth, loads, paced
 from jetfleet_agent.rules.steps import Serving
 from jetfleet_agent.runtime.watch import PlatformWatch
 from jetfleet_agent.sensors.sampler import Sampler
@@ -21,13 +21,13 @@ from jetfleet_agent.state.database import Database
 from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.outbox import Outbox
 from jetfleet_agent.state.snapshot import Snapshot
-from jetfleet_protocol.manifest import BOX_LIMITS
+from jetfleet_protocol import capabilities
 from jetfleet_protocol.messages import SHORT, Desired, Report
 from jetfleet_protocol.program import installed_version
 from jetfleet_protocol.status import CacheStatus, ModelStatus
 from jetfleet_protocol.telemetry import TELEMETRY
 
-CAPABILITIES = (*Requests.ACTIONS, "rebuild", "phases", "jobs", "gates", BOX_LIMITS)
+CAPABILITIES = (*Requests.ACTIONS, "rebuild", "phases", "jobs", "gates", *capabilities.CAPABILITIES)
 
 
 class Reporter:
@@ -37,24 +37,25 @@ class Reporter:
         config: Config,
         device: str,
         watch: PlatformWatch,
-        tally: Tally,
+        summaries: Summaries,
         jobs: Jobs,
         outbox: Outbox,
         uplink: Uplink,
         database: Database,
     ) -> None:
         self._layout, self._config, self._device = layout, config, device
-        self._watch, self._tally, self._jobs, self._outbox, self._uplink = watch, tally, jobs, outbox, uplink
+        self._watch, self._summaries, self._jobs, self._outbox, self._uplink = watch, summaries, jobs, outbox, uplink
         self.local_url: str | None = None
         self.is_clone = False
         self._database = database
         self.sampler = Sampler(config.host_root, layout.root)
         self._models: dict[str, ModelStatus] = {}
+        self._lock = threading.Lock()  # guards what is gathered for the next sample: `_usages` and `_built`
         self._usages: list[dict[str, Any]] = []
         self._sampled_at, self._built = time.monotonic(), False
         self._version = installed_version()
         self._crashes: dict[str, int] = {}
-        self._told: dict[str, Told] = {}
+        self._reported: dict[str, ReportedHealth] = {}
         self._written: Snapshot | None = None
 
     @property
@@ -63,22 +64,24 @@ class Reporter:
 
     def report(self, desired: Desired | None, models: dict[str, ModelStatus], cache: CacheStatus) -> None:
         watch, uplink, self._models = self._watch, self._uplink, models
-        self._built |= any(m.update and m.update.state in ("building", "checking") for m in models.values())
+        with self._lock:
+            self._built |= any(m.update and m.update.state in ("building", "checking") for m in models.values())
         facts = gather_facts(self._config.host_root, self._layout.root, watch.probed)
         facts = replace(
             facts,
             clock_error_s=uplink.clock_error_s,
             needs_reboot=watch.needs_reboot,
-            clone_of=self._device if self.is_clone or uplink.stands_back else None,
+            clone_of=self._device if self.is_clone or uplink.stays_away else None,
             volatile=self._database.in_memory,
+            newer_database=self._database.newer,
         )
-        self._told = paced(models, desired, self._told, time.monotonic())
+        self._reported = paced(models, desired, self._reported, time.monotonic())
         report = Report(
             agent_version=self._version,
             capabilities=CAPABILITIES,
             position=desired.position if desired else None,
             platform=watch.adopted.platform,
-            models={name: s.model_copy(update={"health": self._told[name].health}) for name, s in models.items()},
+            models={name: s.model_copy(update={"health": self._reported[name].health}) for name, s in models.items()},
             findings=diagnose(facts),
             needs_reboot=watch.needs_reboot,
             cache=cache,
@@ -105,16 +108,19 @@ class Reporter:
     def sample(self) -> None:
         sample = self.sampler.sample()
         self._summarise()
-        usages, built, since = self._usages, self._built, self._sampled_at
-        self._usages, self._built, self._sampled_at = [], False, time.monotonic()
+        with self._lock:
+            usages, built, since = self._usages, self._built, self._sampled_at
+            self._usages, self._built, self._sampled_at = [], False, time.monotonic()
         more = {"models": loads(self._models, usages, self._sampled_at - since), "building": built or None}
         self._outbox.append(TELEMETRY, sample.model_copy(update=more).model_dump(exclude_defaults=True))
 
     def summarise_usage(self) -> None:
-        """Before the serving process or the agent ends."""
+        """Store the usage so far. Call it before the serving process or the agent ends."""
         self._summarise()
         self._outbox.flush()
 
     def _summarise(self) -> None:
         self._jobs.summarise()
-        self._usages += self._tally.summarise()
+        usages = self._summaries.summarise()
+        with self._lock:
+            self._usages += usages

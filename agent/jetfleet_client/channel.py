@@ -29,7 +29,7 @@ _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
 class Memory:
-    """Unmapped when the last view of it goes."""
+    """A mapping of shared memory. It is unmapped when the last view of it is freed."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -96,7 +96,7 @@ class Channel:
         self.ours, self._unsent = memory, memory is not None
 
     def room_for(self, layout: Layout) -> Dict[str, Tensor]:
-        """Where to write these tensors. The memory only grows, so a steady load allocates nothing."""
+        """Return where to write these tensors. The memory only grows, so a steady load allocates nothing."""
         size = _spans(layout)[1]
         if size > wire.MAX_TENSOR_BYTES:
             raise BadFrame("The tensors exceed {} MiB.".format(wire.MAX_TENSOR_BYTES >> 20))
@@ -119,7 +119,7 @@ class Channel:
             self.socket.send(packet, _NO_SIGNAL)
 
     def receive(self) -> memoryview:
-        """Valid until the next call. Raises EOFError once the other end is gone."""
+        """Receive a frame, which is valid until the next call. Raise EOFError once the other end is gone."""
         size, rights, flags, _ = self.socket.recvmsg_into([self._packet], _DESCRIPTOR_BYTES, _CLOSE_ON_EXEC)
         for _, _, data in rights:
             first, *more = array.array("i", data)

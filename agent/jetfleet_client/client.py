@@ -1,4 +1,4 @@
-"""The application's way to the serving process."""
+"""The client through which an application reaches the serving process."""
 
 import fcntl
 import os
@@ -42,7 +42,7 @@ class Result(Mapping[str, Any]):
 
 
 class Client:
-    """Safe to share between threads and to use after a fork. It follows rollouts and reconnects by itself.
+    """Runs the device's models. It follows rollouts, reconnects by itself, and is safe across threads and forks.
 
     `timeout` limits the wait for an answer; `reconnect_for` the wait for a serving process that is restarting.
     With `spin`, answers that come within 2 ms are awaited without sleeping, which is faster and keeps a core busy.
@@ -89,7 +89,10 @@ class Client:
         return self._with_connection(ask)
 
     def session(self, model: str, shapes: Optional[Mapping[str, Sequence[int]]] = None) -> "Session":
-        """Buffers to fill in place. A dynamic input that is not in `shapes` gets the shape that it was tuned for."""
+        """Open a session with buffers to fill in place.
+
+        A dynamic input not in `shapes` gets the shape it was tuned for.
+        """
         known, shapes = self.models(), dict(shapes or {})
         if model not in known:
             raise UnknownModel("No model {!r} is active. Active: {}.".format(model, sorted(known)), "unknown_model")
@@ -103,14 +106,14 @@ class Client:
         return Session(type(self)(self._state_dir, self._timeout, self._reconnect_for, self._spin), model, layout)
 
     def models(self) -> Dict[str, Dict[str, Any]]:
-        """The active models by name, each with its version, state, inputs and outputs."""
+        """Return the active models by name, each with its version, state, inputs and outputs."""
         return dict(
             self._with_connection(lambda connection: connection.exchange(pack({"op": "models"})))[0].header["models"]
         )
 
     @contextmanager
     def hold(self) -> Iterator[None]:
-        """While this lasts, no model that is serving is switched or removed. It ends with the process too."""
+        """Keep every serving model from being switched or removed, until the block or the process ends."""
         try:
             lock = open(switch_lock(self._state_dir), "rb")  # noqa: SIM115
         except OSError as error:
@@ -159,7 +162,10 @@ class Client:
 
 
 class Session:
-    """Requests of one shape that copy nothing: fill `inputs`, then `run`. For one thread of one process."""
+    """Runs requests of one shape without copying: fill `inputs`, then call `run`.
+
+    Use it from one thread of one process.
+    """
 
     def __init__(self, client: Client, model: str, layout: wire.Layout) -> None:
         self._client, self._model, self._owner = client, model, os.getpid()
@@ -174,7 +180,7 @@ class Session:
         self.close()
 
     def run(self) -> Result:
-        """The result's arrays are overwritten by the next run."""
+        """Run the model on `inputs`. The next run overwrites the result's arrays."""
         if self._owner != os.getpid():
             raise BadInput("This session's buffers belong to the parent process. Open another.", "bad_input")
         return self._client._with_connection(self._ask)

@@ -25,7 +25,7 @@ class Reply(NamedTuple):
 
 
 class Connection:
-    """Carries one request at a time."""
+    """A connection that carries one request at a time."""
 
     def __init__(self, path: str, timeout: Optional[float], spin: bool = False) -> None:
         self.channel = Channel(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
@@ -69,7 +69,7 @@ class Connection:
         return reply.header, {name: t._replace(data=bytearray(t.data)) for name, t in reply.tensors.items()}
 
     def exchange(self, packet: bytes) -> Tuple[Reply, float]:
-        """The reply, and the milliseconds that the model took."""
+        """Send a request. Return the reply, and the milliseconds that the model took."""
         channel = self.channel
         try:
             channel.send(packet)
@@ -100,7 +100,7 @@ class Connection:
         self.abandon()
 
     def abandon(self) -> None:
-        """Let go without ending the connection for another process that shares it."""
+        """Close this process's copy of the connection, without ending it for another process that shares it."""
         self.channel.socket.close()
 
     def _await_reply(self) -> None:

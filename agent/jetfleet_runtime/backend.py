@@ -1,4 +1,4 @@
-"""The one shape that every backend has."""
+"""The interface that every backend has."""
 
 from abc import ABC, abstractmethod
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
@@ -49,10 +49,12 @@ class Runner(ABC):
 
     @abstractmethod
     def infer(self, inputs: Tensors) -> Tensors:
-        """Inputs and outputs have the ONNX model's names and types."""
+        """Run the engine. Inputs and outputs have the ONNX model's names and types."""
 
     def bind(self, inputs: Tensors, place: Place) -> Optional[Callable[[], None]]:
-        """A call that runs on whatever these inputs then hold, and writes the outputs in place; if that can be had."""
+        """Return a call that runs on whatever these inputs then hold and writes the outputs in place, if that is
+        possible.
+        """
         return None
 
     @abstractmethod
@@ -66,7 +68,7 @@ class Runner(ABC):
 
 
 class Backend(ABC):
-    """Making one raises ImportError where its library is missing or broken."""
+    """A library that builds and runs engines. Making one raises ImportError if the library is missing or broken."""
 
     @abstractmethod
     def describe(self) -> Dict[str, Any]:
@@ -79,5 +81,5 @@ class Backend(ABC):
     def load(self, folder: str, interface: Interface) -> Runner: ...
 
     def lock_pages(self, memory: memoryview) -> Callable[[], None]:
-        """Make copies to and from it faster, where that applies. Returns what undoes it."""
+        """Page-lock memory to speed up copies, where that applies. Return a function that unlocks it."""
         return lambda: None

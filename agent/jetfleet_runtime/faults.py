@@ -26,7 +26,7 @@ class Fault(Exception):
 
 
 def classed(message: str, otherwise: str) -> Fault:
-    """Any step can run out of memory, and libraries say so only in words."""
+    """Give an error its kind. Any step can run out of memory, and libraries say so only in the message."""
     return Fault(OUT_OF_MEMORY if _MEMORY.search(message) else otherwise, message)
 
 

@@ -13,14 +13,20 @@ ANSWERS_AFTER_A_FIND = 200
 
 
 class FiniteCheck:
-    """Looks at every small answer, and at a sample of large ones. After a find it looks at all, to count them."""
+    """Checks every small answer, and a sample of large ones.
+
+    After a find it checks all of them, to count the errors.
+    """
 
     def __init__(self) -> None:
         self._due = 0.0
         self._suspect = 0
 
     def bad_output(self, outputs: Tensors, infinite: Optional[Container[str]]) -> Optional[str]:
-        """`infinite` names the outputs in which the reference has infinities too. None means that any may."""
+        """Name an output that is not finite.
+
+        `infinite` names those in which the reference has infinities; None means any.
+        """
         now = time.monotonic()
         if now < self._due and not self._suspect:
             return None

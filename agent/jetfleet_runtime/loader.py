@@ -29,7 +29,7 @@ class Loader:
         return since is not None and time.monotonic() - since > DEADLINE_S
 
     def submit(self, work: Callable[[], Any], done: Optional[Done] = None) -> None:
-        """`done` is called by `collect`, once `bell` is readable."""
+        """Queue work for the thread. `collect` calls `done` once `bell` is readable."""
         self._jobs.put((work, done))
 
     def collect(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Callable, Dict, Optional, Tuple
 
 from jetfleet_runtime import faults
 from jetfleet_runtime.backend import Runner, Tensors
-from jetfleet_runtime.black_box import BlackBox
+from jetfleet_runtime.crash_marker import CrashMarker
 from jetfleet_runtime.faults import Fault
 from jetfleet_runtime.finite import FiniteCheck
 from jetfleet_runtime.interface import Interface
@@ -43,14 +43,14 @@ class Model:
 
 
 class Models:
-    """Used from the thread that runs requests, so a swap falls between two of them."""
+    """The loaded models. Only the thread that runs requests uses them, so a swap falls between two requests."""
 
     def __init__(self, state_dir: str, probed: Probed, loader: Loader) -> None:
         self._state_dir, self._probed, self._loader = state_dir, probed, loader
         self._active: Dict[str, Model] = {}
         self._prepared: Dict[str, Model] = {}
         self._read: Tuple[bytes, Dict[str, Entry]] = (b"", {})
-        self.black_box = BlackBox(os.path.join(state_dir, "run"))
+        self.crash_marker = CrashMarker(os.path.join(state_dir, "run"))
         self._rest_until = time.monotonic() + REST_S
 
     def running(self, name: str) -> Tuple[Model, Runner]:
@@ -74,7 +74,7 @@ class Models:
                 reason=model.reason,
                 cuda_graph=bool(model.runner and model.runner.uses_graph),
                 build_only=bool(model.entry.get("build_only")),
-                crashes=self.black_box.crashes.get(model.entry["build"], 0),
+                crashes=self.crash_marker.crashes.get(model.entry["build"], 0),
                 **model.record.describe(),
                 **{key: model.entry[key] for key in ("version", "engine", "build")},
             )
@@ -100,7 +100,7 @@ class Models:
             elif not (old and old.has_engine_of(entry)):
                 self._active[name] = self._load_or_explain(name, entry)
             elif old.entry["version"] != entry["version"]:  # two versions can share an engine
-                self.black_box.forgive(entry["build"], crashes_too=True)
+                self.crash_marker.forgive(entry["build"], crashes_too=True)
                 self._active[name] = self._model(name, entry, old.give_up_runner(), old.state, old.reason)
             else:
                 old.entry = entry
@@ -119,7 +119,7 @@ class Models:
             if not fault:
                 self._free(self._prepared.get(name))
                 self._prepared[name] = self._model(name, entry, runner)
-                self.black_box.forgive(entry["build"], crashes_too=not is_current)
+                self.crash_marker.forgive(entry["build"], crashes_too=not is_current)
             done(fault)
 
         self._free(self._prepared.pop(name, None))
@@ -144,7 +144,7 @@ class Models:
     def _model(
         self, name: str, entry: Entry, runner: Optional[Runner], state: str = SERVING, reason: str = ""
     ) -> Model:
-        return Model(name, entry, self.black_box.mark(entry["build"]), runner, state, reason)
+        return Model(name, entry, self.crash_marker.mark(entry["build"]), runner, state, reason)
 
     def _free(self, model: Optional[Model]) -> None:
         runner = model.give_up_runner() if model else None
@@ -152,12 +152,12 @@ class Models:
             self._loader.submit(runner.close)
 
     def _load_or_explain(self, name: str, entry: Entry) -> Model:
-        box, build = self.black_box, entry["build"]
-        resting = box.culprit == build and time.monotonic() < self._rest_until
-        if resting and box.crashes.get(build, 0) >= CRASHES_BEFORE_REST:
+        marker, build = self.crash_marker, entry["build"]
+        resting = marker.culprit == build and time.monotonic() < self._rest_until
+        if resting and marker.crashes.get(build, 0) >= CRASHES_BEFORE_REST:
             return self._model(name, entry, None, CRASHING, "It keeps killing the serving process.")
         try:
-            if build in box.fatal:
+            if build in marker.fatal:
                 raise Fault(faults.UNLOADABLE, "The serving process died while loading its engine.")
             return self._model(name, entry, self._load(entry, None))
         except Fault as fault:
@@ -174,7 +174,7 @@ class Models:
         if entry.get("build_only"):
             return None
         runner = None
-        with self.black_box.loading(entry["build"]):
+        with self.crash_marker.loading(entry["build"]):
             try:
                 runner = backend.load(folder, Interface(**entry["interface"]))
                 for _ in range(WARM_UP_RUNS) if sample else ():

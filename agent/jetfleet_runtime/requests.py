@@ -12,9 +12,9 @@ from jetfleet_runtime.backend import Runner, Tensors
 from jetfleet_runtime.finite import is_finite
 from jetfleet_runtime.interface import check_inputs
 from jetfleet_runtime.models import Model, Models
+from jetfleet_runtime.output_samples import OutputSamples
 from jetfleet_runtime.peer import Peer
 from jetfleet_runtime.probe import Probed
-from jetfleet_runtime.taps import Taps
 from jetfleet_runtime.usage import Usage
 
 KEPT_CALLS = 32
@@ -32,7 +32,7 @@ class Call:
         self.run: Optional[Callable[[], None]] = runner.bind(inputs, self._place)
 
     def run_and_copy(self) -> None:
-        """Where the runner cannot write to the shared memory itself."""
+        """Run, and copy the outputs, for a runner that cannot write to the shared memory itself."""
         outputs = self._runner.infer(self.inputs)
         layout = wire.layout_of(outputs)
         for name, place in (self.outputs if layout == self._layout else self._place(layout)).items():
@@ -47,13 +47,13 @@ class Call:
 class Requests:
     def __init__(self, models: Models, probed: Probed) -> None:
         self.building = False  # latencies are then no measure of a model
-        self.taps = Taps()
+        self.output_samples = OutputSamples()
         self.from_applications = 0  # the agent's jobs give way while this rises
-        self._models, self._probed, self._black_box = models, probed, models.black_box
+        self._models, self._probed, self._crash_marker = models, probed, models.crash_marker
         self._usage: DefaultDict[Tuple[str, int, str], Usage] = defaultdict(Usage)
 
     def repeat(self, peer: Peer, packet: bytes) -> bool:
-        """False if this request is not known, or the version that it was bound to has gone."""
+        """Run a request that was bound before. Return False if it is unknown, or its version no longer serves."""
         call = peer.calls.get(packet)
         if call is None or call.model.runner is None:
             return False
@@ -80,14 +80,14 @@ class Requests:
 
     def _run(self, peer: Peer, call: Call) -> None:
         model = call.model
-        self._black_box.enter(model.mark)
+        self._crash_marker.enter(model.mark)
         start = time.perf_counter()
         try:
             (call.run or call.run_and_copy)()
         except Exception as error:
             raise self._counted(model, error) from None
         finally:
-            self._black_box.leave()
+            self._crash_marker.leave()
         latency_ms = 1e3 * (time.perf_counter() - start)
         peer.send(call.reply, latency_ms)
         # The caller is on its way, and only this process writes to the outputs.
@@ -98,7 +98,7 @@ class Requests:
             self._usage[model.identity].add_answer(latency_ms)
         else:
             self._count_not_finite(call, output)
-        self.taps.offer(model.identity, call.inputs, call.outputs, latency_ms, from_agent=peer.trusted)
+        self.output_samples.offer(model.identity, call.inputs, call.outputs, latency_ms, from_agent=peer.trusted)
 
     def _count_not_finite(self, call: Call, output: str) -> None:
         model = call.model
@@ -114,5 +114,5 @@ class Requests:
         self._usage[model.identity].add_error()
         model.record.add_error(its_own=fault.kind != faults.BAD_INPUT)
         if fault.kind == faults.GPU_FAULT:
-            self._black_box.seal(model.mark)
+            self._crash_marker.seal(model.mark)
         return fault

@@ -132,7 +132,7 @@ class Server:
         elif operation == "usage":
             peer.reply({"usage": self._requests.drain_usage()})
         elif operation == "taps":
-            peer.reply(*self._requests.taps.drain(header["counted"], header["shares"]))
+            peer.reply(*self._requests.output_samples.drain(header["counted"], header["shares"]))
         elif operation == "suspend":
             peer.touched.add(header["model"])
             models.suspend(header["model"])

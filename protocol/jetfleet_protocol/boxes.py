@@ -30,7 +30,7 @@ def overlaps(box: Array, others: Array) -> Array:
 
 
 def kept(candidates: Boxes, decoding: Decoding, suppress: bool) -> Boxes:
-    """Best first: each row's best class, over its threshold, and not covered by a better box of that class."""
+    """Apply the thresholds and NMS to each row's best class, and return the boxes that remain, best first."""
     boxes = candidates.take(np.argsort(-candidates.scores, kind="stable")[:MAX_CANDIDATES])
     boxes = boxes.take(np.sort(np.unique(boxes.rows, return_index=True)[1]))
     thresholds = list(map(decoding.threshold_for, boxes.classes.tolist()))

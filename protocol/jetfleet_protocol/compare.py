@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jetfleet_protocol import measures
-from jetfleet_protocol.detectors import Misfit
+from jetfleet_protocol.detectors import OutputMismatch
 from jetfleet_protocol.manifest import Comparator, Task, format_shape
 from jetfleet_protocol.measures import Share
 from jetfleet_protocol.tensors import Tensors
@@ -38,13 +38,13 @@ def compare(
                 values.append(_measure(comparator, task, reference, answer))
         except WrongOutput as wrong:
             raise WrongOutput(f"{wrong} on sample {number}.") from None
-        except Misfit as misfit:
-            raise WrongOutput(f"The outputs for sample {number} are not {misfit}.") from None
+        except OutputMismatch as mismatch:
+            raise WrongOutput(f"The outputs for sample {number} are not {mismatch}.") from None
     return {c.title: _judged(c, values) for c, values in zip(comparators, measured, strict=True)}
 
 
 def _sound(reference: Tensors, answer: Tensors, held_to_shape: set[str | None]) -> Tensors:
-    """The answer in the reference's order, once it is known to be whole and finite."""
+    """Return the answer in the reference's order, once it is known to be whole and finite."""
     for name, wanted in reference.items():
         if (got := answer.get(name)) is None:
             raise WrongOutput(f"Output {name!r} is missing")

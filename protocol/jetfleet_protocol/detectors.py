@@ -1,4 +1,4 @@
-"""How each family of detector lays its boxes out. A reader takes one item of a batch, or refuses it as not its own."""
+"""Read the outputs of each family of detectors. A reader takes one item of a batch, and refuses another family's."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,8 +15,8 @@ DETECTNET_BOX_SCALE = 35
 MAX_END_TO_END_ROWS = 2000  # more than this is one row for each cell, which still needs NMS
 
 
-class Misfit(Exception):
-    """The outputs cannot be this task's. Says what they would have to be."""
+class OutputMismatch(Exception):
+    """The outputs do not fit the task. The message says what they would have to be."""
 
 
 class Reading(NamedTuple):
@@ -27,7 +27,7 @@ class Reading(NamedTuple):
 
     @property
     def class_count(self) -> int | None:
-        """None where the outputs hold class numbers, which say nothing of how many there are."""
+        """Return the number of classes, or None where the outputs hold class numbers and so do not tell."""
         return self.scores.shape[1] if self.classes is None else self.class_slots
 
     def over(self, floor: float) -> Boxes:
@@ -46,7 +46,7 @@ class Detector(NamedTuple):
 def items(outputs: Tensors) -> Iterator[Tensors]:
     sizes = {len(array) if array.ndim else 0 for array in outputs.values()}
     if len(sizes) != 1 or 0 in sizes:
-        raise Misfit("outputs that all start with the batch")
+        raise OutputMismatch("outputs that all start with the batch")
     for index in range(sizes.pop()):
         yield {name: np.asarray(array[index], np.float32) for name, array in outputs.items()}
 
@@ -59,9 +59,9 @@ def softmax(logits: Array) -> Array:
 def _yolov5(outputs: Tensors, size: Size) -> Reading:
     rows = _table(outputs)
     if not (len(rows) > rows.shape[1] > 5 and _are_scores(rows[:, 4:])):
-        raise Misfit("N x rows x (5 + classes), with scores from 0 to 1")
+        raise OutputMismatch("N x rows x (5 + classes), with scores from 0 to 1")
     if rows.shape[1] == 6 and _are_class_numbers(rows[:, 5]) and rows[:, 5].min() == 0:
-        raise Misfit("a score in the last column, not a class number")
+        raise OutputMismatch("a score in the last column, not a class number")
     return Reading(_corners(rows[:, :4]), rows[:, 4:5] * rows[:, 5:])
 
 
@@ -73,7 +73,7 @@ def _yolov8(outputs: Tensors, size: Size) -> Reading:
         rows = rows.T
     has_cells = len(rows) in _cell_counts(size) or len(rows) > rows.shape[1]
     if not (has_cells and rows.shape[1] > 4 and _are_scores(rows[:, 4:])):
-        raise Misfit("N x (4 + classes) x cells, with scores from 0 to 1")
+        raise OutputMismatch("N x (4 + classes) x cells, with scores from 0 to 1")
     return Reading(_corners(rows[:, :4]), rows[:, 4:])
 
 
@@ -81,12 +81,12 @@ def _six_columns(outputs: Tensors, end_to_end: bool, size: Size) -> Reading:
     rows = _table(outputs)
     fits = rows.shape[1] == 6 and _are_scores(rows[:, 4]) and _are_class_numbers(rows[rows[:, 4] > 0, 5])
     if not fits or end_to_end == (len(rows) in _cell_counts(size) or len(rows) > MAX_END_TO_END_ROWS):
-        raise Misfit(f"N x {'boxes' if end_to_end else 'cells'} x 6, as x1, y1, x2, y2, score and class number")
+        raise OutputMismatch(f"N x {'boxes' if end_to_end else 'cells'} x 6, as x1, y1, x2, y2, score and class number")
     return Reading(rows[:, :4], rows[:, 4], np.rint(rows[:, 5]))
 
 
 def _efficient_nms(outputs: Tensors, _: Size) -> Reading:
-    wanted = Misfit("four outputs in this order: a count, boxes, scores from 0 to 1, and class numbers")
+    wanted = OutputMismatch("four outputs in this order: a count, boxes, scores from 0 to 1, and class numbers")
     if len(outputs) != 4:
         raise wanted
     count, corners, scores, classes = outputs.values()
@@ -101,7 +101,7 @@ def _efficient_nms(outputs: Tensors, _: Size) -> Reading:
 def _detectnet_v2(outputs: Tensors, size: Size) -> Reading:
     grids = sorted((array for array in outputs.values() if array.ndim == 3), key=len)
     if len(grids) != 2 or grids[1].shape != (4 * len(grids[0]), *grids[0].shape[1:]) or not _are_scores(grids[0]):
-        raise Misfit("coverage as N x classes x H x W, from 0 to 1, and boxes as N x (4 * classes) x H x W")
+        raise OutputMismatch("coverage as N x classes x H x W, from 0 to 1, and boxes as N x (4 * classes) x H x W")
     coverage, offsets = grids
     classes, height, width = coverage.shape
     y, x = np.mgrid[:height, :width]
@@ -116,7 +116,7 @@ def _detr(outputs: Tensors, size: Size) -> Reading:
     boxes = next((array for array in tables if array.shape[1] == 4 and _are_scores(array)), None)
     logits = next((a for a in tables if boxes is not None and a is not boxes and len(a) == len(boxes)), None)
     if boxes is None or logits is None or logits.shape[1] < 2:
-        raise Misfit("logits as N x queries x (classes + 1), and boxes as N x queries x 4, from 0 to 1")
+        raise OutputMismatch("logits as N x queries x (classes + 1), and boxes as N x queries x 4, from 0 to 1")
     return Reading(_corners(boxes * (size * 2)), softmax(logits)[:, :-1])  # the last class is "nothing"
 
 
@@ -132,15 +132,15 @@ DETECTORS = {
 
 
 def _table(outputs: Tensors) -> Array:
-    """YOLOv5 can be exported with its raw heads beside the table."""
+    """Find the output that holds the boxes. YOLOv5 can be exported with its raw heads beside it."""
     tables = [array for array in outputs.values() if array.ndim == 2]
     if len(tables) != 1:
-        raise Misfit("one output of three dimensions")
+        raise OutputMismatch("one output of three dimensions")
     return tables[0]
 
 
 def _cell_counts(size: Size) -> set[int]:
-    """For the usual strides, with and without a finer or a coarser one."""
+    """List the possible numbers of grid cells: for the usual strides, with and without a finer or a coarser one."""
     cells = [math.ceil(size[0] / stride) * math.ceil(size[1] / stride) for stride in (4, 8, 16, 32, 64)]
     return {sum(cells[1:4]), sum(cells[:4]), sum(cells[1:])}
 
@@ -148,7 +148,7 @@ def _cell_counts(size: Size) -> set[int]:
 def _corners(centred: Array) -> Array:
     centres, halves = centred[:, :2], centred[:, 2:] / 2
     if halves.size and np.mean(halves < 0) > 0.1:
-        raise Misfit("decoded boxes, whose widths are not negative")
+        raise OutputMismatch("decoded boxes, whose widths are not negative")
     return np.concatenate([centres - halves, centres + halves], axis=1)
 
 

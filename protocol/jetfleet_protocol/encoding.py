@@ -16,7 +16,7 @@ MAX_PACKET_BYTES = MAX_JSON_BYTES + MAX_ATTACHMENT_BYTES + 1024
 
 
 class Value(BaseModel):
-    """Immutable, and deaf to fields that a later release adds."""
+    """An immutable value that ignores the fields that a later release adds."""
 
     model_config = ConfigDict(frozen=True, extra="ignore")
 

@@ -21,7 +21,7 @@ def unfit(gates: Gates, health: Health | None, final: bool) -> Failure | None:
     if health is None:
         return None
     if health.crashes:
-        return Failure(
+        return Failure.of(
             kind="crashed",
             cause="The serving process died while running it.",
             remedy="`jetfleet device logs` has the serving process's last words.",
@@ -33,7 +33,7 @@ def too_many_errors(gates: Gates, health: Health, final: bool) -> Failure | None
     usual_rate = health.before.error_rate if health.before else 0
     too_many = health.errors > health.requests * (usual_rate + gates.max_error_rate)
     if too_many and (final or health.errors >= LEAST_ERRORS_EARLY):
-        return Failure(
+        return Failure.of(
             kind="errors",
             cause=f"{health.errors} of {health.requests} requests failed, against {usual_rate:.1%} before.",
             remedy="Check `jetfleet device logs` and the application's inputs, or raise --max-error-rate.",
@@ -45,7 +45,7 @@ def too_slow(gates: Gates, health: Health) -> Failure | None:
     if times := health.latencies:
         before, after, source = times
         if after > before * gates.max_slowdown and after - before > LEAST_SLOWDOWN_MS:
-            return Failure(
+            return Failure.of(
                 kind="slow",
                 cause=f"It takes {after:.3g} ms {source}, and the version before it took {before:.3g} ms.",
                 remedy=f"If that will do, raise --max-slowdown from {gates.max_slowdown:g}.",

@@ -11,7 +11,7 @@ from jetfleet_protocol.errors import JetfleetError
 
 
 class ServerUnreachable(JetfleetError):
-    """Worth another try, unlike a refusal."""
+    """The server did not answer. Unlike a refusal, this is worth another try."""
 
 
 @contextmanager

@@ -36,7 +36,7 @@ def open_image(source: IO[bytes], what: str) -> Image.Image:
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow would clip deep grey images at 255, which turns them white."""
+    """Scale a deep grey image to 8 bits. Pillow would clip it at 255, which turns it white."""
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
     values, white = np.asarray(image, np.float32), 1 if image.mode == "F" else 65535
@@ -61,7 +61,7 @@ def to_pixels(image: Image.Image, settings: Preprocessing) -> Array:
 
 
 def feed(image_input: Array, settings: Preprocessing, inputs: Sequence[TensorSpec], batch: int) -> Tensors:
-    """A whole request: the picture, as often as the smallest batch needs, and a mask of ones where DETR wants one."""
+    """Make a whole request: the picture, repeated for the smallest batch, and a mask of ones where DETR wants one."""
     request = {inputs[0].name: np.repeat(image_input, batch, axis=0)}
     for mask in inputs[1:]:
         usual = (batch, settings.height, settings.width)

@@ -63,7 +63,7 @@ def require_storable(manifest: Manifest, values: int | None = None) -> None:
 
 
 def trigger_for(job: Job) -> Any:
-    """Cron is read in the device's time zone."""
+    """Make the scheduler's trigger for a job. A cron line is read in the device's time zone."""
     from apscheduler.triggers.cron import CronTrigger
     from apscheduler.triggers.interval import IntervalTrigger
 
@@ -78,7 +78,7 @@ def trigger_for(job: Job) -> Any:
 
 
 def _weekdays(field: str) -> str:
-    """By name, because cron counts from Sunday and APScheduler from Monday."""
+    """Write a cron line's weekdays as names, because cron counts from Sunday and APScheduler from Monday."""
     days: list[str] = []
     for part in field.split(","):
         numeric = re.sub("[a-z]{3}", lambda name: str(WEEKDAYS.index(name[0])) if name[0] in WEEKDAYS else "?", part)

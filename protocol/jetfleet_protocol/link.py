@@ -41,12 +41,12 @@ def mutual_tls(ca: Path, certificate: Path, key: Path) -> ssl.SSLContext:
 
 
 def reconnect_delay(failures: int, longest_s: float) -> float:
-    """Jittered, so that a fleet does not return all at once."""
+    """Return a growing delay with jitter, so that a fleet does not reconnect all at once."""
     return min(longest_s, 0.25 * 2.0 ** min(failures, 16)) * random.uniform(0.5, 1.0)
 
 
 class Link:
-    """Stays connected until closed. Callbacks run on the link's thread and must be quick."""
+    """A connection that reconnects until it is closed. Callbacks run on its thread and must be quick."""
 
     def __init__(
         self,
@@ -99,11 +99,11 @@ class Link:
         return True
 
     def reroute(self, endpoints: Sequence[Endpoint], tls: ssl.SSLContext) -> None:
-        """For the next connection."""
+        """Use other addresses and certificates from the next connection on."""
         self._endpoints, self._tls = endpoints, tls
 
     def resubscribe(self, subscriptions: Sequence[str]) -> None:
-        """On a new connection."""
+        """Change the subscriptions, which takes a new connection."""
         self._subscriptions = subscriptions
         self._wake()
 

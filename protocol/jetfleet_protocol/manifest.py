@@ -15,7 +15,6 @@ Activation = Literal["none", "softmax", "sigmoid"]
 Resize = Literal["stretch", "letterbox", "letterbox-corner", "crop"]
 Shape = tuple[int, ...]
 Release = tuple[int, int]
-BOX_LIMITS = "box_limits"  # a capability
 
 
 class File(Value):
@@ -81,7 +80,7 @@ class Graph(Value):
 
 
 class Comparator(Value):
-    """One way of holding answers to the reference: of one output, or of what the task makes of them all."""
+    """One comparison of an engine's answers with the reference: of one output, or of the decoded predictions."""
 
     kind: str
     output: str | None = None
@@ -175,11 +174,6 @@ class Manifest(Value):
     @property
     def reference(self) -> str:
         return f"{self.name}:{self.version}"
-
-    @property
-    def capabilities(self) -> set[str]:
-        """What an agent must report that it has, to honour every setting."""
-        return {BOX_LIMITS} if self.task.decoding.box_limits or self.task.decoding.class_box_limits else set()
 
     @property
     def companions(self) -> tuple[File, ...]:

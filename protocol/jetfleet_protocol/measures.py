@@ -1,4 +1,4 @@
-"""How far one answer is from its reference, by each kind of comparator. Zero is no distance at all."""
+"""Measure how far one answer is from its reference, for each kind of comparator. Zero means that they are equal."""
 
 from typing import NamedTuple
 

@@ -3,16 +3,19 @@
 from datetime import datetime
 from typing import Annotated, Any, ClassVar, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, ValidationError, model_validator
 
+from jetfleet_protocol.capabilities import CAPABILITIES
 from jetfleet_protocol.encoding import Message, Value
 from jetfleet_protocol.enrolment import Trust
 from jetfleet_protocol.gates import Gates
 from jetfleet_protocol.jobs import MAX_JOBS, Job, JobStatus, Reporting
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.names import Name, Sha256
-from jetfleet_protocol.status import CacheStatus, Finding, ModelStatus, Platform, Told
+from jetfleet_protocol.status import Bounded, CacheStatus, Finding, ModelStatus, Platform
+from jetfleet_protocol.tasks import TASKS
 from jetfleet_protocol.telemetry import MAX_MODELS
+from jetfleet_protocol.textfiles import describe
 from jetfleet_protocol.topics import SHARDS
 
 MAX_CHUNK_BYTES = 256 << 10
@@ -30,7 +33,7 @@ Seconds = Annotated[float, Field(ge=0, lt=1e10)]
 
 
 class Position(NamedTuple):
-    """Orders a device's documents. A restored server takes a higher epoch for it."""
+    """The order of a device's documents. A restored server goes on with a higher epoch."""
 
     epoch: Annotated[int, Field(ge=0, lt=1 << 60)]
     generation: Counter
@@ -47,6 +50,24 @@ class Assignment(Value):
     rollout: int = 0  # a version that the device gave up is tried again under another number
     rollback: bool = False  # what this replaces is no last good version
     gates: Gates | None = None  # the device holds the version to them through its probation
+    needs: tuple[str, ...] = ()  # the capabilities without which an agent would ignore one of its settings
+
+    @model_validator(mode="after")
+    def _can_be_honoured(self) -> "Assignment":
+        if lacking := sorted(set(self.needs) - CAPABILITIES.keys()):
+            raise ValueError(f"it needs {', '.join(lacking)}")
+        if self.manifest.task.kind not in TASKS:
+            raise ValueError(f"its task is {self.manifest.task.kind}")
+        return self
+
+
+class UnreadableAssignment(Value):
+    """An assignment that this release cannot read or honour, by the fields that every release has."""
+
+    name: Name
+    version: Counter
+    digest: Sha256
+    problem: str
 
 
 class Desired(Message):
@@ -60,6 +81,23 @@ class Desired(Message):
     reporting: tuple[Reporting, ...] = ()
     trust: Trust | None = None
     telemetry_interval_s: float = Field(default=DEFAULT_TELEMETRY_INTERVAL_S, ge=0.1)
+    unreadable: tuple[UnreadableAssignment, ...] = Field(default=(), exclude=True)  # never sent
+
+    @model_validator(mode="before")
+    @classmethod
+    def _each_assignment_alone(cls, document: Any) -> Any:
+        """Set aside the assignments that cannot be read, so that the rest of the document still holds."""
+        if not (isinstance(document, dict) and isinstance(document.get("models"), list)):
+            return document
+        models, unreadable = [], []
+        for given in document["models"]:
+            try:
+                models.append(Assignment.model_validate(given))
+            except ValidationError as error:
+                if not (isinstance(given, dict) and isinstance(given.get("manifest"), dict)):
+                    raise
+                unreadable.append(given["manifest"] | {"problem": describe(error)[:500]})
+        return document | {"models": models, "unreadable": unreadable}
 
 
 class Hello(Message):
@@ -71,7 +109,7 @@ class Hello(Message):
 
 
 class Ack(Message):
-    """Sent only after the server has committed what it acknowledges."""
+    """Acknowledges a status or records. It is sent only after the server has committed them."""
 
     kind: ClassVar[str] = "ack"
     server_time: datetime
@@ -92,7 +130,7 @@ class Chunk(Message):
 
 
 class Offer(Message):
-    """How a file can be had in fewer bytes, if it can."""
+    """Names a patch from which a file can be made with fewer bytes, if there is one."""
 
     kind: ClassVar[str] = "offer"
     sha256: Sha256
@@ -101,7 +139,7 @@ class Offer(Message):
 
 
 class Request(Message):
-    """Signed, and bound to one connection so that it cannot be replayed later."""
+    """Asks a device to act. It is signed, and bound to one connection so that it cannot be replayed later."""
 
     kind: ClassVar[str] = "request"
     device: Name
@@ -126,7 +164,7 @@ class Revocations(Message):
 # From a device.
 
 
-class Report(Told):
+class Report(Bounded):
     """What a device observes."""
 
     agent_version: str
@@ -159,7 +197,7 @@ class Held(Message):
 
 
 class Offline(Message):
-    """The connection's will."""
+    """The connection's last will, which the broker sends when the device is gone."""
 
     kind: ClassVar[str] = "offline"
     session: Name
@@ -184,7 +222,7 @@ class Records(Message):
 
 
 class Ask(Message):
-    """For an offer, naming a file that the device holds and that may be much like it."""
+    """Asks for a patch of a file, and names a similar file that the device holds."""
 
     kind: ClassVar[str] = "ask"
     sha256: Sha256

@@ -1,4 +1,4 @@
-"""A file as a patch: compressed, and where there is a source, as its difference from that.
+"""Make and apply patches. A patch is a compressed file, or its compressed difference from a similar file.
 
 After MAGIC come blocks, in the file's order. A block is copied from the source, or else it is XORed with the source or
 with nothing, split into one plane for each byte of its numbers, and each plane compressed. Retraining leaves sign and
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 
 
 def make_patch(file: IO[bytes], source: IO[bytes] | None, pieces: Iterable[Piece]) -> Iterator[bytes]:
-    """The pieces cover the file in order."""
+    """Yield the blocks of a patch. The pieces must cover the file in order."""
     compressor = zstandard.ZstdCompressor(level=1)
     yield MAGIC
     for piece in pieces:
@@ -47,7 +47,7 @@ def make_patch(file: IO[bytes], source: IO[bytes] | None, pieces: Iterable[Piece
 
 
 def apply_patch(patch: IO[bytes], source: IO[bytes] | None, size: int) -> Iterator[bytes]:
-    """The file's blocks. They are never more than `size`; whether they are right, only its digest tells."""
+    """Yield the blocks of the file, never more than `size` bytes. Only its digest tells whether they are right."""
     decompressor = zstandard.ZstdDecompressor(max_window_size=8 * MAX_BLOCK_BYTES)
     try:
         _require(patch.read(len(MAGIC)) == MAGIC)

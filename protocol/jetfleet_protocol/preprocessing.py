@@ -22,7 +22,7 @@ class Placement(NamedTuple):
     height: int
 
     def to_source(self, corners: Array) -> Array:
-        """Rows of x1, y1, x2, y2 in the input's pixels, in the picture's own."""
+        """Convert rows of x1, y1, x2, y2 from the input's pixels to the picture's own."""
         scale = np.array(self.source * 2) / np.array((self.width, self.height) * 2)
         return np.asarray(np.clip((corners - (self.left, self.top) * 2) * scale, 0, self.source * 2))
 
@@ -38,7 +38,7 @@ def place(source: Size, settings: Preprocessing) -> Placement:
 
 
 def normalise(pixels: Array, settings: Preprocessing, dtype: str) -> Array:
-    """`pixels` are bytes, already in the model's size, colour order and layout."""
+    """Apply scale, mean and std to bytes that already have the model's size, colour order and layout."""
     if dtype == "uint8":
         return pixels
     per_channel = (-1, 1, 1) if settings.layout == "nchw" else (-1,)
@@ -52,7 +52,7 @@ def input_size(shape: Shape, settings: Preprocessing) -> Size:
 
 
 def read_samples(path: Path, manifest: Manifest) -> Generator[Tensors, None, None]:
-    """Pictures travel as resized bytes: far smaller than floats, and no second resize can differ from the server's."""
+    """Yield the samples as inputs. Pictures travel as resized bytes, which are small and need no second resize."""
     settings = manifest.task.preprocessing
     for sample in read_series(path):
         if settings and sample[(image := manifest.inputs[0]).name].dtype == np.uint8:

@@ -56,7 +56,7 @@ def start_logging() -> None:
 
 
 class Rarely:
-    """Lets each cause be told once a minute, and ten causes at most, so that a flood fills no log."""
+    """A rate limit for log lines: each cause once a minute, and at most ten causes, so that a flood fills no log."""
 
     def __init__(self) -> None:
         self._told_at: dict[str, float] = {}
@@ -70,7 +70,7 @@ class Rarely:
 
 
 def on_first_signal(action: Callable[[], None], *more_signals: signal.Signals) -> None:
-    """Later signals are ignored, so that an impatient second one cannot cut the clean-up short."""
+    """Act on the first signal, and ignore later ones, so that an impatient second one cannot cut the clean-up short."""
     numbers, first = (signal.SIGINT, signal.SIGTERM, *more_signals), threading.Lock()
 
     def handle(*_: object) -> None:

@@ -24,7 +24,7 @@ class Jumps:
         self._offset = time.time() - time.monotonic()
 
     def happened(self) -> bool:
-        """Since it was last asked."""
+        """Say whether the wall clock has jumped since the last call."""
         before, self._offset = self._offset, time.time() - time.monotonic()
         return abs(self._offset - before) > LEAST_JUMP_S
 
@@ -49,7 +49,7 @@ class Scheduler(BackgroundScheduler):  # type: ignore[misc]
         threading.Thread(target=self._watch_clock, args=(Jumps(),), name="clock", daemon=True).start()
 
     def plan(self, work: Callable[[], object], trigger: Any, name: str | None = None, at_once: bool = False) -> None:
-        """It replaces a job of that name."""
+        """Schedule work, in place of any job of that name."""
         first = {"next_run_time": datetime.now(timezone.utc)} if at_once else {}
         self.add_job(work, _WithoutArrears(trigger), id=name, replace_existing=True, **first)
 

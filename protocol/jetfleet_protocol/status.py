@@ -1,17 +1,18 @@
 """What a device observes about itself. States are plain text, so that an older server can show a newer one."""
 
 from datetime import datetime, timezone
-from typing import Annotated
+from typing import Annotated, Final
 
 from pydantic import AwareDatetime, Field
 
 from jetfleet_protocol.encoding import Value
+from jetfleet_protocol.failures import FailureKind
 from jetfleet_protocol.manifest import Release
 from jetfleet_protocol.telemetry import Amount, Count
 
 SERVING = "serving"
-FAILED = "failed"
-REVERTED = "reverted"
+FAILED: Final = "failed"
+REVERTED: Final = "reverted"
 VERIFIED = "verified"
 SMOKE_ONLY = "smoke_only"
 
@@ -21,13 +22,13 @@ Moment = Annotated[
 ]
 
 
-class Told(Value):
-    """The server computes with what a device tells it, so every figure and text is bounded."""
+class Bounded(Value):
+    """A value from a device. The server computes with it, so every figure and text is bounded."""
 
     model_config = Value.model_config | {"str_max_length": 4000}
 
 
-class Platform(Told):
+class Platform(Bounded):
     """What decides whether an engine can run. Devices with equal fingerprints build alike."""
 
     fingerprint: str
@@ -66,7 +67,7 @@ class Platform(Told):
         return f"{self.hardware}{jetpack}, {self.software}"
 
 
-class Finding(Told):
+class Finding(Bounded):
     """Something wrong with a device itself."""
 
     code: str
@@ -75,7 +76,7 @@ class Finding(Told):
     remedy: str
 
 
-class CachedEngine(Told):
+class CachedEngine(Bounded):
     model: str  # the version that it was first built for
     precision: str
     size: Count
@@ -84,7 +85,7 @@ class CachedEngine(Told):
     active: bool
 
 
-class CacheStatus(Told):
+class CacheStatus(Bounded):
     """Model files and engines together."""
 
     size: Count
@@ -93,14 +94,19 @@ class CacheStatus(Told):
     engines: tuple[CachedEngine, ...] = ()  # the latest
 
 
-class Failure(Told):
+class Failure(Bounded):
     kind: str
     cause: str
     remedy: str
     attempts: Count = 1
 
+    @classmethod
+    def of(cls, kind: FailureKind, cause: str, remedy: str, attempts: int = 1) -> "Failure":
+        """Make a failure of a kind that the type checker holds to the closed set."""
+        return cls(kind=kind, cause=cause, remedy=remedy, attempts=attempts)
 
-class Update(Told):
+
+class Update(Bounded):
     """Work towards a version, or a rebuild, that does not serve yet."""
 
     version: Count
@@ -118,16 +124,16 @@ class Update(Told):
         return f"{self.state} ({details})" if details else self.state
 
 
-class Past(Told):
-    """The version before, when it was replaced."""
+class Past(Bounded):
+    """How the version before was doing when it was replaced."""
 
     latency_ms: Amount | None = None
     best_ms: Amount
     error_rate: Amount
 
 
-class Health(Told):
-    """Since the version was switched to, or the serving process last started."""
+class Health(Bounded):
+    """How a version has done since it was switched to, or since the serving process last started."""
 
     requests: Count
     errors: Count
@@ -138,14 +144,14 @@ class Health(Told):
 
     @property
     def latencies(self) -> tuple[float, float, str] | None:
-        """Before and now, measured alike: on the application's requests if both versions have had enough."""
+        """The latency before and now, measured alike: on real requests if both versions have had enough."""
         if self.before and self.before.latency_ms is not None and self.latency_ms is not None:
             return self.before.latency_ms, self.latency_ms, "for the application's requests"
         return (self.before.best_ms, self.best_ms, "on its samples") if self.before else None
 
 
-class ModelStatus(Told):
-    """The version that serves; while none does, the one that is on its way."""
+class ModelStatus(Bounded):
+    """The status of the version that serves, or while none does, of the one that is on its way."""
 
     version: Count
     digest: str

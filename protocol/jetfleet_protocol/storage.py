@@ -43,7 +43,7 @@ def _sync(path: Path) -> None:
 
 
 def link_or_copy(source: Path, destination: Path) -> None:
-    """ONNX parsers want weights beside the graph under their own names, and refuse symbolic links."""
+    """Hard-link a file, or copy it. ONNX parsers want weights beside the graph by name, and refuse symbolic links."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     try:
         os.link(source, destination)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jetfleet_protocol.boxes import Boxes, kept
-from jetfleet_protocol.detectors import DETECTORS, Misfit, Reading, items, softmax
+from jetfleet_protocol.detectors import DETECTORS, OutputMismatch, Reading, items, softmax
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Activation, BoxLimits, Task
@@ -35,7 +35,7 @@ def predictions(
     placement: Placement | None,
     size: tuple[int, int] | None = None,
 ) -> list[Prediction] | None:
-    """Best first for each item of the batch; None for raw tensors.
+    """Decode outputs into predictions, best first for each item of the batch. Return None for raw tensors.
 
     A placement means one picture, repeated to fill the batch. With none, boxes are in the input's pixels. `size` is the
     input's, where that is not the usual one.
@@ -48,9 +48,9 @@ def predictions(
             found = [_best_classes(task, row) for row in probabilities(outputs, task.decoding.activation)[items_wanted]]
         else:
             found = [_boxes(task, reading, placement, size) for reading in readings(task, outputs, size)[items_wanted]]
-    except Misfit as misfit:
+    except OutputMismatch as mismatch:
         raise JetfleetError(
-            f"The model's answer is not what {task.kind} gives, which is {misfit}.",
+            f"The model's answer is not what {task.kind} gives, which is {mismatch}.",
             "Push a version with samples like this input, so that the check covers it.",
         ) from None
     return [
@@ -104,22 +104,22 @@ def _limited(box: Corners, limits: BoxLimits | None, picture_height: int) -> Cor
 
 
 def probabilities(outputs: Tensors, activation: Activation) -> Array:
-    """Batch by classes, from the first output."""
+    """Return the scores of the first output, as an array of batch by classes."""
     output = np.atleast_2d(next(iter(outputs.values())))
     if output.dtype.kind != "f" or sum(size > 1 for size in output.shape[1:]) > 1 or not output.size:
-        raise Misfit("N x classes, as scores or logits")
+        raise OutputMismatch("N x classes, as scores or logits")
     scores = output.reshape(len(output), -1).astype(np.float64)
     if not np.isfinite(scores).all():
-        raise Misfit("finite scores")
+        raise OutputMismatch("finite scores")
     if activation == "sigmoid":
         return np.asarray((1 + np.tanh(scores / 2)) / 2)
     return softmax(scores) if activation == "softmax" else scores
 
 
 def readings(task: Task, outputs: Tensors, size: tuple[int, int] | None = None) -> list[Reading]:
-    """One for each item of the batch."""
+    """Read a detector's outputs, for each item of the batch."""
     if task.preprocessing is None:
-        raise Misfit("a picture as the input")
+        raise OutputMismatch("a picture as the input")
     size = size or (task.preprocessing.width, task.preprocessing.height)
     return [DETECTORS[task.kind].read(item, size) for item in items(outputs)]
 

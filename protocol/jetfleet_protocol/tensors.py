@@ -66,7 +66,10 @@ def bind(tensors: Tensors, specs: Iterable[TensorSpec], what: str) -> Tensors:
 
 
 def _converted(array: Array, spec: TensorSpec, what: str) -> Array:
-    """NumPy's defaults are 64 bits wide, so width is converted. Kind is not: bytes are seldom meant as floats."""
+    """Convert an array's width, since NumPy defaults to 64 bits.
+
+    Its kind must match, as bytes are seldom meant as floats.
+    """
     target = np.dtype(spec.dtype)
     if array.dtype.kind == target.kind == "f":
         return array.astype(target, copy=False)
@@ -79,7 +82,7 @@ def _converted(array: Array, spec: TensorSpec, what: str) -> Array:
 
 
 def require_finite(outputs: Tensors, infinite: Container[str]) -> None:
-    """`infinite` names the outputs in which the reference has infinities too."""
+    """Refuse outputs that hold NaN or infinity. `infinite` names those in which the reference has infinities too."""
     for name, array in outputs.items():
         if np.isnan(array).any() if name in infinite else not np.isfinite(array).all():
             raise JetfleetError(

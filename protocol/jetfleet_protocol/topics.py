@@ -8,7 +8,10 @@ SHARDS = 64  # a server's replicas divide them, which takes no shared subscripti
 
 
 def identity(device: str) -> str:
-    """Its name to the broker: in its certificate, client id and topics. RabbitMQ would take a dot for a slash."""
+    """Return a client's name in its certificate, client id and topics.
+
+    It has no dots, which RabbitMQ takes for slashes.
+    """
     return device.replace(".", "~")
 
 
@@ -27,7 +30,7 @@ def up(device: str, kind: str = "+", shard: int | None = None) -> str:
 
 
 def up_from(device: str) -> str:
-    """All that it may write."""
+    """Return the filter of all topics that a client may write."""
     return f"{ROOT}/up/+/{identity(device)}/+"
 
 

@@ -14,7 +14,9 @@ MAX_PATIENCE_S = 60.0
 
 
 class Pull:
-    """Keeps about a second of the link in flight: enough to fill it, little enough for a rollback to pass."""
+    """A download that keeps about a second of the link in flight: enough to fill it, and little enough for a rollback
+    to pass.
+    """
 
     def __init__(self, file: File, held_bytes: int, now: float, bytes_per_s: float | None = None) -> None:
         self.received = held_bytes

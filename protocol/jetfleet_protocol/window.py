@@ -29,7 +29,7 @@ class Window(NamedTuple):
         return cls(frozenset(days), start, (end - start) % MINUTES_A_DAY or MINUTES_A_DAY)
 
     def is_open(self, weekday: int, minute: int) -> bool:
-        """One that runs past midnight belongs to the day on which it opened."""
+        """Say whether the window is open. One that runs past midnight belongs to the day on which it opened."""
         today = weekday in self.days and 0 <= minute - self.start < self.length
         return today or ((weekday - 1) % 7 in self.days and minute + MINUTES_A_DAY - self.start < self.length)
 

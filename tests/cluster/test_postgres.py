@@ -6,7 +6,7 @@ import shutil
 from jetfleet_protocol import topics
 from tests.support import models
 from tests.support.fleet import Fleet, run, wait_for
-from tests.support.invariants import Application, Books, Versions
+from tests.support.invariants import Application, ResultCounts, Versions
 from tests.support.mqtt import as_device
 
 LISTINGS = ("rollouts", "rollouts/1", "models", "operators", "alert-rules", "duties", "silences")
@@ -24,7 +24,7 @@ def listings(fleet):
 
 def test_a_fleet_moves_whole_outlasts_a_crash_of_the_database_and_comes_back_from_a_backup(postgres, tmp_path):
     with Fleet(tmp_path) as fleet, fleet.site(tmp_path) as site:
-        device, versions, books = site.device(), Versions(site), Books(fleet)
+        device, versions, counts = site.device(), Versions(site), ResultCounts(fleet)
         site.roll_out(versions.push())
         fleet.cli("infer", device.id, site.name, models.npz(tmp_path, **models.X))
         fleet.cli("alerts", "set", "hot", "--threshold", 90)
@@ -46,13 +46,13 @@ def test_a_fleet_moves_whole_outlasts_a_crash_of_the_database_and_comes_back_fro
             site.roll_out(versions.push())
             postgres.stop()
             wait_for(lambda: device.unsent() > 2)
-            books.look(device)
+            counts.look(device)
             assert "storage fails" in fleet.cli("device", "list", status=1).stderr
             postgres.start()
             site.roll_out(versions.push(bad=True), status=1)
             fleet.cli("rebuild", "--wait")
             fleet.cli("rollout", "rollback", 2, "--wait")
-        books.check()
+        counts.check()
 
         before = listings(fleet)
         server(fleet, "backup", tmp_path / "backup.tar")
@@ -89,8 +89,8 @@ def test_results_are_filtered_alike_and_no_devices_text_fails_a_query(postgres, 
         assert wait_for(lambda: fleet.get("alerts"))
 
         def found(**wanted):
-            return [result["id"] for result in fleet.get("results", **wanted)]
+            return [result["sequence"] - (1 << 40) for result in fleet.get("results", **wanted)]
 
         assert found(label="dog") == found(min_score=0.5) == found(type="inference") == [1, 2]
         assert found(label="dog", min_score=0.5) == found(job="door") == [2]
-        assert found(after=3) == [4]
+        assert found(after=fleet.get("results")[2]["id"]) == [4]

@@ -9,7 +9,7 @@ from benchmarks.swarm import Simulated, Swarm
 from jetfleet_protocol import topics
 from tests.support import models, services
 from tests.support.fleet import Fleet, run, wait_for
-from tests.support.invariants import Application, Books, Versions
+from tests.support.invariants import Application, ResultCounts, Versions
 from tests.support.mqtt import Peer, connected, device_tls
 from tests.support.ports import reserved_ports
 
@@ -52,10 +52,11 @@ def cluster(postgres, tmp_path, monkeypatch):
         yield site, second, nodes, ports
 
 
+@pytest.mark.long
 @pytest.mark.timeout(1200)
 def test_nothing_is_lost_or_doubled_when_the_leader_dies_in_mid_rollout(cluster, tmp_path):
     site, second, _, ports = cluster
-    leader, versions, books = site.fleet, site.versions, Books(site.fleet)
+    leader, versions, counts = site.fleet, site.versions, ResultCounts(site.fleet)
     veteran, (newcomer,) = site.devices[0], site.crowd({})
     token = site.token(uses=SIMULATED)
     swarm = [Simulated(f"gate.{n}", token, leader.http, tmp_path, leader.home / "ca.crt") for n in range(SIMULATED)]
@@ -74,7 +75,7 @@ def test_nothing_is_lost_or_doubled_when_the_leader_dies_in_mid_rollout(cluster,
         rollout = site.assign(versions.push(), waves=["10%", "50%", "100%"], soak_s=3, max_slowdown=1000)
         wait_for(lambda: leader.get(f"rollouts/{rollout}")["wave"] == 2)
         leader.kill()
-        books.look(veteran)
+        counts.look(veteran)
         view = site.reach(rollout, "succeeded", "paused", "rolled_back")
         assert (view["state"], view["counts"]) == ("succeeded", {"succeeded": SIMULATED + 2})
         notes = [note["text"] for note in view["timeline"]]
@@ -84,10 +85,10 @@ def test_nothing_is_lost_or_doubled_when_the_leader_dies_in_mid_rollout(cluster,
         leader.start()
         site.deploy(models.heavy(tmp_path, 1), name="heavy")
         assert "as a patch" in newcomer.log
-        books.check()
+        counts.check()
         recorded = {device.name: device.recorded for device in swarm}
         wait_for(lambda: all(device.acknowledged >= recorded[device.name] for device in swarm))
-        stored = dict(books.ask("SELECT device_id, count(*) FROM storedrecord GROUP BY 1"))
+        stored = dict(counts.ask("SELECT device_id, count(*) FROM storedrecord GROUP BY 1"))
         assert all(stored[name] >= count for name, count in recorded.items())
 
     _the_rules_hold(site, ports)

@@ -17,17 +17,17 @@ from PIL import Image
 from tritonclient.utils import InferenceServerException
 
 from jetfleet_client import Client, InferenceError
-from jetfleet_server.demo import exhibits
+from jetfleet_server.demo import examples
 from tests.support import models
 from tests.support.fleet import wait_for
 from tests.support.models import X
 
 
 def colours(site, folder, labels="red\ngreen\nblue\n"):
-    exhibit = exhibits.generated(folder)
-    exhibit.labels.write_text(labels)
-    site.deploy(exhibit.model, "--task", "classification", "--labels", exhibit.labels)
-    return exhibit
+    example = examples.generated(folder)
+    example.labels.write_text(labels)
+    site.deploy(example.model, "--task", "classification", "--labels", example.labels)
+    return example
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -89,7 +89,7 @@ def test_a_stable_path_a_hook_that_can_refuse_and_build_only(site, tmp_path):
     )
     hook.chmod(0o755)
     device = site.device(models={site.name: {"build_only": True, "hook": [hook]}})
-    exhibit, current = colours(site, tmp_path), device.state / "current" / site.name
+    example, current = colours(site, tmp_path), device.state / "current" / site.name
 
     def shown():
         described = json.loads((current / "model.json").read_text())
@@ -98,8 +98,8 @@ def test_a_stable_path_a_hook_that_can_refuse_and_build_only(site, tmp_path):
 
     with pytest.raises(InferenceError, match="build-only"):
         device.infer(site.name, X)
-    exhibit.labels.write_text("rot\ngrün\nblau\n")
-    second = site.push(exhibit.model, "--task", "classification", "--labels", exhibit.labels)
+    example.labels.write_text("rot\ngrün\nblau\n")
+    second = site.push(example.model, "--task", "classification", "--labels", example.labels)
     assert (
         "ended with status 3. pipeline refused it" in site.roll_out(second, "--allow-interface-change", status=1).stderr
     )
@@ -139,7 +139,7 @@ def test_jobs_run_from_a_folder_a_url_and_a_video_and_only_from_the_devices_own_
         site.fleet,
         site.device(sources={"inbox": inbox, "clip": tmp_path / "clip.avi"} | urls, results_flush_s=0.2),
     )
-    exhibit = colours(site, tmp_path)
+    example = colours(site, tmp_path)
 
     def name(source):
         return f"{site.name}-{source}"
@@ -149,7 +149,7 @@ def test_jobs_run_from_a_folder_a_url_and_a_video_and_only_from_the_devices_own_
         return [(record.get("frame"), record["predictions"][0]["label"]) for record in records]
 
     def drop(picture, as_name):
-        (inbox / as_name).write_bytes((exhibit.samples / picture).read_bytes())
+        (inbox / as_name).write_bytes((example.samples / picture).read_bytes())
         os.utime(inbox / as_name, (1, 1))
 
     drop("blue.png", "first.png")

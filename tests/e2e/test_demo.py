@@ -3,7 +3,7 @@ import signal
 
 import psutil
 
-from jetfleet_server.demo import exhibits
+from jetfleet_server.demo import examples
 from tests.support.fleet import Daemon, run, wait_for
 from tests.support.needs import downloaded
 
@@ -13,7 +13,7 @@ def processes_in(folder):
 
 
 def test_the_demo_names_a_real_photo_with_a_pretrained_model(tmp_path):
-    downloaded(exhibits.pretrained, tmp_path)
+    downloaded(examples.pretrained, tmp_path)
     shown = run("jetfleet_server", "demo", "--dir", tmp_path / "demo", "--exit").stdout
     assert "espresso" in shown.partition("LABEL\n")[2].splitlines()[0]
     assert shown.count("classifier:1 serving") == 3

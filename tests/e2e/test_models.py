@@ -104,8 +104,9 @@ def test_fp32_is_tried_when_fp16_fails_only_if_allowed_and_is_reported(site, tmp
     jetson = SimulatedJetson(tmp_path, "10.3.0")
     jetson.misbehave("overflow")
     device, model = site.device(**jetson.settings), models.scaler(tmp_path)
-    assert "--fp32-retry" in site.deploy(model, "--fp16", status=1).stderr
-    site.deploy(model, "--fp16", "--fp32-retry")
+    fp16 = ("--fp16", "--samples", models.npz(tmp_path, **models.X))
+    assert "--fp32-retry" in site.deploy(model, *fp16, status=1).stderr
+    site.deploy(model, *fp16, "--fp32-retry")
     status = device.model(site.name)
     assert (status["precision"], status["retried_in_fp32"], status["update"]) == ("fp32", True, None)
     assert "fp32, because fp16 failed" in site.fleet.cli("model", "show", site.name).stdout

@@ -7,7 +7,7 @@ import psutil
 from tests.support import models
 from tests.support.fleet import wait_for
 from tests.support.models import X
-from tests.support.valve import Valve
+from tests.support.proxy import Proxy
 
 
 def test_a_download_resumes_after_a_reset_and_after_the_agent_is_killed(site, tmp_path):
@@ -16,21 +16,21 @@ def test_a_download_resumes_after_a_reset_and_after_the_agent_is_killed(site, tm
     def held():
         return sum(part.stat().st_size for part in device.state.glob("files/*.part"))
 
-    with Valve(site.fleet.mqtt_port, allowance=3 << 20) as valve:
-        valve.route(device)
+    with Proxy(site.fleet.mqtt_port, rate_limit=3 << 20) as proxy:
+        proxy.route(device)
         device.start()
         site.assign(site.push(model))
         wait_for(lambda: held() > 2 << 20, "the first part")
-        valve.cut()
-        valve.allowance = 9 << 20
+        proxy.cut()
+        proxy.rate_limit = 9 << 20
         wait_for(lambda: held() > 8 << 20, "the download to go on after the reset")
         device.kill()
-        valve.cut()
-        stopped_at, valve.passed, valve.allowance = held(), 0, float("inf")
+        proxy.cut()
+        stopped_at, proxy.passed, proxy.rate_limit = held(), 0, float("inf")
         device.start()
         wait_for(lambda: device.model(site.name).get("state") == "serving")
         assert re.findall(rf"{model.name}, as a patch of \S+ from byte (\d+)", device.log) == ["0", str(stopped_at)]
-        assert valve.passed < model.stat().st_size - stopped_at + (1 << 20)
+        assert proxy.passed < model.stat().st_size - stopped_at + (1 << 20)
 
 
 def test_a_damaged_part_is_thrown_away_and_fetched_again(site, tmp_path):
@@ -75,7 +75,7 @@ def test_with_no_server_a_device_serves_from_its_cache_and_keeps_its_records(fle
             journal.unlink()
         device.launch()
         assert [device.infer(site.name, X).version for _ in range(7)] == [1] * 7
-        wait_for(lambda: "No connection to the broker" in device.log.partition("is set aside")[2])
+        wait_for(lambda: "No connection to the broker" in device.log.partition("is damaged")[2])
         assert "The broker cannot be reached" in device.cli("doctor", status=1).stdout
         device.stop()
 

@@ -34,7 +34,7 @@ def test_bad_versions_stop_at_the_canaries_and_a_good_one_survives_a_dead_server
         assert "differs from the reference" in stopped(models.laborious(tmp_path, STEPS, 2), *wrong)
         jetson.misbehave("overflow")
         assert f"TensorRT 10.3.0 ({odd.id}):\n  The fp16 engine" in stopped(
-            models.laborious(tmp_path, STEPS, 3), "--fp16"
+            models.laborious(tmp_path, STEPS, 3), "--fp16", "--samples", models.npz(tmp_path, **X)
         )
         [platform] = [view for view in fleet.get("platforms") if view["devices"] == [odd.id]]
         assert [(model["version"], model["passes"]) for model in platform["models"]] == [(1, True), (3, False)]

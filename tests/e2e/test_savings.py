@@ -19,7 +19,7 @@ from tests.support import models
 from tests.support.fleet import Fleet, wait_for
 from tests.support.interpreters import SimulatedJetson
 from tests.support.mqtt import as_device
-from tests.support.valve import Valve
+from tests.support.proxy import Proxy
 
 
 def retrained(path, factor):
@@ -32,19 +32,19 @@ def retrained(path, factor):
 
 
 def test_an_update_is_a_patch_that_is_made_once_resumes_and_is_counted(fleet, tmp_path):
-    with fleet.site(tmp_path) as site, Valve(fleet.mqtt_port) as valve:
-        valve.route(device := site.enrolled_device())
+    with fleet.site(tmp_path) as site, Proxy(fleet.mqtt_port) as proxy:
+        proxy.route(device := site.enrolled_device())
         device.start()
         site.device()
         site.deploy(first := models.heavy(tmp_path, 4))
-        size, passed, second = first.stat().st_size, valve.passed, retrained(first, 1.01)
+        size, passed, second = first.stat().st_size, proxy.passed, retrained(first, 1.01)
         assert passed < 0.9 * size
         reference, stored = site.push(second), len(list(fleet.home.glob("files/*")))
-        valve.allowance = passed + 600_000
+        proxy.rate_limit = passed + 600_000
         rollout = site.assign(reference)
         wait_for(lambda: any(part.stat().st_size > 400_000 for part in device.state.glob("files/*.*.part")))
         device.kill()
-        valve.allowance = float("inf")
+        proxy.rate_limit = float("inf")
         device.launch()
         site.reach(rollout, "succeeded")
         assert (device.state / "files" / sha256_of(second)).read_bytes() == second.read_bytes()

@@ -1,10 +1,15 @@
 """The units' command lines, with this test in systemd's place."""
 
+import re
 import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
+from jetfleet_agent.runtime.serving import ANSWER_TIMEOUT_S, LOAD_TIMEOUT_S
 from jetfleet_client import Client
 from tests.support import models
 from tests.support.fleet import Daemon, wait_for
+from tests.support.needs import ROOT
 
 
 def test_agent_and_runtime_say_ready_and_alive_and_the_agent_leaves_serving_alone(site, tmp_path, monkeypatch):
@@ -34,3 +39,28 @@ def test_agent_and_runtime_say_ready_and_alive_and_the_agent_leaves_serving_alon
             assert [process.pid for process in device.runtime_processes("serve")] == [runtime.process.pid]
         finally:
             runtime.stop()
+
+
+def test_the_watchdog_is_reset_between_the_waits_of_one_activation(site, tmp_path, monkeypatch):
+    """A refused switch runs the hook twice. With the load before them, their deadlines add up past the watchdog's."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener, ThreadPoolExecutor() as pool:
+        listener.bind("")
+        listener.settimeout(60)
+        address = listener.getsockname()
+        tell = "import os, socket; v = os.environ['JETFLEET_VERSION']"
+        tell += f"; socket.socket(1, 2).sendto(v.encode(), {address!r})"
+        monkeypatch.setenv("NOTIFY_SOCKET", "@" + address[1:].decode())
+        device = site.enrolled_device(models={site.name: {"hook": [sys.executable, "-c", f"{tell}; exit(v == '2')"]}})
+        device.launch("--external-serving")
+        monkeypatch.delenv("NOTIFY_SOCKET")
+        runtime = Daemon(tmp_path / "runtime.log", "jetfleet_agent", "serve", "--state-dir", device.state)
+        runtime.launch()
+        heard = pool.submit(lambda: [list(iter(lambda: listener.recv(64), mark)) for mark in (b"1", b"2", b"1")])
+        try:
+            site.deploy(models.scaler(tmp_path))
+            site.deploy(models.scaler(tmp_path, 3), status=1)
+        finally:
+            runtime.stop()
+        assert heard.result()[-1] == [b"WATCHDOG=1"]
+    limit_s = int(re.search(r"WatchdogSec=(\d+)", (ROOT / "systemd/jetfleet-agent.service").read_text())[1])
+    assert limit_s > LOAD_TIMEOUT_S + 2 * ANSWER_TIMEOUT_S

@@ -46,7 +46,7 @@ def test_from_tensorrt_10_to_11_by_apt_and_a_reboot_with_no_network(fleet, tmp_p
     jetson = SimulatedJetson(tmp_path, "10.16.1.11", "39.2.1")
     with fleet.site(tmp_path) as site:
         device, name = site.device(**jetson.settings), site.name
-        site.deploy(models.scaler(tmp_path), "--precision", "fp16")
+        site.deploy(models.scaler(tmp_path), "--precision", "fp16", "--samples", models.npz(tmp_path, **X))
         assert (device.view()["platform"]["jetpack"], device.model(name)["precision"]) == ("7.2.1", "fp16")
         serving = device.runtime_processes("serve")
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from jetfleet_client import Client
-from jetfleet_server.health.metrics import label_names
 from tests.support import detectors, models
 from tests.support.fleet import wait_for
 from tests.support.models import X
@@ -112,8 +111,3 @@ def test_joiners_and_wide_spaces_stay_in_labels_tables_and_exports(site, tmp_pat
     assert "control character" in fleet.cli("device", "label", device.id, "owner=a\x1b[2Jb", status=1).stderr
     metrics = fleet.http.get(f"{fleet.operator['url']}/metrics").text
     assert all(label in metrics for label in ('label_a_dot_b="1"', 'label_a_dash_b="2"', 'label_a_b="3"'))
-
-
-def test_a_label_key_keeps_its_plain_metric_name_until_it_meets_another():
-    assert label_names({"rack-id"}) == {"rack-id": "label_rack_id"}
-    assert len(set(label_names({"a.b", "a-b", "a_b", "a_dot_b", "a.dot.b"}).values())) == 5

@@ -1,7 +1,7 @@
 import pytest
 
+from tests.support.faults import Disk
 from tests.support.fleet import Device
-from tests.support.mishaps import Disk
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.faults import Shim, kill_runtime
 from tests.support.fleet import wait_for
-from tests.support.invariants import Application, Books, Camera, Versions
-from tests.support.mishaps import Shim, kill_runtime
-from tests.support.valve import Valve
+from tests.support.invariants import Application, Camera, ResultCounts, Versions
+from tests.support.proxy import Proxy
 
 FAULTS = int(os.environ.get("JETFLEET_TEST_FAULTS", 24))
 SEED = int(os.environ.get("JETFLEET_TEST_SEED", 1))
@@ -25,13 +25,13 @@ class Chaos:
 
     def __init__(self, site, disk, stack):
         self.site, self.fleet, self.disk, self.dice = site, site.fleet, disk, random.Random(SEED)
-        self.versions, self.books, self.carded = Versions(site), Books(site.fleet), site.devices[0]
-        self.valves = {device: stack.enter_context(Valve(self.fleet.mqtt_port)) for device in site.devices}
+        self.versions, self.counts, self.carded = Versions(site), ResultCounts(site.fleet), site.devices[0]
+        self.proxies = {device: stack.enter_context(Proxy(self.fleet.mqtt_port)) for device in site.devices}
         self.clocks = {device: Shim(device, site.folder) for device in site.devices}
         self.lasting, self.dealt, self.rollout = {}, Counter(), None
         self.camera = Camera(site)
-        for device, valve in self.valves.items():
-            valve.route(device)
+        for device, proxy in self.proxies.items():
+            proxy.route(device)
             device.configure(keepalive_s=5, results_flush_s=0.5, cache_limit_mb=0)
             device.launch()
         wait_for(lambda: self.fleet.get("status")["online"] == len(site.devices))
@@ -84,7 +84,7 @@ class Chaos:
 
     def agent_killed(self, device):
         device.kill()
-        self.books.look(device)
+        self.counts.look(device)
         yield
         device.launch()
 
@@ -101,7 +101,7 @@ class Chaos:
     def power_cut(self, device):
         with self.applications[device].excused():
             self.disk.lose_power(lambda: (device.kill(), kill_runtime(device)))
-            self.books.look(device)
+            self.counts.look(device)
             device.launch()
         yield
 
@@ -116,23 +116,23 @@ class Chaos:
         self.clocks[device].set_clock()
 
     def link_reset(self, device):
-        self.valves[device].cut()
+        self.proxies[device].cut()
         yield
 
     def link_half_open(self, device):
-        self.valves[device].go_deaf()
+        self.proxies[device].go_deaf()
         yield
 
     def link_down(self, device):
-        self.valves[device].down = True
-        self.valves[device].cut()
+        self.proxies[device].down = True
+        self.proxies[device].cut()
         yield
-        self.valves[device].down = False
+        self.proxies[device].down = False
 
     def link_thin(self, device):
-        vars(self.valves[device]).update(bits_per_s=1e5, delay_s=0.6)
+        vars(self.proxies[device]).update(bits_per_s=1e5, delay_s=0.6)
         yield
-        vars(self.valves[device]).update(bits_per_s=float("inf"), delay_s=0)
+        vars(self.proxies[device]).update(bits_per_s=float("inf"), delay_s=0)
 
     def server_killed(self, _):
         self.fleet.kill()
@@ -154,6 +154,7 @@ PLACES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600 + 20 * FAULTS)
 def test_every_invariant_holds_and_the_fleet_converges(own_site, carded, disk):
     for _ in range(4):
@@ -179,8 +180,8 @@ def test_every_invariant_holds_and_the_fleet_converges(own_site, carded, disk):
         own_site.reach(own_site.assign(chaos.versions.push(), supersede=True), "succeeded")
         wait_for(lambda: {each.version for each in chaos.applications.values()} == {chaos.versions.latest})
         chaos.camera.check()
-        chaos.books.check()
+        chaos.counts.check()
     answers = sum(application.answers for application in chaos.applications.values())
     states = Counter(rollout["state"] for rollout in own_site.fleet.get("rollouts"))
-    print(f"FIGURE {FAULTS} faults, {answers} answers, {len(chaos.books.committed)} records followed, {dict(states)}")
+    print(f"FIGURE {FAULTS} faults, {answers} answers, {len(chaos.counts.committed)} records followed, {dict(states)}")
     print(f"FIGURE {chaos.camera.written} files on each device, with one result each")

@@ -1,9 +1,9 @@
 import time
 from datetime import datetime
 
+from tests.support.faults import Shim
 from tests.support.fleet import Fleet, wait_for
 from tests.support.invariants import Application, Versions
-from tests.support.mishaps import Shim
 
 YEAR = 365 * 86400
 

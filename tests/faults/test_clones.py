@@ -1,6 +1,5 @@
 import shutil
 
-from jetfleet_server.rules.clones import heard
 from tests.support import boards, models
 from tests.support.fleet import wait_for
 from tests.support.models import X
@@ -44,12 +43,3 @@ def test_without_a_serial_the_server_tells_the_newer_one_to_stand_back(site, tmp
     site.deploy(models.scaler(tmp_path, 3))
     assert [device.infer(site.name, X).version for device in (original, clone)] == [2, 1]
     assert clone.log.count("Connected") == connections
-
-
-def test_restarts_are_no_clones_and_a_clone_takes_over_once_the_original_is_long_gone():
-    runs, last_seen, verdicts = [], 0, []
-    for now, run in [(1, "a"), (2, "b"), (3, "b"), (4, "c"), (5, "b"), (6, "c"), (7, "b"), (3600, "c"), (3601, "c")]:
-        runs, stands_back = heard(runs, run, last_seen, now)
-        last_seen = last_seen if stands_back else now
-        verdicts.append(stands_back)
-    assert verdicts == [False] * 5 + [True] + [False] * 3

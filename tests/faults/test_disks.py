@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from tests.support import models
+from tests.support.faults import Shim
 from tests.support.fleet import Fleet, run, wait_for
-from tests.support.invariants import Application, Books, Camera, Versions
-from tests.support.mishaps import Shim
+from tests.support.invariants import Application, Camera, ResultCounts, Versions
 from tests.support.models import X
 
 DAMAGE = {
@@ -115,7 +115,7 @@ def test_on_a_full_disk_the_agent_stays_reachable_checks_space_first_and_can_rol
         disk.empty()
         site.reach(rollout, "succeeded")
     wait_for(lambda: "volatile" not in findings(carded))
-    Books(fleet).check()
+    ResultCounts(fleet).check()
 
 
 def test_a_folder_job_stops_cleanly_on_a_full_disk_and_repeats_no_file(own_site, carded, disk):
@@ -157,7 +157,7 @@ def test_a_read_only_disk_is_named_at_start_up_and_the_cached_engine_serves_on(o
 def test_a_server_whose_disk_is_full_says_so_and_loses_nothing(tmp_path, disk):
     fleet = Fleet(tmp_path, disk.path / "server")
     with fleet, fleet.site(tmp_path) as site:
-        device, versions, books = site.device(), Versions(site), Books(fleet)
+        device, versions, counts = site.device(), Versions(site), ResultCounts(fleet)
         site.roll_out(versions.push())
         reference = versions.push()
         disk.fill()
@@ -168,22 +168,22 @@ def test_a_server_whose_disk_is_full_says_so_and_loses_nothing(tmp_path, disk):
             assert device.infer(site.name, X).version == 1
             fleet.broker().kill()
             wait_for(lambda: device.log.count("Connected") > 1, "the broker to start without writing")
-            books.look(device)
+            counts.look(device)
         finally:
             disk.empty()
         site.roll_out(reference)
-        books.check()
+        counts.check()
 
 
 def test_a_server_whose_disk_is_read_only_acknowledges_nothing_and_names_it_at_start(tmp_path, disk):
     fleet = Fleet(tmp_path, disk.path / "server")
     with fleet, fleet.site(tmp_path) as site:
-        device, versions, books = site.device(), Versions(site), Books(fleet)
+        device, versions, counts = site.device(), Versions(site), ResultCounts(fleet)
         site.roll_out(versions.push())
         disk.set_read_only(True)
         try:
             wait_for(lambda: device.unsent() > 3)
-            books.look(device)
+            counts.look(device)
             fleet.kill()
             assert str(fleet.home) in run("jetfleet_server", "server", "run", "--dir", fleet.home, status=1).stderr
             assert device.infer(site.name, X).version == 1
@@ -191,4 +191,4 @@ def test_a_server_whose_disk_is_read_only_acknowledges_nothing_and_names_it_at_s
             disk.set_read_only(False)
         fleet.start()
         site.roll_out(versions.push())
-        books.check()
+        counts.check()

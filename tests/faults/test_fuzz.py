@@ -22,9 +22,9 @@ from jetfleet_protocol.errors import BadMessage, JetfleetError
 from jetfleet_protocol.manifest import File
 from jetfleet_protocol.transfer import Pull
 from jetfleet_protocol.window import Window
+from jetfleet_server.devices.rules import selectors
 from jetfleet_server.modelfiles.formats import require_onnx
 from jetfleet_server.modelfiles.weights import weight_files
-from jetfleet_server.rules import selection
 from tests.support import models
 from tests.support.needs import ROOT
 
@@ -128,7 +128,7 @@ def test_a_model_file(tmp_path, data):
 def test_a_selector(text):
     facts = {"site": "berlin", "jetpack": "6.2", "id": "pole-1", "module": "Orin NX"}
     with suppress(JetfleetError):
-        assert selection.select([text.decode(errors="replace")], {"a": facts, "b": {"id": "b"}}) in (
+        assert selectors.matching_ids([text.decode(errors="replace")], {"a": facts, "b": {"id": "b"}}) in (
             ["a"],
             ["b"],
             ["a", "b"],

@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from tests.support import models
+from tests.support.faults import Shim, kill_runtime
 from tests.support.fleet import Fleet, wait_for
-from tests.support.invariants import Application, Books, Versions
-from tests.support.mishaps import Shim, kill_runtime
-from tests.support.valve import Valve
+from tests.support.invariants import Application, ResultCounts, Versions
+from tests.support.proxy import Proxy
 
 STEPS = {
     "document, before its rename": ("rename\t*/desired.signed\t*", 1),
@@ -32,10 +32,10 @@ MAIN_STEPS = [step for step in STEPS if "," not in step]
 
 
 def walk(site, device, steps, harm, may_interrupt=False):
-    shim, versions, books = Shim(device, site.folder), Versions(site), Books(site.fleet)
+    shim, versions, counts = Shim(device, site.folder), Versions(site), ResultCounts(site.fleet)
     device.configure(cache_limit_mb=0)
-    with Valve(site.fleet.mqtt_port) as valve:
-        valve.route(device)
+    with Proxy(site.fleet.mqtt_port) as proxy:
+        proxy.route(device)
         device.start()
         for _ in range(2):
             site.roll_out(versions.push())
@@ -45,31 +45,31 @@ def walk(site, device, steps, harm, may_interrupt=False):
                 shim.stop_at(*STEPS[step])
                 rollout, stopped = site.assign(reference), shim.stopped(step)
                 with application.excused() if may_interrupt else nullcontext():
-                    harm(valve, books)
+                    harm(proxy, counts)
                     with suppress(psutil.NoSuchProcess):
                         stopped.resume()
                 application.await_answer()
                 assert application.version >= versions.latest - 1, step
-                valve.down = False
+                proxy.down = False
                 assert site.reach(rollout, "succeeded", "rolled_back", "failed")["state"] == "succeeded", step
                 wait_for(lambda: application.version == versions.latest, step)
                 wait_for(lambda: len(list(device.state.glob("plans/*"))) == 2, "eviction")
-            valve.down = True
-            valve.cut()
-            wait_for(lambda: books.look(device), "a record that waits to be sent")
+            proxy.down = True
+            proxy.cut()
+            wait_for(lambda: counts.look(device), "a record that waits to be sent")
             with application.excused() if may_interrupt else nullcontext():
-                harm(valve, books)
-            valve.down = False
-        books.check()
+                harm(proxy, counts)
+            proxy.down = False
+        counts.check()
 
 
 @pytest.mark.timeout(900)
 def test_the_agent(own_site):
     device = own_site.enrolled_device()
 
-    def harm(_, books):
+    def harm(_, counts):
         device.kill()
-        books.look(device)
+        counts.look(device)
         device.launch()
 
     walk(own_site, device, STEPS, harm)
@@ -77,10 +77,10 @@ def test_the_agent(own_site):
 
 @pytest.mark.timeout(900)
 def test_the_power_with_the_link_down_until_it_answers_again(own_site, carded, disk):
-    def harm(valve, books):
-        valve.down = True
+    def harm(proxy, counts):
+        proxy.down = True
         disk.lose_power(lambda: (carded.kill(), kill_runtime(carded)))
-        books.look(carded)
+        counts.look(carded)
         carded.launch()
 
     carded.configure(cache_limit_mb=0)
@@ -88,6 +88,7 @@ def test_the_power_with_the_link_down_until_it_answers_again(own_site, carded, d
     walk(own_site, carded, STEPS, harm, may_interrupt=True)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("victim", ["runtime", "server", "broker"])
 def test_the_rest(own_site, victim):
@@ -104,12 +105,12 @@ def test_the_server_between_storing_and_acknowledging_and_in_mid_push(tmp_path):
     fleet = Fleet(tmp_path)
     shim = Shim(fleet, tmp_path)
     with fleet, fleet.site(tmp_path) as site:
-        device, books = site.device(), Books(fleet)
+        device, counts = site.device(), ResultCounts(fleet)
         for nth in (1, 2):
             shim.stop_at("sync\t*/server.db-wal\t", nth)
             shim.stopped("a commit")
             wait_for(device.unsent)
-            books.look(device)
+            counts.look(device)
             fleet.kill()
             fleet.start()
         shim.stop_at("renamed\t*/server/files/*")
@@ -121,4 +122,4 @@ def test_the_server_between_storing_and_acknowledging_and_in_mid_push(tmp_path):
         fleet.start()
         assert fleet.get("models") == []
         site.deploy(model)
-        books.check()
+        counts.check()

@@ -6,19 +6,19 @@ import numpy as np
 import pytest
 
 from jetfleet_client import Client, Rebuilding
-from jetfleet_server.demo import exhibits
+from jetfleet_server.demo import examples
 from tests.support import models
 from tests.support.fleet import run, wait_for
 from tests.support.needs import downloaded
 
 
 def test_resnet_is_built_in_fp16_names_a_photo_and_comes_back_from_the_cache(fleet, tmp_path, tensorrt_python):
-    exhibit = downloaded(exhibits.pretrained, tmp_path)
+    example = downloaded(examples.pretrained, tmp_path)
     with fleet.site(tmp_path) as site:
         device = site.device(backend="auto", python=tensorrt_python)
-        task = ("--task", "classification", "--labels", exhibit.labels, "--samples", exhibit.samples)
-        site.deploy(exhibit.model, "--precision", "fp16", *task)
-        print(fleet.cli("infer", device.id, site.name, exhibit.picture).stdout)
+        task = ("--task", "classification", "--labels", example.labels, "--samples", example.samples)
+        site.deploy(example.model, "--precision", "fp16", *task)
+        print(fleet.cli("infer", device.id, site.name, example.picture).stdout)
         print(fleet.cli("device", "show", device.id).stdout)
         platform, model = device.view()["platform"], device.model(site.name)
         print("FIGURE", platform)
@@ -102,14 +102,14 @@ def test_a_changed_fingerprint_rebuilds_offline_without_pycuda_or_numpy(fleet, t
 
 
 def test_int8_by_calibration_keeps_resnets_labels(site, gpu_device, tmp_path):
-    exhibit, device = downloaded(exhibits.pretrained, tmp_path), gpu_device()
-    task = ("--task", "classification", "--labels", exhibit.labels, "--samples", exhibit.samples)
-    site.deploy(exhibit.model, "--precision", "int8", *task)
+    example, device = downloaded(examples.pretrained, tmp_path), gpu_device()
+    task = ("--task", "classification", "--labels", example.labels, "--samples", example.samples)
+    site.deploy(example.model, "--precision", "int8", *task)
     model = device.model(site.name)
     print("FIGURE ResNet-18 INT8", model)
     assert (model["precision"], model["verdict"]) == ("int8", "verified")
     assert model["error"] > 0.005, "FP16 would be closer than this"
-    assert site.fleet.json("infer", device.id, site.name, exhibit.picture)["predictions"][0]["label"] == "espresso"
+    assert site.fleet.json("infer", device.id, site.name, example.picture)["predictions"][0]["label"] == "espresso"
 
 
 def test_a_new_version_reuses_the_timing_cache_and_a_forced_rebuild_does_not(site, gpu_device, tmp_path):
@@ -126,7 +126,7 @@ def test_a_new_version_reuses_the_timing_cache_and_a_forced_rebuild_does_not(sit
 def test_a_second_device_builds_with_the_firsts_timing_cache(site, gpu_device, tmp_path):
     first = gpu_device()
     site.roll_out(
-        site.push(downloaded(exhibits.pretrained, tmp_path).model, "--precision", "fp16"), "--allow-weak-check"
+        site.push(downloaded(examples.pretrained, tmp_path).model, "--precision", "fp16"), "--allow-weak-check"
     )
     wait_for(lambda: "Shared the timing cache" in first.log)
     second = gpu_device()

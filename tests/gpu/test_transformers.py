@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from jetfleet_server.demo import exhibits
+from jetfleet_server.demo import examples
 from tests.support import models, pretrained
 from tests.support.needs import downloaded
 
@@ -17,8 +17,8 @@ def verified_in_fp16(title, site, device):
 
 
 def test_detr_finds_the_cup(site, gpu_device, tmp_path):
-    exhibit, device = downloaded(pretrained.detr, tmp_path), gpu_device()
-    site.deploy(exhibit.model, "--fp16", "--task", "detr", "--labels", exhibit.labels, "--samples", exhibit.samples)
+    example, device = downloaded(pretrained.detr, tmp_path), gpu_device()
+    site.deploy(example.model, "--fp16", "--task", "detr", "--labels", example.labels, "--samples", example.samples)
     verified_in_fp16("DETR", site, device)
     found = site.fleet.json("infer", device.id, site.name, pretrained.photo("coffee.png"))["predictions"]
     print("FIGURE", found)
@@ -35,8 +35,8 @@ def test_a_generated_vit(site, gpu_device, tmp_path):
 def test_pytorchs_default_export_of_a_pretrained_vit(site, gpu_device, tmp_path):
     if not (model := os.environ.get("JETFLEET_TEST_VIT")):
         pytest.skip("set JETFLEET_TEST_VIT to an export of google/vit-base-patch16-224")
-    exhibit, device = downloaded(exhibits.pretrained, tmp_path), gpu_device()
-    task = ("--task", "classification", "--labels", exhibit.labels, "--mean", "0.5", "--std", "0.5")
-    site.deploy(model, "--fp16", "--samples", exhibit.samples, *task)
+    example, device = downloaded(examples.pretrained, tmp_path), gpu_device()
+    task = ("--task", "classification", "--labels", example.labels, "--mean", "0.5", "--std", "0.5")
+    site.deploy(model, "--fp16", "--samples", example.samples, *task)
     verified_in_fp16("ViT-B/16", site, device)
-    assert site.fleet.json("infer", device.id, site.name, exhibit.picture)["predictions"][0]["label"] == "espresso"
+    assert site.fleet.json("infer", device.id, site.name, example.picture)["predictions"][0]["label"] == "espresso"

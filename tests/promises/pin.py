@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from jetfleet_server.store.database import MIGRATIONS
-from tests.promises.interface import names
+from tests.promises.interface import documented, table
 from tests.support import models
 from tests.support.fleet import Device, Fleet, run, wait_for
 
@@ -18,11 +18,11 @@ LEFT_OUT = ("run", "reserve", "current", "shown", "logs", "platform.json")
 
 
 def pin_names():
-    path, parts = HERE / "interface.txt", {}
-    for line in (*(path.read_text().splitlines() if path.exists() else ()), *names()):
-        thing, _, words = line.partition(":")
-        parts.setdefault(thing, {}).update(dict.fromkeys(words.split()))
-    path.write_text("".join(" ".join([f"{thing}:", *parts[thing]]) + "\n" for thing in sorted(parts)))
+    path = HERE / "interface.txt"
+    parts = table(path.read_text().splitlines())
+    for thing, words in documented().items():
+        parts[thing] = parts.get(thing, set()) | words
+    path.write_text("".join(" ".join([f"{thing}:", *sorted(parts[thing])]) + "\n" for thing in sorted(parts)))
 
 
 def live_a_little(folder):

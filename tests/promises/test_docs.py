@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from jetfleet_agent.config import Config as AgentConfig
-from jetfleet_server.config import Config as ServerConfig
+from jetfleet_server.core.config import Config as ServerConfig
 from tests.promises.interface import commands, flags, openapi
 from tests.support import models
 from tests.support.needs import ROOT

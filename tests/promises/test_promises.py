@@ -4,22 +4,23 @@ import json
 import shutil
 import tarfile
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 
 import pytest
+from pydantic import BaseModel
 
-from jetfleet_protocol import messages
+from jetfleet_protocol import compare, messages
+from jetfleet_protocol.capabilities import CAPABILITIES
 from jetfleet_protocol.encoding import decode, encode
-from tests.promises.interface import names
+from jetfleet_protocol.manifest import Manifest
+from jetfleet_protocol.tasks import TASKS
+from tests.promises.interface import documented, names, table
 from tests.support import models
 from tests.support.fleet import Device, Fleet, run, wait_for
 
 HERE = Path(__file__).parent
 MESSAGES = json.loads((HERE / "messages.json").read_text())
 STORED = sorted(HERE.glob("stored-*.tar.xz"))
-
-
-def table(lines):
-    return {thing: set(parts.split()) for thing, _, parts in (line.partition(":") for line in lines)}
 
 
 def holds(now, then):
@@ -31,10 +32,11 @@ def holds(now, then):
     return now == then
 
 
-def test_no_command_flag_route_field_setting_or_client_name_has_gone():
+def test_no_documented_command_flag_route_field_setting_or_client_name_has_gone():
     now, then = table(names()), table((HERE / "interface.txt").read_text().splitlines())
     assert [thing for thing in then if thing not in now or then[thing] - now[thing]] == []
-    assert now == then, "what is new must be pinned too: python -m tests.promises.pin"
+    unpinned = [thing for thing, parts in documented().items() if thing not in then or parts - then[thing]]
+    assert unpinned == [], "what the docs newly show must be pinned too: python -m tests.promises.pin"
 
 
 @pytest.mark.parametrize("schema", messages.Message.__subclasses__(), ids=lambda schema: schema.kind)
@@ -69,6 +71,23 @@ def test_a_stored_server_backup_and_device_open_whole_and_go_on(archive, tmp_pat
             assert "Downloading" not in device.log
     finally:
         device.close()
+
+
+def manifest_settings(covered, kind=Manifest, setting=""):
+    """List each field and each choice that a manifest can hold, but for those that a capability covers."""
+    if get_origin(kind) is Literal:
+        return {f"{setting}={value}" for value in get_args(kind)} - covered
+    if get_origin(kind) or not (isinstance(kind, type) and issubclass(kind, BaseModel)):
+        return set().union(*(manifest_settings(covered, inner, setting) for inner in get_args(kind)))
+    fields = {f"{kind.__name__}.{name}": field.annotation for name, field in kind.model_fields.items()}
+    return set().union(*({key, *manifest_settings(covered, fields[key], key)} for key in fields.keys() - covered))
+
+
+def test_whatever_a_manifest_has_gained_since_the_first_release_needs_a_capability():
+    covered = set().union(*(capability.settings for capability in CAPABILITIES.values()))
+    kinds = {f"Task.kind={task}" for task in TASKS}
+    kinds |= {f"Comparator.kind={kind}" for kind in (*compare.DISTANCES, *compare.COMPLAINTS)}
+    assert manifest_settings(covered) | (kinds - covered) == set((HERE / "first-manifest.txt").read_text().split())
 
 
 def test_each_schema_has_stored_data():

@@ -10,11 +10,11 @@ from jetfleet_protocol.images import open_image
 from jetfleet_protocol.manifest import Comparator, Task
 from jetfleet_protocol.preprocessing import normalise, read_samples
 from jetfleet_protocol.tensors import read_series
-from jetfleet_server.demo import exhibits
+from jetfleet_server.demo import examples
 from jetfleet_server.intake.half import to_fp16
 from jetfleet_server.intake.reference import run_reference
 from jetfleet_server.intake.samples import Sample
-from jetfleet_server.rules.tolerances import CALIBRATED, FLOAT, default_comparators
+from jetfleet_server.modelfiles.tolerances import CALIBRATED, FLOAT, default_comparators
 from tests.support import alterations, detectors, models, pretrained
 from tests.support.intake import Pushed
 from tests.support.needs import downloaded
@@ -49,16 +49,17 @@ class Trial:
         return self.answers(self.model, [{"images": s["images"][:, ::-1].copy()} for s in self.samples])
 
 
-def trial_of(make, task, folder):
-    exhibit = downloaded(make, folder)
-    trial = Trial(exhibit.model, task=task, labels=exhibit.labels, samples=exhibit.samples)
-    trial.exhibit, trial.fp16 = exhibit, trial.answers(alterations.rounded_to_fp16(exhibit.model))
+def trial_of(make, task, folder, **flags):
+    example = downloaded(make, folder)
+    trial = Trial(example.model, task=task, labels=example.labels, samples=example.samples, **flags)
+    trial.example, trial.fp16 = example, trial.answers(alterations.rounded_to_fp16(example.model))
     return trial
 
 
 @pytest.fixture(scope="module")
 def resnet(tmp_path_factory):
-    return trial_of(exhibits.pretrained, "classification", tmp_path_factory.mktemp("resnet"))
+    # The limits were chosen on stretched pictures. docs/checking.md says what INT8's limits do on cropped ones.
+    return trial_of(examples.pretrained, "classification", tmp_path_factory.mktemp("resnet"), resize="stretch")
 
 
 @pytest.fixture(scope="module")
@@ -71,17 +72,20 @@ def trial(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.mark.slow
 def test_good_fp16_passes_though_allclose_would_refuse_it(trial):
     assert trial.passes(trial.fp16)
     pairs = list(zip(trial.expected, trial.fp16, strict=True))
     assert not all(np.allclose(got["logits"], wanted["logits"], rtol=0, atol=1e-2) for wanted, got in pairs)
 
 
+@pytest.mark.slow
 def test_good_fp16_passes_as_raw_tensors_too(detr):
     compare(default_comparators("raw", FLOAT, detr.expected[0], set(), True), Task(), detr.expected, detr.fp16)
     assert not detr.passes(detr.fp16[::-1])
 
 
+@pytest.mark.slow
 def test_good_int8_needs_limits_of_its_own(trial):
     answers = trial.answers(alterations.quantised(trial.model, trial.samples))
     assert trial.passes(answers, CALIBRATED)
@@ -100,18 +104,21 @@ def test_calibrated_int8_may_swap_unsure_classes_but_not_a_sure_one():
         swapping_the_best_two(0.7, 0.1, 0.05)
 
 
+@pytest.mark.slow
 def test_swapped_colours_are_refused_even_under_int8s_limits(trial):
     answers = trial.with_colours_swapped()
     assert not trial.passes(answers)
     assert not trial.passes(answers, CALIBRATED)
 
 
+@pytest.mark.slow
 def test_cosine_would_pass_swapped_colours(resnet):
     pairs = zip(resnet.expected, resnet.with_colours_swapped(), strict=True)
     units = [[side["logits"][0] / np.linalg.norm(side["logits"]) for side in pair] for pair in pairs]
     assert np.median([wanted @ got for wanted, got in units]) > 0.99
 
 
+@pytest.mark.slow
 def test_a_zeroed_layer_is_refused_even_under_int8s_limits(trial):
     names = [t.name for t in onnx.load(trial.model).graph.initializer if t.name.endswith("conv2.weight")]
     for name in names if len(names) < 10 else names[5:6]:
@@ -120,18 +127,20 @@ def test_a_zeroed_layer_is_refused_even_under_int8s_limits(trial):
         assert not trial.passes(answers, CALIBRATED), name
 
 
+@pytest.mark.slow
 def test_a_quantised_graph_is_its_own_reference(resnet):
-    exhibit, model = resnet.exhibit, alterations.quantised(resnet.model, resnet.samples)
-    quantised = Trial(model, task="classification", samples=exhibit.samples)
+    example, model = resnet.example, alterations.quantised(resnet.model, resnet.samples)
+    quantised = Trial(model, task="classification", samples=example.samples)
     assert quantised.manifest.recipe.precision == "int8"
     np.testing.assert_array_equal(quantised.expected[0]["logits"], resnet.answers(model)[0]["logits"])
     assert quantised.passes(quantised.answers(alterations.rounded_to_fp16(model)))
     assert not quantised.passes(quantised.with_colours_swapped())
 
 
+@pytest.mark.slow
 def test_another_resize_alone_would_use_up_the_tolerance_so_devices_get_tensors(resnet):
     settings, samples = resnet.manifest.task.preprocessing, []
-    for path in sorted(resnet.exhibit.samples.iterdir()):
+    for path in sorted(resnet.example.samples.iterdir()):
         with path.open("rb") as file:
             pixels = np.asarray(open_image(file, "").resize((224, 224), Image.Resampling.BICUBIC))
         samples.append({"images": normalise(pixels.transpose(2, 0, 1)[None], settings, "float32")})
@@ -140,6 +149,7 @@ def test_another_resize_alone_would_use_up_the_tolerance_so_devices_get_tensors(
     assert resnet.manifest.proof.samples.size < sum(sample["images"].nbytes for sample in resnet.samples) / 4
 
 
+@pytest.mark.slow
 def test_noise_misses_an_overflow_that_photographs_find_and_so_does_the_cpu(resnet, tmp_path):
     """The first convolution is made louder, until photographs just overflow; its batch normalisation undoes that."""
     model = onnx.load(resnet.model)
@@ -157,7 +167,7 @@ def test_noise_misses_an_overflow_that_photographs_find_and_so_does_the_cpu(resn
     onnx.save(to_fp16(model, 0), tmp_path / "half.onnx")
     on_noise, on_photos = (
         Trial(path, task="classification"),
-        Trial(path, task="classification", samples=resnet.exhibit.samples),
+        Trial(path, task="classification", samples=resnet.example.samples),
     )
     overflowing = alterations.rounded_to_fp16(path)
     assert on_noise.passes(on_noise.answers(overflowing))
@@ -178,6 +188,7 @@ def test_zeroed_scores_are_refused_though_one_norm_would_pass_them(family, task,
     assert not trial.passes([{"o": silent}] * 2)
 
 
+@pytest.mark.slow
 def test_detrs_boxes_ranked_by_score_match_in_any_order_and_not_when_moved_or_relabelled(detr, tmp_path):
     def ranked(answer):
         shares = np.exp(answer["logits"][0]) / np.exp(answer["logits"][0]).sum(axis=1, keepdims=True)

@@ -31,7 +31,7 @@ def test_unknown_fields_are_ignored_and_other_versions_refused():
 
 
 @pytest.mark.parametrize("payload", [b"", b"null", b"\xff", b"[" * 100_000, b" " * MAX_JSON_BYTES + b"{}"], ids=len)
-def test_rubbish_is_one_kind_of_error(payload):
+def test_malformed_is_one_kind_of_error(payload):
     with pytest.raises(BadMessage):
         decode(Hello, payload)
 

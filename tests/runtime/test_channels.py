@@ -16,8 +16,8 @@ from jetfleet_client import BadInput, Client, Unavailable, UnknownModel, wire
 from jetfleet_client.channel import MAX_PACKET_BYTES, pack
 from jetfleet_client.connection import Connection
 from jetfleet_client.locations import control_socket, inference_socket, short_address
+from jetfleet_runtime.output_samples import OutputSamples
 from jetfleet_runtime.serve import MAX_CONNECTIONS
-from jetfleet_runtime.taps import Taps
 from tests.support import models
 from tests.support.cases import CASES, check_served
 from tests.support.fleet import wait_for
@@ -83,12 +83,15 @@ def test_requests_during_a_build_are_counted_but_not_timed(served):
             assert (record["answers"], record["latency_ms"] is None) == (answers, building)
 
 
-def test_taps_of_many_outputs_fit_one_packet_and_count_the_rest():
-    taps, outputs = Taps(), {f"StatefulPartitionedCall:{n}": wire.from_array(X["x"]) for n in range(40)}
-    taps.drain([], {"m": 1})
+def test_output_samples_of_many_outputs_fit_one_packet_and_count_the_rest():
+    output_samples, outputs = (
+        OutputSamples(),
+        {f"StatefulPartitionedCall:{n}": wire.from_array(X["x"]) for n in range(40)},
+    )
+    output_samples.drain([], {"m": 1})
     for _ in range(300):
-        taps.offer(("m", 1, "0" * 64), outputs, outputs, 1.0, from_agent=False)
-    header, tensors = taps.drain([], {})
+        output_samples.offer(("m", 1, "0" * 64), outputs, outputs, 1.0, from_agent=False)
+    header, tensors = output_samples.drain([], {})
     assert len(pack(header, wire.layout_of(tensors))) < MAX_PACKET_BYTES
     assert len(header["answers"]) + header["missed"]["m"] == 300
 

@@ -7,8 +7,8 @@ import onnx
 import pytest
 
 from jetfleet_agent.rules.failures import Failed
+from jetfleet_server.intake.forecast import forecasts_by_jetpack
 from jetfleet_server.intake.half import to_fp16
-from jetfleet_server.rules.parsing import forecasts_by_jetpack
 from tests.support import alterations, models
 from tests.support.cases import CASES
 from tests.support.intake import Pushed

@@ -10,6 +10,7 @@ import ssl
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout, suppress
@@ -26,8 +27,11 @@ from jetfleet_agent.remote.enrol import enrol
 from jetfleet_agent.state.layout import Layout
 from jetfleet_client import Client
 from jetfleet_protocol.enrolment import EnrolmentToken
+from jetfleet_server.app.daemon import run_server
 from jetfleet_server.cli.main import main
+from jetfleet_server.core.home import Home
 from tests.support.ports import reserved_ports
+from tests.support.processes import Forked
 
 PATIENCE_S = float(os.environ.get("JETFLEET_TEST_PATIENCE_S", 90))
 _numbers = itertools.count(1)
@@ -42,28 +46,36 @@ def wait_for(condition, what="a condition", timeout=PATIENCE_S):
 
 
 def run(module, *arguments, status=0, env=None, stdin=None):
-    done = subprocess.run(
-        [sys.executable, "-m", module, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        input=stdin,
-        env=os.environ | (env or {}),
-    )
+    """Run a command as a process. With variables or input of its own, it gets a fresh interpreter."""
+    words = list(map(str, arguments))
+    if Daemon.may_fork and env is None and stdin is None:
+        with tempfile.NamedTemporaryFile("r") as output, tempfile.NamedTemporaryFile("r") as errors:
+            code = Forked(module, words, os.environ, output.name, errors.name).wait()
+            done = subprocess.CompletedProcess(words, code, output.read(), errors.read())
+    else:
+        command = [sys.executable, "-m", module, *words]
+        done = subprocess.run(command, capture_output=True, text=True, input=stdin, env=os.environ | (env or {}))
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == status, done.stdout + done.stderr
     return done
 
 
 class Daemon:
+    may_fork = False  # the tests turn it on, and the benchmarks measure programs that start as they do for users
+
     def __init__(self, log, module, *arguments):
         self.log_path, self.process, self.variables = log, None, {}
-        self._command = [sys.executable, "-m", module, *map(str, arguments)]
+        self._module, self._arguments = module, list(map(str, arguments))
 
     def launch(self, *more):
+        """With variables of its own, such as LD_PRELOAD or PYTHONPATH, it gets a fresh interpreter."""
+        words = [*self._arguments, *more]
+        if self.may_fork and not self.variables:
+            self.process = Forked(self._module, words, os.environ, self.log_path, self.log_path)
+            return
         with self.log_path.open("ab") as log:
-            self.process = subprocess.Popen(
-                [*self._command, *more], stdout=log, stderr=log, env=os.environ | self.variables
-            )
+            command = [sys.executable, "-m", self._module, *words]
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | self.variables)
 
     def alive(self):
         assert self.process.poll() is None, self.log
@@ -316,3 +328,23 @@ class Fleet(Daemon):
 
     def broker(self):
         return next((c for c in psutil.Process(self.process.pid).children() if c.name() == "mosquitto"), None)
+
+
+class InProcessFleet(Fleet):
+    """The server runs on a thread of the test's own process, with its real broker."""
+
+    def start(self):
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=run_server, args=(Home(self.home), self._stop))
+        self._thread.start()
+
+        def answers():
+            assert self._thread.is_alive()
+            with suppress(httpx.TransportError):
+                return self.get("whoami")
+
+        wait_for(answers, "the server to start")
+
+    def stop(self):
+        self._stop.set()
+        self._thread.join()

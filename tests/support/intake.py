@@ -6,31 +6,31 @@ from pathlib import Path
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.storage import link_or_copy
 from jetfleet_server.cli.push import gather
-from jetfleet_server.intake.job import Bench, Job
 from jetfleet_server.intake.main import examine
+from jetfleet_server.intake.workspace import Job, Workspace
 from jetfleet_server.modelfiles.description import describe_version
 
 
 class Pushed:
     def __init__(self, model, config=None, scratch=None, **flags):
         uploads, request = gather(*describe_version({"model": model, "name": "m"} | flags, config)[:3])
-        self._bench = Bench(Path(tempfile.mkdtemp(dir=scratch or (model or config).parent)))
+        self._workspace = Workspace(Path(tempfile.mkdtemp(dir=scratch or (model or config).parent)))
         for file in request.uploads:
-            if not self._bench.path(file).exists():
-                link_or_copy(uploads.paths[file.sha256], self._bench.path(file))
-        self._bench.job.write_text(Job(request=request).model_dump_json())
-        outcome = examine(self._bench)
+            if not self._workspace.path(file).exists():
+                link_or_copy(uploads.paths[file.sha256], self._workspace.path(file))
+        self._workspace.job.write_text(Job(request=request).model_dump_json())
+        outcome = examine(self._workspace)
         if outcome.manifest is None:
             raise JetfleetError(outcome.cause, outcome.remedy)
         self.manifest, self.survey, self.warnings = outcome.manifest, outcome.survey, " ".join(outcome.warnings)
 
     def path(self, file):
-        return self._bench.path(file)
+        return self._workspace.path(file)
 
     def graph(self, purpose):
         """The graph, and its path with its weights beside it as a device lays them out."""
         graph = next(g for g in (self.manifest.original, *self.manifest.variants) if g.purpose == purpose)
-        folder = Path(tempfile.mkdtemp(dir=self._bench.root))
+        folder = Path(tempfile.mkdtemp(dir=self._workspace.root))
         for file in graph.files:
             link_or_copy(self.path(file), folder / file.name)
         return graph, folder / graph.files[0].name

@@ -119,7 +119,7 @@ class Camera(threading.Thread):
             assert result["outputs"]["y"]["values"] == right.ravel().tolist()
 
 
-class Books:
+class ResultCounts:
     """Every record that was seen committed on a device is stored exactly once, or counted as dropped."""
 
     def __init__(self, fleet):

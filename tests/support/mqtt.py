@@ -7,10 +7,10 @@ from jetfleet_protocol import topics
 from jetfleet_protocol.enrolment import Endpoint
 from jetfleet_protocol.link import Link, mutual_tls
 from jetfleet_protocol.textfiles import read_settings
-from jetfleet_server.config import Config
+from jetfleet_server.core.config import Config
+from jetfleet_server.core.home import Home
 from jetfleet_server.mqtt.broker import Broker
 from jetfleet_server.store.authority import Authority
-from jetfleet_server.store.home import Home
 from tests.support.fleet import wait_for
 
 

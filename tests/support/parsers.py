@@ -5,7 +5,7 @@ import subprocess
 
 import onnx
 
-from jetfleet_server.rules.operators import Use
+from jetfleet_server.intake.operator_table import Use
 
 ASK = """
 import json, sys, tensorrt as trt

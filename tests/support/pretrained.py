@@ -9,7 +9,7 @@ import onnx
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 
-from jetfleet_server.demo.exhibits import Exhibit
+from jetfleet_server.demo.examples import Example
 from jetfleet_server.demo.resnet import GraphWriter, resnet_features
 
 DETR = "facebook/detr-resnet-50"
@@ -93,9 +93,9 @@ def detr(folder):
     samples.mkdir()
     for name in DETR_PHOTOS:
         shutil.copy(photo(name), samples)
-    exhibit = Exhibit("DETR", folder / "detr.onnx", folder / "detr.json", samples, samples / DETR_PHOTOS[0])
+    example = Example("DETR", folder / "detr.onnx", folder / "detr.json", samples, samples / DETR_PHOTOS[0])
     onnx.save(
-        writer.model({"images": [1, 3, SIDE, SIDE]}, {"logits": [1, 100, 92], "boxes": [1, 100, 4]}), exhibit.model
+        writer.model({"images": [1, 3, SIDE, SIDE]}, {"logits": [1, 100, 92], "boxes": [1, 100, 4]}), example.model
     )
-    shutil.copyfile(hf_hub_download(DETR, "config.json"), exhibit.labels)
-    return exhibit
+    shutil.copyfile(hf_hub_download(DETR, "config.json"), example.labels)
+    return example

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from jetfleet_protocol.status import Failure, Health, ModelStatus, Past, Update
-from jetfleet_server.rules.rollout import commands, turns, waves
-from jetfleet_server.rules.rollout.policy import Policy
-from jetfleet_server.rules.rollout.state import BACK, UNDER_WAY, Member, Run, Seen, Turn
+from jetfleet_server.rollouts.rules import commands, turns, waves
+from jetfleet_server.schemas.rollout_policy import Policy
+from jetfleet_server.schemas.rollout_state import BACK, UNDER_WAY, Member, Observation, Run, Turn
 
 STEPS = ("downloading", "downloaded", "building", "staged", "serving")
 FARTHEST = {"download": 1, "build": 3, "trial": 4, "serve": 4}
@@ -56,7 +56,7 @@ class Device:
 
     def seen(self):
         fresh = self.phase == self.told
-        return Seen(
+        return Observation(
             online=self.online,
             platform=self.platform,
             status=self.status if fresh else None,

@@ -1,1 +1,1 @@
-"""What becomes of models' answers: decoded, counted, and reported."""
+"""Decode, count and report the answers of models."""

@@ -38,7 +38,7 @@ def gather_facts(host_root: Path, state_dir: Path, discovery: Discovery) -> Fact
 
 
 def broker_error(credentials: Credentials, config: Config) -> str | None:
-    """Stops at TLS: an MQTT connection would take the running agent's place."""
+    """Try to reach the broker. It stops after TLS, since an MQTT connection would displace the running agent's."""
     tls = credentials.tls()
     errors = []
     for endpoint in credentials.endpoints(config.broker):

@@ -1,4 +1,4 @@
-"""Keeping the agent small: on a Jetson its memory is the GPU's too. Both calls are glibc's, and optional."""
+"""Keep the agent's memory small, since a Jetson's GPU shares it. Both calls need glibc, and are skipped without it."""
 
 import ctypes
 from contextlib import suppress
@@ -7,7 +7,7 @@ M_ARENA_MAX = -8
 
 
 def spare_memory() -> None:
-    """Each thread would otherwise keep a heap of its own."""
+    """Make all threads share one heap, where each would otherwise keep its own."""
     with suppress(AttributeError):
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 

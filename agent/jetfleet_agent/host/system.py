@@ -14,7 +14,10 @@ OFFLINE_ZONE_C = -200
 
 
 def read(path: Path) -> str:
-    """Empty where it cannot be read. Unbuffered, because some thermal zones answer EAGAIN for ever."""
+    """Return a file's text, or nothing if it cannot be read.
+
+    It is unbuffered, because some thermal zones always answer EAGAIN.
+    """
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
@@ -46,7 +49,7 @@ def is_jetson(root: Path) -> bool:
 
 
 def module_serial(root: Path) -> str | None:
-    """The one identity that survives a reflash."""
+    """Return the module's serial number, which is the one identity that survives a reflash."""
     serial = read(root / "sys/firmware/devicetree/base/serial-number")
     return serial if re.fullmatch(r"[A-Za-z0-9]{6,48}", serial) and serial.strip("0") else None
 
@@ -93,7 +96,7 @@ def temperatures(root: Path) -> dict[str, float]:
 
 
 def zone_name(kind: str) -> str:
-    """The same on every release, and as jetson-stats has it: CPU-therm and cpu-thermal are both cpu."""
+    """Name a thermal zone as jetson-stats does on every release: CPU-therm and cpu-thermal are both cpu."""
     return "thermal" if kind == "thermal-fan-est" else re.sub(r"[-_]therm(al)?$", "", kind.lower())
 
 

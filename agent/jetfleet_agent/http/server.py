@@ -95,7 +95,7 @@ class Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def log_message(self, format: str, *arguments: Any) -> None:
-        """A line for each request would wear the card out."""
+        """Log nothing, because a line for each request would wear the SD card out."""
 
     def _read_body(self) -> bytes:
         keep_open, self.close_connection = not self.close_connection, True  # unless the body is read to its end
@@ -193,7 +193,7 @@ def _require_version(name: str, wanted: str | None, active: int) -> None:
 def serve_http(
     port: int | None, users: Collection[str | int], state_dir: Path, platform: Callable[[], str]
 ) -> Iterator[str | None]:
-    """Gives its URL. With no port chosen, a second agent on one machine takes any that is free."""
+    """Serve the API, and yield its URL. With no port chosen, a second agent on one machine takes any free port."""
     with Client(state_dir, reconnect_for=1, spin=False) as client:
         listener = None
         for candidate in (USUAL_PORT, 0) if port is None else (port,):

@@ -1,4 +1,4 @@
-"""Frames from a video file: the next one at each turn, and each once, across restarts and while the file grows."""
+"""Read a video file one frame at a time. Each frame comes once, also across restarts and while the file grows."""
 
 import os
 import threading
@@ -63,7 +63,7 @@ class Recording(Source):
         self._capture = None
 
     def _open(self, stamp: str, done: Done | None) -> None:
-        """Go past the frames that are done, unless they are another video's."""
+        """Open the video and skip the frames that are done, unless the file now holds another video."""
         self.close()
         self._stop.wait(settling.SETTLING_S)
         if stamp_of(os.stat(self._path)) != stamp:
@@ -106,7 +106,10 @@ class Recording(Source):
             self._checksums.pop(number - UNSURE_FRAMES - 1, None)
 
     def _done(self, frames: int) -> Done:
-        """A video is known by its first frame and a recent one, because its bytes change while it is written."""
+        """Describe the progress.
+
+        A video is known by its first frame and a recent one, since a growing file's bytes change.
+        """
         first, recent = (self._checksums.get(number, 0) for number in (1, max(1, frames - UNSURE_FRAMES + 1)))
         checksum = first << CHECKSUM_BITS | recent if 0 < frames <= self._count + len(self._ahead) else 0
         return Done(self._name, self._stamp, checksum, frames, finished=False)

@@ -12,8 +12,7 @@ from typing import Any
 
 from sqlalchemy.exc import OperationalError
 
-from jetfleet_agent.answers.desk import Desk, filtered
-from jetfleet_agent.answers.inputs import prepare
+from jetfleet_agent.answers.local_inference import LocalInference, filtered, prepare
 from jetfleet_agent.jobs.folder import Folder
 from jetfleet_agent.jobs.progress import CANNOT_STORE, Progress, Waiting
 from jetfleet_agent.jobs.sources import Ended, Frame, NotAFrame, Source
@@ -37,13 +36,13 @@ class Run:
         job: Job,
         sources: Mapping[str, str],
         progress: Progress,
-        desk: Desk,
+        inference: LocalInference,
         outbox: Outbox,
         applications_active: Callable[[], bool],
     ) -> None:
         self.job = job
         self.predecessor: threading.Thread | None = None
-        self._sources, self._progress, self._desk, self._outbox = sources, progress, desk, outbox
+        self._sources, self._progress, self._inference, self._outbox = sources, progress, inference, outbox
         self._applications_active = applications_active
         self._status, self._counts = JobStatus(state="waiting"), Counter[str]()
         self._source: Source | None = None
@@ -78,7 +77,7 @@ class Run:
                 self._counts["skipped"], source.skipped = self._counts["skipped"] + source.skipped, 0
 
     def overtaken(self) -> None:
-        """Its turn came while the last was still going."""
+        """Count a turn that came while the last one was still running."""
         self._counts["skipped"] += bool(self._source and self._source.live)
 
     def summarise(self) -> None:
@@ -112,12 +111,15 @@ class Run:
             self._status = JobStatus(state="running")
 
     def _require_model(self) -> None:
-        manifest = self._desk.require_active(self.job.model).manifest
+        manifest = self._inference.require_active(self.job.model).manifest
         if self.job.sample:
             require_storable(manifest)
 
     def _open(self) -> Source:
-        """Only the device's own configuration names a source, so the server cannot choose a place."""
+        """Open the job's source.
+
+        Only the device's own configuration names sources, so the server cannot choose a path or URL.
+        """
         if (address := self._sources.get(self.job.source)) is None:
             raise JetfleetError(
                 f"This device has no source {self.job.source!r}.",
@@ -163,10 +165,10 @@ class Run:
     def _ask(self, frame: Frame) -> dict[str, Any]:
         if isinstance(frame.content, JetfleetError):
             raise frame.content
-        record, result = self._desk.ask(self.job.model, partial(prepare, content=frame.content))
+        record, result = self._inference.ask(self.job.model, partial(prepare, content=frame.content))
         if self.job.sample and record["predictions"] is None:
             values = sum(array.size for array in result.outputs.values())
-            require_storable(self._desk.require_active(self.job.model).manifest, values)
+            require_storable(self._inference.require_active(self.job.model).manifest, values)
         return record
 
     def _store(self, frame: Frame, record: dict[str, Any] | None) -> None:
@@ -177,7 +179,7 @@ class Run:
             self._outbox.hold("result", record)
 
     def _keeps_crashing(self, frame: Frame, error: InferenceError) -> bool:
-        """A file that ends the serving process each time must not hold up those behind it."""
+        """Say whether this file has ended the serving process too often. It must not hold up the files behind it."""
         self._crashes = Counter({frame.name: self._crashes[frame.name] + (str(error) == ENDED_DURING_REQUEST)})
         return frame.done is not None and self._crashes[frame.name] >= CRASHES_BEFORE_ERROR
 

@@ -14,7 +14,10 @@ FRAMES_TO_SETTLE = 5  # a camera's first are badly exposed, and a stream's may b
 
 
 class Live(Source):
-    """The present frame. A thread keeps reading, or OpenCV would hand out what it buffered long ago."""
+    """The latest frame of a camera or stream.
+
+    A thread keeps reading, or OpenCV would return what it buffered long ago.
+    """
 
     def __init__(self, address: str, stays_open: bool) -> None:
         self._address, self._stays_open = address, stays_open

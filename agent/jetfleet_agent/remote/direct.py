@@ -1,4 +1,4 @@
-"""Requests to the server over HTTPS, signed with the device's key. With urllib, since httpx would stay in memory."""
+"""Send HTTPS requests that are signed with the device's key. They use urllib, since httpx would stay in memory."""
 
 import ssl
 from http.client import HTTPException
@@ -23,7 +23,7 @@ class Answer(NamedTuple):
 
 
 def call(credentials: Credentials, method: str, path: str, body: bytes | None = None, **query: str) -> Answer | None:
-    """None if the server refuses or cannot be reached."""
+    """Send one signed request. Return None if the server refuses it or cannot be reached."""
     identity, key = credentials.identity(), serialization.load_pem_private_key(credentials.key.read_bytes(), None)
     assert isinstance(key, ec.EllipticCurvePrivateKey)
     text, tls = urlencode({"device": identity.device, **query}), ssl.create_default_context(cafile=credentials.ca)

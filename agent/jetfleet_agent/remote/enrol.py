@@ -46,7 +46,7 @@ def enrol(layout: Layout, host_root: Path, token: EnrolmentToken, chosen_id: str
 
 
 def _default_id(serial: str | None) -> str:
-    """Jetsons flashed from one image share a host name."""
+    """Name the device by its serial number if it has one, since Jetsons flashed from one image share a host name."""
     if serial:
         return f"jetson-{serial}"
     return re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname()).lstrip("._-")[:64] or "device"

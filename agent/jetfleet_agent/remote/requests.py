@@ -1,4 +1,4 @@
-"""The server's questions: run this input, and show your logs."""
+"""Answer the server's requests to run an input or to send logs."""
 
 import logging
 import queue
@@ -10,8 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from jetfleet_agent.answers.desk import Desk
-from jetfleet_agent.answers.inputs import prepare
+from jetfleet_agent.answers.local_inference import LocalInference, prepare
 from jetfleet_agent.remote.uplink import Uplink
 from jetfleet_agent.state.credentials import Credentials
 from jetfleet_agent.state.layout import Layout
@@ -43,10 +42,12 @@ class RecentLog(logging.Handler):
 class Requests:
     ACTIONS = ("infer", "logs")
 
-    def __init__(self, layout: Layout, credentials: Credentials, uplink: Uplink, desk: Desk, outbox: Outbox) -> None:
+    def __init__(
+        self, layout: Layout, credentials: Credentials, uplink: Uplink, inference: LocalInference, outbox: Outbox
+    ) -> None:
         self.recent_log = RecentLog()
         self._layout, self._credentials, self._uplink = layout, credentials, uplink
-        self._desk, self._outbox = desk, outbox
+        self._inference, self._outbox = inference, outbox
         self._seen: deque[str] = deque(maxlen=4096)
         self._waiting: queue.Queue[tuple[Request, bytes, float]] = queue.Queue(MAX_WAITING)
         threading.Thread(target=self._work, name="requests", daemon=True).start()
@@ -83,7 +84,7 @@ class Requests:
         self._uplink.send(Reply(id=request.id, **fields), data, request.shard)
 
     def _infer(self, request: Request, content: bytes) -> Answer:
-        record, result = self._desk.ask(request.model or "", partial(prepare, content=content))
+        record, result = self._inference.ask(request.model or "", partial(prepare, content=content))
         self._outbox.append("result", record)
         return record, tensors.pack(result.outputs) if request.with_tensors else b""
 

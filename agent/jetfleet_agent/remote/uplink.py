@@ -1,12 +1,14 @@
 """The device's end of the MQTT link. It repeats its status and its records until the server acknowledges them."""
 
 import logging
+import queue
 import random
 import secrets
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 from sqlalchemy.exc import OperationalError
 
@@ -29,10 +31,43 @@ FIRST_PATIENCE_S = 3.0
 LONGEST_PATIENCE_S = 300.0
 STAND_BACK_S = 3600
 NEVER = float("inf")
+MAX_WAITING_BYTES = 32 << 20
+ENTRY_BYTES = 300
+
+
+class Inbox:
+    """Runs callbacks in order on its own thread, so that a slow disk never delays the link's keep-alives."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[tuple[Callable[[], None], int] | None] = queue.SimpleQueue()
+        self._put_bytes = self._done_bytes = 0  # one thread writes each
+        self._thread = threading.Thread(target=self._work, name="inbox", daemon=True)
+
+    def __enter__(self) -> "Inbox":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._queue.put(None)
+        self._thread.join()
+
+    def put(self, callback: Callable[[], None], size: int = 0) -> None:
+        """Drop a message that does not fit, since the server repeats it. A callback without a size always fits."""
+        if not size or self._put_bytes - self._done_bytes < MAX_WAITING_BYTES:
+            self._put_bytes += size
+            self._queue.put((callback, size))
+
+    def _work(self) -> None:
+        while entry := self._queue.get():
+            try:
+                entry[0]()
+            except Exception:
+                log.exception("Cannot handle a message from the server")
+            self._done_bytes += entry[1]
 
 
 class Repeater:
-    """When something is next to be sent. Each unanswered try doubles the wait."""
+    """A timer for sending something again. Each unanswered try doubles the wait."""
 
     def __init__(self) -> None:
         self.due = NEVER
@@ -42,7 +77,7 @@ class Repeater:
         self.due = min(self.due, time.monotonic() + delay_s)
 
     def answered(self) -> None:
-        """Patience shrinks slowly, or a link that is always slow would carry everything twice."""
+        """Stop repeating. The wait shrinks only slowly, or a link that is always slow would carry everything twice."""
         self._patience_s = max(FIRST_PATIENCE_S, 0.9 * self._patience_s) if self._tries < 2 else self._patience_s
         self.due, self._tries = NEVER, 0
 
@@ -69,7 +104,7 @@ class Uplink:
         outbox: Outbox,
     ) -> None:
         identity = credentials.identity()
-        self.handlers: dict[str, Callable[[bytes], None]] = {Ack.kind: self._on_ack, Hello.kind: self._on_hello}
+        self.handlers: dict[str, Callable[[bytes], None]] = {Hello.kind: self._on_hello}
         self.handlers[Revocations.kind], self.revocations = self._on_revocations, revocations
         self.clock_error_s: float | None = None
         self.trust: str | None = None
@@ -83,20 +118,21 @@ class Uplink:
         self._rarely = Rarely()
         self._changed = threading.Condition()
         self._closing = False
-        self._stack = ExitStack()
+        self._stack, self._inbox = ExitStack(), Inbox()
         self._link = Link(
             identity.device,
             credentials.endpoints(config.broker),
             credentials.tls(),
             [topics.down(identity.device), topics.everyone()],
-            self._on_message,
-            self._on_change,
+            self.receive,
+            lambda connected: self._inbox.put(partial(self._on_change, connected)),
             will=lambda session: (topics.up(identity.device, Offline.kind), encode(Offline(session=session))),
             keepalive_s=config.keepalive_s,
         )
         outbox.on_append = self._on_append
 
     def __enter__(self) -> "Uplink":
+        self._stack.enter_context(self._inbox)
         self._stack.enter_context(self._link)
         sender = threading.Thread(target=self._keep_sending, name="uplink", daemon=True)
         sender.start()
@@ -118,7 +154,7 @@ class Uplink:
         return self._link.last_error
 
     @property
-    def stands_back(self) -> bool:
+    def stays_away(self) -> bool:
         return self._link.away
 
     def follow_trust(self) -> None:
@@ -140,6 +176,10 @@ class Uplink:
 
     def send(self, message: Message, attachment: bytes = b"", shard: int | None = None) -> None:
         self._link.publish(topics.up(self._device, message.kind, shard), encode(message, attachment))
+
+    def receive(self, topic: str, payload: bytes) -> None:
+        """Queue a message. This runs on the link's thread, which must never wait for the disk."""
+        self._inbox.put(partial(self._on_message, topic, payload, time.monotonic()), len(payload) + ENTRY_BYTES)
 
     def announce(self, report: Report) -> None:
         with self._changed:
@@ -187,9 +227,11 @@ class Uplink:
             self._records.restart()
             self._repeat_status()
 
-    def _on_message(self, topic: str, payload: bytes) -> None:
+    def _on_message(self, topic: str, payload: bytes, arrived_at: float) -> None:
         try:
-            if handler := self.handlers.get(topics.kind_of(topic)):
+            if (kind := topics.kind_of(topic)) == Ack.kind:
+                self._on_ack(payload, time.monotonic() - arrived_at)
+            elif handler := self.handlers.get(kind):
                 handler(payload)
         except BadMessage as error:
             self._refuse(error)
@@ -197,7 +239,7 @@ class Uplink:
             pass
 
     def _refuse(self, error: BadMessage) -> None:
-        if self._rarely(error.cause):  # or a flood of rubbish would push results out of the outbox
+        if self._rarely(error.cause):  # or a flood of bad messages would push results out of the outbox
             self._outbox.event("refused", f"Refused: {error}")
 
     def _on_hello(self, payload: bytes) -> None:
@@ -213,15 +255,16 @@ class Uplink:
         if fuller := self.revocations.accept(payload):
             self._link.publish(topics.up(self._device, Revocations.kind), fuller)
 
-    def _on_ack(self, payload: bytes) -> None:
+    def _on_ack(self, payload: bytes, waited_s: float) -> None:
         ack, _ = decode(Ack, payload)
         if ack.stand_back == self._run:
             log.error("Another device uses this identity. This one stays away for an hour; enrol it again.")
             self._link.stay_away(STAND_BACK_S)
         if ack.show_document:
             self.send(Held(), self._documents.signed)
-        self.clock_error_s = time.time() - ack.server_time.timestamp()
-        self._outbox.set_time(ack.server_time.timestamp())
+        server_time = ack.server_time.timestamp() + waited_s
+        self.clock_error_s = time.time() - server_time
+        self._outbox.set_time(server_time)
         # A repeated batch is acknowledged twice, and only the first may set the next one off.
         news = ack.stream and ack.sequence and self._outbox.acknowledge(ack.stream, ack.sequence)
         with self._changed:

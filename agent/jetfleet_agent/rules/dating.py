@@ -1,4 +1,4 @@
-"""When the records of earlier boots were really made, given clocks that may have been anywhere."""
+"""Work out when the records of earlier boots were made, although the clock may have been wrong then."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,8 +15,11 @@ class Boot(NamedTuple):
 
 
 def true_starts(boots: Sequence[Boot], present_start: float, clock_error_s: float) -> list[float]:
-    """Oldest first. A boot's own clock is believed if that fits between its neighbours, with or without the
-    clock's present error. Otherwise the boot is taken to have ended just as the next began."""
+    """Estimate when each boot began, oldest first.
+
+    A boot's own clock is believed if it fits between its neighbours, with or without the clock's present error.
+    Otherwise the boot is taken to have ended just as the next began.
+    """
     starts, ceiling = [], present_start
     for index, boot in reversed(list(enumerate(boots))):
         floor = max([EARLIEST_POSSIBLE_TIME, *(b.start + b.length_s for b in boots[:index] if b.certain)])

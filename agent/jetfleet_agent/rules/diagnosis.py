@@ -1,4 +1,4 @@
-"""From facts about a device, what is wrong with it and how to mend it."""
+"""Decide from facts about a device what is wrong with it, and how to mend that."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -29,6 +29,7 @@ class Facts:
     needs_reboot: bool = False
     clone_of: str | None = None
     volatile: bool = False
+    newer_database: bool = False
     damaged_at: float | None = None  # when agent.db was last replaced
 
 
@@ -106,7 +107,15 @@ def _of_host(facts: Facts) -> Iterator[tuple[str, str, str, str]]:
         cause = f"This card is a copy of {facts.clone_of}'s. Its models serve, but it stays away from the server."
         remedy = "Stop the agent, and run `jetfleet-agent enroll TOKEN --force` as its user, for a new identity."
         yield "error", "cloned", cause, remedy
-    if facts.volatile:
+    if facts.newer_database:
+        cause = "agent.db is from a newer agent, and is left as it is. Results wait in memory, and jobs on files wait."
+        yield (
+            "warning",
+            "database_newer",
+            cause,
+            "Install that agent again. It will send the results that the file holds.",
+        )
+    elif facts.volatile:
         cause = "agent.db cannot be written, so unsent results are held in memory, and jobs on files wait."
         yield "warning", "volatile", cause, "Mend the disk. If this stays, restart the agent."
     if facts.damaged_at is not None and abs(facts.clock - facts.damaged_at) < DAMAGE_SHOWN_S:

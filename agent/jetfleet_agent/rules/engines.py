@@ -60,7 +60,7 @@ class Slot(Value):
 
 
 class Route(NamedTuple):
-    """One way to an engine for a version."""
+    """A graph and a recipe from which an engine can be built, with the cache key of that engine."""
 
     graph: Graph
     recipe: Recipe
@@ -68,12 +68,12 @@ class Route(NamedTuple):
 
 
 def routes(manifest: Manifest, platform: Platform) -> list[Route]:
-    """By the version's own recipe, best first."""
+    """List the ways to build a version by its own recipe, best first."""
     return _routes(manifest, manifest.recipe, manifest.graphs_for(platform.tensorrt), platform)
 
 
 def retry_routes(manifest: Manifest, platform: Platform) -> list[Route]:
-    """In FP32, for a version that allows it once its own precision has failed."""
+    """List the ways to build a version in FP32, if it allows that after its own precision has failed."""
     if not manifest.fp32_retry:
         return []
     recipe = manifest.recipe.model_copy(update={"precision": "fp32", "dla_core": None, "calibration_cache": None})
@@ -86,7 +86,7 @@ def proof_key(manifest: Manifest) -> str:
 
 
 def _routes(manifest: Manifest, recipe: Recipe, graphs: list[Graph], platform: Platform) -> list[Route]:
-    """The key leaves labels and samples out, so a version that changes only those reuses the engine."""
+    """Give each graph its cache key. The key omits labels and samples, so changing only those reuses the engine."""
     calibration = (manifest.proof.samples.sha256, manifest.task.preprocessing) if recipe.precision == "int8" else None
 
     def key(graph: Graph) -> str:

@@ -1,4 +1,4 @@
-"""What the cache lets go of."""
+"""Choose what to evict from the cache."""
 
 from collections.abc import Iterable, Set
 from typing import NamedTuple
@@ -32,7 +32,7 @@ def protected(desired: Desired | None, observed: Observed) -> set[str]:
 
 
 def evictions(items: Iterable[Item], kept: Set[str], limit_bytes: float) -> list[str]:
-    """Least recently used first, until the rest fits. What is kept stays even past the limit."""
+    """Choose the least recently used items until the rest fits. Items in `kept` stay even past the limit."""
     ordered = sorted(items)
     excess = sum(item.size for item in ordered) - limit_bytes
     chosen = []

@@ -1,12 +1,11 @@
-"""From what is desired and what is observed, the steps to take next, most urgent first."""
+"""Plan the next steps, most urgent first, from the desired and the observed state."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import replace
 
 from jetfleet_agent.rules import switching
 from jetfleet_agent.rules.engines import Engine, Reversion, Route, Slot, proof_key, retry_routes, routes
 from jetfleet_agent.rules.failures import GONE_AFTER_REBOOT, MENDED_BY_FP32
-from jetfleet_agent.rules.sources import source_for
 from jetfleet_agent.rules.steps import (
     Activate,
     Build,
@@ -18,6 +17,7 @@ from jetfleet_agent.rules.steps import (
     RestartServing,
     Step,
     Wait,
+    Work,
 )
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.messages import DOWNLOAD, Assignment, Desired
@@ -56,10 +56,10 @@ def plan(desired: Desired | None, observed: Observed) -> list[Step]:
 
 
 def assignments(desired: Desired | None, observed: Observed) -> dict[str, Assignment]:
-    """With no document, the device keeps what it has."""
-    if desired is None:
-        return {name: Assignment(manifest=slot.manifest) for name, slot in observed.slots.items()}
-    return {assignment.manifest.name: assignment for assignment in desired.models}
+    """Return what the device should run. It keeps what it has for want of a document or a readable assignment."""
+    kept = observed.slots.keys() & {each.name for each in desired.unreadable} if desired else observed.slots.keys()
+    wanted = {assignment.manifest.name: assignment for assignment in desired.models} if desired else {}
+    return wanted | {name: Assignment(manifest=slot.manifest) for name, slot in observed.slots.items() if name in kept}
 
 
 def ready_engine(manifest: Manifest, observed: Observed) -> Engine | None:
@@ -105,7 +105,7 @@ def _towards_serving(assignment: Assignment, need: Need, observed: Observed) -> 
     before = switching.baseline(observed.slots.get(manifest.name), observed)
     work = _work(manifest, engine.key, engine.rebuild)
     activate = Activate(manifest, work, engine, before, assignment.rollback, gates=assignment.gates, need=need)
-    return [_unless_set_back(activate, observed), *steps]
+    return [_unless_backing_off(activate, observed), *steps]
 
 
 def _towards_engine(assignment: Assignment, need: Need, observed: Observed) -> list[Step]:
@@ -123,7 +123,7 @@ def _along(ways: list[Route], assignment: Assignment, need: Need, observed: Obse
     slot = observed.slots.get(manifest.name)
     earlier = [version for version in (slot.manifest, slot.last_good) if version] if slot else []
     steps = [
-        _unless_set_back(
+        _unless_backing_off(
             Download(manifest, file.sha256, file, source_for(file, manifest, earlier, observed.files), need=need),
             observed,
         )
@@ -140,7 +140,7 @@ def _along(ways: list[Route], assignment: Assignment, need: Need, observed: Obse
     if assignment.phase == DOWNLOAD and need is Need.UPDATE:
         return steps or [Wait(manifest, "downloaded")]
     work = _work(manifest, key, assignment.rebuild)
-    step = _unless_set_back(
+    step = _unless_backing_off(
         Check(manifest, work, current[0], need=need)
         if current
         else Build(
@@ -148,14 +148,14 @@ def _along(ways: list[Route], assignment: Assignment, need: Need, observed: Obse
         ),
         observed,
     )
-    if observed.hindrance and not isinstance(step, Wait):
-        step = Wait(manifest, "blocked", observed.hindrance)
+    if observed.blocker and not isinstance(step, Wait):
+        step = Wait(manifest, "blocked", observed.blocker)
     # A stand-in graph that fails is no failure of the version while the right graph is on its way.
     return steps if steps and isinstance(step, Wait) else [step, *steps]
 
 
 def _restart(wanted: dict[str, Assignment], observed: Observed) -> list[Step]:
-    """A process that loaded the old TensorRT goes on serving until all that it serves can come straight back."""
+    """Restart a serving process that has the old TensorRT loaded, once every model in it has a rebuilt engine."""
     serving = observed.serving
     if serving is None or serving.fingerprint == observed.platform.fingerprint or not observed.may_restart_serving:
         return []
@@ -174,14 +174,14 @@ def _is_serving(manifest: Manifest, engine: Engine, observed: Observed) -> bool:
     return bool(slot and loaded and slot.manifest == manifest and slot.engine.build == loaded.build == engine.build)
 
 
-def _unless_set_back(step: Download | Build | Check | Activate, observed: Observed) -> Step:
-    setback = observed.setbacks.get(step.work)
-    if setback is None:
+def _unless_backing_off(step: Work, observed: Observed) -> Step:
+    backoff = observed.backoffs.get(step.work)
+    if backoff is None:
         return step
     # With the model down there is nothing to lose, and memory may well have come free.
-    given_up = setback.lasting and not (step.need is Need.RESTORE and setback.failure.kind in GONE_AFTER_REBOOT)
-    if given_up or observed.now < setback.retry_at:
-        return Wait(step.manifest, FAILED if given_up else "retrying", failure=setback.failure)
+    given_up = backoff.lasting and not (step.need is Need.RESTORE and backoff.failure.kind in GONE_AFTER_REBOOT)
+    if given_up or observed.now < backoff.retry_at:
+        return Wait(step.manifest, FAILED if given_up else "retrying", failure=backoff.failure)
     return step
 
 
@@ -191,3 +191,17 @@ def _missing(files: Iterable[File | None], observed: Observed) -> list[File]:
 
 def _work(manifest: Manifest, key: str, rebuild: int) -> str:
     return f"{key}-{rebuild}-{proof_key(manifest)}"
+
+
+def source_for(file: File, manifest: Manifest, earlier: Iterable[Manifest], held: Set[str]) -> File | None:
+    """Choose a held file to patch from: its counterpart in an earlier version, or in another graph of this one."""
+    graph = next((graph for graph in (manifest.original, *manifest.variants) if file in graph.files), None)
+    if graph is None:
+        return None
+    others = [other for version in (*earlier, manifest) for other in (version.original, *version.variants)]
+    for other in sorted(others, key=lambda other: other.purpose != graph.purpose):
+        candidates = other.files[:1] if file == graph.files[0] else other.files
+        best = max(candidates, key=lambda candidate: (candidate.name == file.name, candidate.size))
+        if best.sha256 in held:
+            return best
+    return None

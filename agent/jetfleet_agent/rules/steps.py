@@ -6,7 +6,7 @@ from datetime import datetime
 from enum import Enum
 
 from jetfleet_agent.rules.engines import Baseline, Engine, Reversion, Route, Slot
-from jetfleet_agent.rules.failures import Setback
+from jetfleet_agent.rules.failures import Backoff
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.gates import Gates
 from jetfleet_protocol.manifest import File, Manifest
@@ -36,7 +36,7 @@ class Serving(Value):
     from_applications: int = 0  # requests so far
 
     def holds(self, name: str) -> Loaded | None:
-        """A model that is only making room for a swap still counts."""
+        """Return the model if it is serving, or is only unloaded to make room for a swap."""
         loaded = self.models.get(name)
         return loaded if loaded and loaded.state in ("serving", "swapping") else None
 
@@ -48,8 +48,8 @@ class Observed:
     engines: Sequence[Engine]
     slots: Mapping[str, Slot]
     serving: Serving | None
-    setbacks: Mapping[str, Setback]
-    hindrance: str | None  # why no build may start now
+    backoffs: Mapping[str, Backoff]
+    blocker: str | None  # why no build may start now
     now: float
     local_time: datetime
     may_restart_serving: bool = True
@@ -65,7 +65,7 @@ class Need(Enum):
 
 
 @dataclass(frozen=True)
-class Work:
+class _Attempted:
     """A step that can fail. Its attempts are counted under `work`."""
 
     manifest: Manifest
@@ -74,25 +74,25 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Download(Work):
+class Download(_Attempted):
     file: File
     source: File | None = None  # held, and probably much like it
 
 
 @dataclass(frozen=True)
-class Build(Work):
+class Build(_Attempted):
     route: Route
     rebuild: int
     fresh_timings: bool
 
 
 @dataclass(frozen=True)
-class Check(Work):
+class Check(_Attempted):
     engine: Engine
 
 
 @dataclass(frozen=True)
-class Activate(Work):
+class Activate(_Attempted):
     engine: Engine
     baseline: Baseline | None = None
     going_back: bool = False  # what it replaces is then no last good version
@@ -121,4 +121,5 @@ class Wait:
     failure: Failure | None = None
 
 
-Step = Download | Build | Check | Activate | Deactivate | RestartServing | Wait
+Work = Download | Build | Check | Activate
+Step = Work | Deactivate | RestartServing | Wait

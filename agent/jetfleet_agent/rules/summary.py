@@ -1,17 +1,18 @@
-"""Each model's status, from what is seen serving and the steps that remain."""
+"""Summarise each model's status from what is seen serving and the steps that remain."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from typing_extensions import assert_never
+
 from jetfleet_agent.rules.engines import retry_routes
+from jetfleet_agent.rules.failures import failure
 from jetfleet_agent.rules.planner import assignments
 from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Observed, Step, Wait, Work
 from jetfleet_agent.rules.switching import health
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import Desired
 from jetfleet_protocol.status import FAILED, ModelStatus, Update
-
-STATES: dict[type, str] = {Download: "downloading", Build: "building", Check: "checking", Activate: "activating"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ def summarise(
             state = restore.state
         else:
             state = "rebuilding"
+        restoring = restore and restore.state in ("downloading", "building", "checking", "activating")
         check = slot.engine.check_for(slot.manifest)
         retried = any(route.key == slot.engine.key for route in retry_routes(slot.manifest, observed.platform))
         retry_note = f"Built in fp32, because {slot.manifest.recipe.precision} failed on this device."
@@ -62,10 +64,13 @@ def summarise(
             notes=tuple(note[:2000] for note in slot.engine.notes)
             + (retry_note,) * retried
             + ("It is build-only here.",) * bool(loaded and loaded.build_only),
-            update=restore
-            if restore and restore.state in STATES.values() and update and update.state == "queued"
-            else update,
+            update=restore if restoring and update and update.state == "queued" else update,
         )
+    for each in desired.unreadable if desired else ():
+        cause = f"This agent cannot honour {each.name}:{each.version}: {each.problem}."
+        update = Update(version=each.version, state=FAILED, failure=failure("agent_too_old", cause, 1))
+        status = models.get(each.name) or ModelStatus(version=each.version, digest=each.digest, state=FAILED)
+        models[each.name] = status.model_copy(update={"update": update})
     return models
 
 
@@ -79,10 +84,24 @@ def _update(manifest: Manifest, steps: Sequence[Step], underway: Sequence[Underw
                 if running.step.work == step.work:
                     return Update(
                         version=version,
-                        state=STATES[type(running.step)],
+                        state=_state_during(running.step),
                         detail=running.detail,
                         progress=running.progress,
                         elapsed_s=running.elapsed_s,
                     )
             return Update(version=version, state="activating" if isinstance(step, Activate) else "queued")
     return None
+
+
+def _state_during(step: Work) -> str:
+    match step:
+        case Download():
+            return "downloading"
+        case Build():
+            return "building"
+        case Check():
+            return "checking"
+        case Activate():
+            return "activating"
+        case _:
+            assert_never(step)

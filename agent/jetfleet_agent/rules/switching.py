@@ -1,8 +1,8 @@
-"""When a checked engine must wait its turn, and when one that serves must give way to the last good."""
+"""Decide when a checked engine may start to serve, and when one that serves must give way to the last good version."""
 
 from jetfleet_agent.rules.engines import Baseline, Slot
 from jetfleet_agent.rules.failures import failure
-from jetfleet_agent.rules.steps import Loaded, Observed
+from jetfleet_agent.rules.steps import Activate, Loaded, Observed
 from jetfleet_protocol.gates import Gates, too_many_errors, too_slow
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import SERVE, TRIAL, Assignment
@@ -32,7 +32,7 @@ def reason_to_wait(assignment: Assignment, observed: Observed) -> str | None:
 
 
 def reason_to_revert(slot: Slot, assignment: Assignment, observed: Observed) -> Failure | None:
-    """Only while it is new: a model that has served well for long is not what broke."""
+    """Return why to go back to the last good version. This applies only during probation, while the version is new."""
     loaded = _loaded(slot, observed)
     if not (loaded and slot.last_good and abs(observed.local_time.timestamp() - slot.since) < observed.probation_s):
         return None
@@ -52,13 +52,28 @@ def reason_to_revert(slot: Slot, assignment: Assignment, observed: Observed) -> 
 
 
 def _breach(gates: Gates, now: Health) -> Failure | None:
-    """The samples' timing never changes, and the server has judged it at the switch."""
+    """Apply the gates to real requests only. The server has judged the timing of the samples at the switch."""
     on_requests = now.latency_ms is not None and now.before and now.before.latency_ms is not None
     return too_many_errors(gates, now, final=False) or (too_slow(gates, now) if on_requests else None)
 
 
 def _inputs(manifest: Manifest) -> object:
     return manifest.inputs, manifest.recipe.profiles
+
+
+def slot_after(step: Activate, old: Slot | None, now: float) -> Slot:
+    """Return a model's slot once this engine is active. A new engine for the same version keeps its history."""
+    if old and old.manifest.digest == step.manifest.digest:
+        return old.model_copy(update={"manifest": step.manifest, "engine": step.engine})
+    return Slot(
+        manifest=step.manifest,
+        engine=step.engine,
+        last_good=old.manifest if old and not step.going_back else None,
+        since=now,
+        baseline=None if step.going_back else step.baseline,
+        reversion=step.reversion,
+        gates=step.gates,
+    )
 
 
 def health(slot: Slot, observed: Observed) -> Health | None:
@@ -77,7 +92,7 @@ def health(slot: Slot, observed: Observed) -> Health | None:
 
 
 def baseline(slot: Slot | None, observed: Observed) -> Baseline | None:
-    """How the version that is about to be replaced has done."""
+    """Measure the version that is about to be replaced, so that the gates can compare the next with it."""
     if not (slot and (now := health(slot, observed))):
         return None
     past = Past(latency_ms=now.latency_ms, best_ms=now.best_ms, error_rate=now.errors / max(1, now.requests))

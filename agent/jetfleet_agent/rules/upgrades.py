@@ -1,4 +1,4 @@
-"""When a changed platform is acted on, and what changed."""
+"""Decide when to act on a changed platform, and describe what changed."""
 
 from jetfleet_agent.rules.steps import Serving
 from jetfleet_protocol.status import Platform
@@ -36,7 +36,10 @@ JETPACKS = {
 
 
 def needs_reboot(adopted: Platform, probed: Platform, serving: Serving | None, apt_asks_for_reboot: bool) -> bool:
-    """New libraries over an old kernel build nothing trustworthy, while the old process still serves well."""
+    """Decide whether to wait for a reboot.
+
+    New libraries on an old kernel build badly, while the old process serves well.
+    """
     old_process_serves = (
         serving is not None and serving.fingerprint == adopted.fingerprint and any(map(serving.holds, serving.models))
     )

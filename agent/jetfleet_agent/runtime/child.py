@@ -1,4 +1,4 @@
-"""Running one of the runtime's disposable commands. Whatever it does, it costs that attempt only."""
+"""Run one of the runtime's commands in a child process, so that a crash or hang costs only that attempt."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from typing import IO, Any
 from jetfleet_agent.rules.failures import Failed
 from jetfleet_agent.runtime.bounded_log import BoundedLog
 from jetfleet_agent.runtime.launcher import child_environment
+from jetfleet_protocol.failures import step_failure
 
 POLL_S = 0.1
 MAX_LINE_BYTES = 64 << 10
@@ -57,7 +58,7 @@ def run_child(
     if "result" in outcome:
         return dict(outcome["result"])
     if "fault" in outcome:
-        raise Failed(outcome["fault"], outcome["message"])
+        raise Failed(step_failure(outcome["fault"]), outcome["message"])
     if process.returncode == -signal.SIGKILL:
         raise Failed("out_of_memory", "The process was killed, as the kernel does when memory runs out.")
     ending = signal.strsignal(-process.returncode) if process.returncode < 0 else f"status {process.returncode}"

@@ -37,7 +37,7 @@ def remembered(path: Path) -> Discovery | None:
 
 
 def remembered_runtime(path: Path, config: Config) -> Runtime | None:
-    """What served last time, to start without a probe. If that proves stale, the agent restarts it."""
+    """Return the runtime that served last time, to start without a probe. If it proves stale, the agent restarts it."""
     last = remembered(path)
     if last is None or not last.platform.usable:
         return None
@@ -47,7 +47,10 @@ def remembered_runtime(path: Path, config: Config) -> Runtime | None:
 
 
 def discover(launcher: Launcher, config: Config, last: Discovery | None) -> Discovery:
-    """The CPU is chosen only when asked for, or on a machine that is no Jetson and has never run TensorRT."""
+    """Probe for the runtime.
+
+    The CPU is chosen only on request, or on a machine that is no Jetson and never ran TensorRT.
+    """
     cpu = Runtime(python=str(config.python or sys.executable), backend="onnxruntime")
     if config.backend == "cpu":
         return _probe(launcher, cpu)

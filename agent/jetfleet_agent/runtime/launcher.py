@@ -23,7 +23,7 @@ class Runtime(Value):
 
 
 class Launcher:
-    """The runtime travels as a zipapp under -I: the agent's site-packages would break the other Python's NumPy."""
+    """Starts the runtime as a zipapp under -I, since the agent's site-packages would break the other Python's NumPy."""
 
     def __init__(self, folder: Path, config: Config) -> None:
         self._folder, self._config = folder, config
@@ -53,7 +53,7 @@ def child_environment() -> dict[str, str]:
 
 
 def package_folder(package: str) -> Path:
-    """Without importing it."""
+    """Find a package's folder without importing it."""
     spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
         raise ModuleNotFoundError(package)

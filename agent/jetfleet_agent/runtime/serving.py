@@ -43,7 +43,10 @@ class ServingProcess:
         return Connection(control_socket(str(self._layout.root)), timeout_s)
 
     def observe(self, building: bool = False) -> Serving | None:
-        """Asking also makes it read active.json again, which completes a switch that a crash cut short."""
+        """Ask for its state.
+
+        This also makes it read active.json again, which completes a switch that a crash cut short.
+        """
         reply = self._ask("sync", building=building)
         self._last_seen = seen = Serving.model_validate(reply) if reply else None
         if seen and seen.from_applications != self._requests:
@@ -54,24 +57,24 @@ class ServingProcess:
         return time.monotonic() - self._used_at < ACTIVE_FOR_S
 
     def was_serving(self, name: str) -> bool:
-        """When it was last observed."""
+        """Say whether the model was serving when the process was last observed."""
         return bool((seen := self._last_seen) and seen.holds(name))
 
     def drain_usage(self) -> list[dict[str, Any]]:
         return list(self._ask("usage").get("usage", []))
 
-    def drain_taps(self, counted: list[str], shares: dict[str, float]) -> Frame:
+    def drain_output_samples(self, counted: list[str], shares: dict[str, float]) -> Frame:
         with suppress(InferenceError), self.connect(ANSWER_TIMEOUT_S) as connection:
             return connection.call({"op": "taps", "counted": counted, "shares": shares})
         return {}, {}
 
     @property
     def silent(self) -> bool:
-        """It is there, but busy or hung."""
+        """Whether the process exists but does not answer, because it is busy or hung."""
         return self._silent_since is not None
 
     def end_if_hung(self) -> None:
-        """As its unit's watchdog does under systemd."""
+        """Kill a process that has not answered for too long, as its unit's watchdog does under systemd."""
         if (
             self._managed
             and self._silent_since is not None
@@ -86,7 +89,7 @@ class ServingProcess:
         return time.monotonic() - self._started < STEADY_AFTER_S and bool(self._child and self._child.poll() is None)
 
     def start(self, runtime: Runtime) -> None:
-        """Does nothing while one is starting, and pauses longer after each that dies young."""
+        """Start the process, unless one is starting. The pause between starts grows while it keeps dying early."""
         age = time.monotonic() - self._started
         if not self._managed or (self._child and self._child.poll() is None) or age < self._pause_s:
             return
@@ -106,7 +109,7 @@ class ServingProcess:
             log.error("Cannot start the serving process: %s", error)
 
     def trim_log(self) -> None:
-        """In place, since the process keeps it open."""
+        """Shorten the serving log in place, since the process keeps it open."""
         with suppress(OSError), self._layout.serving_log.open("r+b") as file:
             if file.seek(0, os.SEEK_END) > MAX_LOG_BYTES:
                 file.seek(-MAX_LOG_BYTES // 2, os.SEEK_END)
@@ -115,7 +118,7 @@ class ServingProcess:
                 file.truncate(file.write(tail))
 
     def end(self, pid: int, patience_s: float = STOP_TIMEOUT_S) -> None:
-        """Whoever started it starts the next one."""
+        """End the process. The agent or systemd, whichever started it, then starts the next."""
         with suppress(psutil.NoSuchProcess, ProcessLookupError):
             process, deadline = psutil.Process(pid), time.monotonic() + patience_s
             process.terminate()

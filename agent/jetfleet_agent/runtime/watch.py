@@ -1,4 +1,4 @@
-"""Which platform the device plans for. A newly probed one is adopted only when that is safe."""
+"""Track the platform that the device plans for. A newly probed one is adopted only when that is safe."""
 
 import logging
 import threading
@@ -31,31 +31,35 @@ class PlatformWatch:
         self.probed = discover(launcher, config, self._last)
         self.adopted = self._last or self.probed
         self._probed_at = time.monotonic()
-        self._outdated = threading.Event()
+        self._lock = threading.Lock()  # guards the two counts, and `probed` with them
+        self._doubts = self._doubts_answered = 0
         self._dpkg = self.hot = self._building = False
         self._examined_process: int | None = None
 
     @property
     def settled(self) -> bool:
-        return not self._outdated.is_set()
+        with self._lock:
+            return self._doubts == self._doubts_answered
 
     def doubt(self) -> None:
         """Hold builds until a new probe has been taken."""
-        self._outdated.set()
+        with self._lock:
+            self._doubts += 1
 
     def probe_if_due(self) -> None:
-        """Slow, so the scheduler calls it."""
+        """Probe the platform if it is in doubt or the interval has passed. This is slow, so the scheduler calls it."""
         interval = self._config.probe_interval_s
         if self.needs_reboot or not self.probed.platform.usable:
             interval = min(interval, UNSETTLED_INTERVAL_S)
         # Beside a build a probe may run out of memory, which would look like a broken platform and cancel the build.
         routine = time.monotonic() - self._probed_at > interval and not self._building
-        if self._dpkg or not (self._outdated.is_set() or routine):
+        if self._dpkg or (self.settled and not routine):
             return
+        doubts = self._doubts  # a probe cannot answer a doubt that comes after it has begun
         probed = discover(self._launcher, self._config, self.adopted)
         if not system.dpkg_is_running(self._config.host_root):
-            self.probed, self._probed_at = probed, time.monotonic()
-            self._outdated.clear()
+            with self._lock:
+                self.probed, self._probed_at, self._doubts_answered = probed, time.monotonic(), doubts
             self.on_probe()
 
     def review(self, serving: Serving | None) -> None:
@@ -67,7 +71,7 @@ class PlatformWatch:
             self._examined_process = serving.pid
             if serving.fingerprint != self.probed.platform.fingerprint:  # it may be the probe that is out of date
                 self.doubt()
-        if self._outdated.is_set():
+        if not self.settled:
             return
         old, new = self.adopted, self.probed
         self.needs_reboot = upgrades.needs_reboot(old.platform, new.platform, serving, system.apt_asks_for_reboot(root))
@@ -80,12 +84,12 @@ class PlatformWatch:
         with suppress(OSError):  # it only spares the next start a probe
             write_atomically(self._layout.platform, new.model_dump_json().encode())
 
-    def hindrance(self, building: bool) -> str | None:
-        """Why no build may run now. Heat only keeps one from starting: the board throttles itself."""
+    def blocker(self, building: bool) -> str | None:
+        """Return why no build may run now. Heat only keeps one from starting, since the board throttles itself."""
         self._building = building
         if self._dpkg:
             return "Waiting for apt or dpkg to finish."
-        if self._outdated.is_set():
+        if not self.settled:
             return "Looking at what changed on the device."
         if self.needs_reboot:
             return "Waiting for a reboot: JetPack or TensorRT was upgraded."

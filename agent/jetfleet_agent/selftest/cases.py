@@ -81,7 +81,7 @@ def _convolutions(name: str, widths: Sequence[int], largest_batch: int = 1) -> C
 
 
 def _lookup() -> Case:
-    """TensorRT 8 has no int64, so it is narrowed on the way in and widened on the way out."""
+    """Make a case with int64 tensors, which TensorRT 8 narrows on the way in and widens on the way out."""
     dice = np.random.default_rng(0)
     table = dice.standard_normal((100, 16)).astype(np.float32)
     nodes = [Node("Gather", ["table", "ids"], "rows"), Node("ArgMax", ["rows"], "best", {"axis": 2, "keepdims": 0})]

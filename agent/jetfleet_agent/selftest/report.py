@@ -2,7 +2,7 @@
 
 import textwrap
 
-from jetfleet_agent.selftest.bench import Outcome
+from jetfleet_agent.selftest.runner import Outcome
 from jetfleet_protocol.status import Platform
 from jetfleet_protocol.telemetry import Telemetry
 

@@ -1,4 +1,4 @@
-"""Print one reading from NVML as JSON. A program of its own, because a call into a sick driver may never return."""
+"""Print one reading from NVML as JSON. It is a program of its own, because a call into a faulty driver may hang."""
 
 import json
 from collections.abc import Callable

@@ -24,7 +24,7 @@ JETSON_STATS_PROGRAM = package_folder("jetfleet_runtime") / "read_jetson_stats.p
 
 
 class Reader:
-    """One that fails is left alone for a while, so that a hang delays one sample and not each."""
+    """Runs one reader. After a failure it pauses, so that a hang delays one sample and not every one."""
 
     def __init__(self, name: str, program: Path, interpreters: Callable[[], Sequence[str]]) -> None:
         self.name = name
@@ -59,7 +59,7 @@ class Reader:
 
 def jetson_stats(root: Path) -> Reader:
     def interpreters() -> list[str]:
-        """First the one that the service itself runs under, since the releases must match."""
+        """List the Pythons to try. The service's own comes first, since the releases of jetson-stats must match."""
         if not os.path.exists(root / "run/jtop.sock"):
             return []
         started = re.search(r"^ExecStart=/(\S+)", read(root / "etc/systemd/system/jtop.service"), re.M)

@@ -26,7 +26,10 @@ class Sampler:
         self._was_throttled = False
 
     def glance(self) -> None:
-        """The GPU's load and throttling are shown for the moment only, which says little about five minutes."""
+        """Take one reading of the GPU's load and throttling.
+
+        They show only the present moment, so a sample uses many.
+        """
         if (load := sysfs.gpu_percent(self._host_root)) is not None:
             self._gpu_loads.append(load)
         self._was_throttled |= bool(sysfs.throttled(self._host_root))
@@ -72,7 +75,10 @@ class Sampler:
         }
 
     def _cpu_percent(self) -> float | None:
-        """Since the last sample. psutil.cpu_percent keeps that for each thread, and jobs change threads."""
+        """Measure the CPU's load since the last sample.
+
+        psutil.cpu_percent counts for each thread, and jobs change threads.
+        """
         before, after = self._cpu_times, psutil.cpu_times()
         self._cpu_times = after
         total = sum(after) - sum(before)
@@ -81,12 +87,14 @@ class Sampler:
 
 
 def _adds(name: str, readings: dict[str, dict[str, Any]]) -> bool:
-    """Throttling always comes from sysfs, which alone does not make that a source."""
+    """Say whether a source contributes to the sample. Throttling does not count, since it always comes from sysfs."""
     return name != "sysfs" or bool(readings[name].keys() - readings["jetson-stats"].keys() - {"throttled"})
 
 
 def _sound(values: dict[str, Any]) -> dict[str, Any]:
-    """Rounded, and without what is unknown or impossible. One bad sensor must not cost the sample."""
+    """Round the figures, and drop those that are unknown or impossible, so that one bad sensor does not cost the
+    sample.
+    """
     zones = (values.get("temperatures_c") or {}).items()
     named = {
         zone_name(zone)[:MAX_WORD_CHARS]: degrees

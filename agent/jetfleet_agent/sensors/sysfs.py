@@ -20,7 +20,7 @@ NVPMODEL_DEADLINE_S = 5
 
 
 def reading(root: Path) -> dict[str, Any]:
-    """Folders are looked for afresh each time, since the GPU's can appear late in a boot."""
+    """Read the sensors. Their folders are looked for each time, since the GPU's can appear late in a boot."""
     hertz = _first(folder / "cur_freq" for folder in _gpu_folders(root))
     fans = [*root.glob("sys/class/hwmon/hwmon*/pwm1"), root / "sys/devices/pwm-fan/cur_pwm"]
     pwm = max((value for value in map(_number, fans) if value is not None), default=None)
@@ -41,7 +41,7 @@ def gpu_percent(root: Path) -> float | None:
 
 
 def throttled(root: Path) -> bool | None:
-    """By heat. Over-current events are left out: they are counted by the thousand on healthy boards."""
+    """Say whether heat holds the clocks down. Over-current events are ignored, since healthy boards count thousands."""
     devices = root.glob("sys/class/thermal/cooling_device*")
     states = [_number(device / "cur_state") for device in devices if SLOWS_CLOCKS.search(read(device / "type"))]
     return any(states) if any(state is not None for state in states) else None
@@ -53,7 +53,7 @@ def _gpu_folders(root: Path) -> list[Path]:
 
 
 def _power_w(root: Path) -> float | None:
-    """A sum that lacks a rail would be wrong, so it is no figure."""
+    """Sum the power rails. Return None if one cannot be read, since the sum would be wrong."""
     rails = {name: watts for name, watts in _rails(root) if name not in ("NC", *PART_OF_ANOTHER_RAIL)}
     if whole := next((name for name in WHOLE_BOARD_RAILS if name in rails), None):
         return rails[whole]

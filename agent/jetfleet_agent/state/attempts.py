@@ -1,4 +1,4 @@
-"""Counted attempts. One is counted before it starts, so that work which cuts the power cannot loop."""
+"""Count the attempts at each step. One is counted before it starts, so that work which cuts the power cannot loop."""
 
 import threading
 import time
@@ -7,9 +7,10 @@ from typing import Any
 from sqlmodel import col, delete, select
 
 from jetfleet_agent.rules import failures
-from jetfleet_agent.rules.failures import BAD_PLAN, GONE_AFTER_REBOOT, Setback
+from jetfleet_agent.rules.failures import BAD_PLAN, GONE_AFTER_REBOOT, Backoff
 from jetfleet_agent.state.database import Database
 from jetfleet_agent.state.tables import AttemptRow
+from jetfleet_protocol.failures import StepFailure, step_failure
 
 
 class Attempts:
@@ -18,7 +19,7 @@ class Attempts:
         self._database, self._conditions, self._first_delay_s = database, conditions, first_delay_s
         self._boot = boot
         self._lock = threading.Lock()
-        self._setbacks: dict[str, Setback] = {}
+        self._backoffs: dict[str, Backoff] = {}
         with database.transaction() as session:
             session.exec(delete(AttemptRow).where(col(AttemptRow.conditions) != conditions))
             mended = col(AttemptRow.kind).in_(GONE_AFTER_REBOOT) & (col(AttemptRow.boot) != boot)
@@ -28,11 +29,11 @@ class Attempts:
             if row.running:
                 self.fail(row.work, "interrupted", "The agent or the device stopped in the middle of this step.")
             else:
-                self._note_setback(row)
+                self._note_backoff(row)
 
-    def setbacks(self) -> dict[str, Setback]:
+    def backoffs(self) -> dict[str, Backoff]:
         with self._lock:
-            return dict(self._setbacks)
+            return dict(self._backoffs)
 
     def has_failed(self, work: str) -> bool:
         return work in self._rows and self._rows[work].kind is not None
@@ -44,10 +45,10 @@ class Attempts:
         """The step succeeded or was cancelled. Earlier failures still count until the engine serves."""
         self._change(work, running=False)
 
-    def fail(self, work: str, kind: str, cause: str) -> Setback:
+    def fail(self, work: str, kind: StepFailure, cause: str) -> Backoff:
         row = self._row(work)
         discards = row.discards + (kind in BAD_PLAN)
-        attempts = 1 if failures.counts_afresh(row.kind, kind) else row.attempts + 1
+        attempts = 1 if failures.counts_afresh(step_failure(row.kind) if row.kind else None, kind) else row.attempts + 1
         lasting = failures.is_lasting(kind, attempts, discards)
         changes: dict[str, Any] = {
             "attempts": attempts,
@@ -56,18 +57,18 @@ class Attempts:
             "cause": cause,
             "lasting": lasting,
         }
-        self._note_setback(AttemptRow(**row.model_dump() | changes))  # first: the disk may be what failed
+        self._note_backoff(AttemptRow(**row.model_dump() | changes))  # first: the disk may be what failed
         self._change(work, running=False, **changes)
-        return self._setbacks[work]
+        return self._backoffs[work]
 
     def forget(self, work: str) -> None:
         with self._lock:
-            self._setbacks.pop(work, None)
+            self._backoffs.pop(work, None)
         if self._rows.pop(work, None):
             with self._database.transaction() as session:
                 session.exec(delete(AttemptRow).where(col(AttemptRow.work) == work))
 
-    def forget_kind(self, kind: str) -> None:
+    def forget_kind(self, kind: StepFailure) -> None:
         for work in [work for work, row in list(self._rows.items()) if row.kind == kind]:
             self.forget(work)
 
@@ -80,10 +81,10 @@ class Attempts:
         with self._database.transaction() as session:
             session.merge(self._rows[work])
 
-    def _note_setback(self, row: AttemptRow) -> None:
+    def _note_backoff(self, row: AttemptRow) -> None:
         if row.kind is None:
             return
-        delay = failures.retry_delay(row.kind, row.attempts, self._first_delay_s)
-        failure = failures.failure(row.kind, row.cause, row.attempts)
+        delay = failures.retry_delay(kind := step_failure(row.kind), row.attempts, self._first_delay_s)
+        failure = failures.failure(kind, row.cause, row.attempts)
         with self._lock:
-            self._setbacks[row.work] = Setback(failure, time.monotonic() + delay, row.lasting)
+            self._backoffs[row.work] = Backoff(failure, time.monotonic() + delay, row.lasting)

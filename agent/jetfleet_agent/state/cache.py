@@ -81,7 +81,10 @@ class Cache:
             path.unlink(missing_ok=True)
 
     def verified_path(self, file: File) -> Path:
-        """A damaged file is forgotten, so that it is downloaded again."""
+        """Return a file's path once its digest is checked.
+
+        A damaged file is removed, so that it is downloaded again.
+        """
         if not self.path(file).exists() or sha256_of(self.path(file)) != file.sha256:
             self.remove([file.sha256])
             raise Failed("damaged_file", f"The kept copy of {file.name} is damaged.")

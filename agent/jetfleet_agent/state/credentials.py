@@ -1,4 +1,4 @@
-"""The device's key and certificate, and whom it trusts. Plain files, so that they outlive a lost database."""
+"""The device's key and certificate, and whom it trusts. They are plain files, so that they outlive a lost database."""
 
 import ssl
 import tempfile
@@ -48,7 +48,10 @@ class Credentials:
             ) from None
 
     def clone_of(self, serial: str | None) -> str | None:
-        """The id that it was copied from. An unreadable serial is no evidence."""
+        """Return the id of the device that this card was copied from.
+
+        An unreadable serial number is no evidence of a copy.
+        """
         identity = self.identity()
         return identity.device if serial and identity.serial and serial != identity.serial else None
 
@@ -62,7 +65,7 @@ class Credentials:
                 write_atomically(path, content.encode())
 
     def follow(self, trust: Trust, working: Endpoint | None) -> None:
-        """Cut off anywhere, it leaves files that the server still accepts."""
+        """Store new keys, certificates and addresses. Wherever this is cut off, the server still accepts the files."""
         with tempfile.TemporaryDirectory(dir=self._run) as scratch:
             (ca := Path(scratch, "ca")).write_text(trust.authority)
             (certificate := Path(scratch, "own")).write_text(own := trust.certificate or self.certificate.read_text())

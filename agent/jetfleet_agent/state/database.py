@@ -15,7 +15,7 @@ from sqlmodel import Session, create_engine
 
 from jetfleet_agent.state import copying
 from jetfleet_agent.state.layout import damaged_copy
-from jetfleet_agent.state.tables import SCHEMA_VERSION, Table
+from jetfleet_agent.state.migrations import NewerDatabase, migrate, schema_version
 from jetfleet_protocol.storage import move_durably
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ class Database:
         self.moves = 0  # how often its content has changed without a transaction
         self.failures = 0  # how often it has left the file
         self.in_memory = self.damaged = False
+        self.newer = False  # the file is from a later release, and is neither read nor written
         self.path, self._lock = path, threading.RLock()
         self._file: sqlite3.Connection | None = None
         self._copied_up_to = 0
@@ -58,11 +59,13 @@ class Database:
                 raise OperationalError(None, None, error.orig or error) from None
 
     def tend(self) -> None:
-        """Return to the disk if that works again; and forget cached pages, which would hide damage to it."""
+        """Return to the file if the disk works again. Also drop cached pages, which would hide damage to the file."""
         with self._lock, suppress(OSError, sqlite3.DatabaseError, DatabaseError):
             self._connection.execute("PRAGMA shrink_memory")
             if not self.in_memory:
                 _shrink(self._connection)
+            elif self.newer:
+                return
             elif os.access(self.path.parent, os.W_OK) and shutil.disk_usage(self.path.parent).free >= LEAST_FREE_BYTES:
                 self._return_to_file()
             else:
@@ -84,11 +87,14 @@ class Database:
 
     def _go_on_in_memory(self, cause: object) -> None:
         self.damaged = type(cause) is sqlite3.DatabaseError  # anything else is full, locked or read-only
+        self.newer = isinstance(cause, NewerDatabase)
         log.error("%s %s: %s", self.path, "is damaged" if self.damaged else "cannot be written", cause)
         self._connection = _open(":memory:")
         self._engine = _with_tables(self._connection)
         self.in_memory, self._copied_up_to = True, 0
         self.moves, self.failures = self.moves + 1, self.failures + 1
+        if self.newer:
+            return
         with suppress(sqlite3.DatabaseError):
             self._file = self._file or sqlite3.connect(self.path, check_same_thread=False)
             with self._connection:
@@ -112,7 +118,7 @@ class Database:
             try:
                 file = unless_it_works.enter_context(closing(_connect(self.path, check=True)))
             except sqlite3.DatabaseError as error:
-                self.damaged = type(error) is sqlite3.DatabaseError
+                self.damaged, self.newer = type(error) is sqlite3.DatabaseError, isinstance(error, NewerDatabase)
                 raise
             engine = _with_tables(file)
             with file:
@@ -152,13 +158,8 @@ def _shrink(connection: sqlite3.Connection) -> None:
 
 
 def _with_tables(connection: sqlite3.Connection) -> Engine:
-    engine = create_engine("sqlite://", poolclass=StaticPool, creator=lambda: connection)
-    with engine.begin() as begun:
-        begun.exec_driver_sql(f"PRAGMA user_version={SCHEMA_VERSION}")
-        Table.metadata.create_all(begun)
-        for index in Table.metadata.tables[copying.OUTBOX].indexes:
-            index.create(begun, checkfirst=True)
-    return engine
+    migrate(connection)
+    return create_engine("sqlite://", poolclass=StaticPool, creator=lambda: connection)
 
 
 def _open(path: Path | str) -> sqlite3.Connection:
@@ -175,6 +176,7 @@ def _connect(path: Path, check: bool = False) -> sqlite3.Connection:
         with suppress(OSError):  # results are not for the applications' group
             for part in path.parent.glob(f"{path.name}*"):
                 part.chmod(0o600)
+        schema_version(connection)
         if check and (verdict := connection.execute("PRAGMA quick_check").fetchone()[0]) != "ok":
             raise sqlite3.DatabaseError(verdict)
         connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL")

@@ -41,7 +41,10 @@ class Documents:
                 self._unsaved = desired, payload
 
     def save(self) -> bool:
-        """True if a new document now holds. Not before it is on the disk, or a reboot would undo what it did."""
+        """Write a newly accepted document, and return whether there was one.
+
+        It holds only then, or a reboot would undo its work.
+        """
         with self._lock:
             if self._unsaved is None:
                 return False

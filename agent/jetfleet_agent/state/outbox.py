@@ -35,7 +35,9 @@ Row = dict[str, Any]
 
 
 class Outbox:
-    """Past its limit it drops the oldest records, and the server counts them from the gap in the sequence.
+    """A queue on disk.
+
+    Past its limit it drops the oldest records, which the server counts from the gap in the sequence.
 
     The results of folders and video files go in streams of their own and are never dropped: their jobs wait instead.
     """
@@ -71,7 +73,10 @@ class Outbox:
         self.flush()
 
     def hold(self, kind: str, body: Row, age_s: float = 0) -> None:
-        """Until the next flush. A commit for each result would write thirty times its size to the SD card."""
+        """Keep a record in memory until the next flush.
+
+        A commit for each would write thirty times its size to the SD card.
+        """
         row = self._row(kind, body, age_s)
         if len(row["body"]) > MAX_BODY_BYTES:
             log.error("Dropped a %s of over %d KiB", kind, MAX_BODY_BYTES >> 10)
@@ -113,7 +118,10 @@ class Outbox:
         self.append("event", {"event": event, "message": message, **details})
 
     def set_time(self, server_time: float) -> None:
-        """The first time, date again what was recorded by the device's own clock."""
+        """Take the server's time.
+
+        The first time, also correct the dates of records that have the device's own clock.
+        """
         booted_at = server_time - _uptime()
         if first := self._booted_at is None:
             self.flush()
@@ -124,7 +132,10 @@ class Outbox:
             self.on_append()
 
     def oldest(self) -> Records | None:
-        """The next batch, from the two kinds of stream in turn. Earlier boots' wait until the server tells the time."""
+        """Return the next batch, from the two kinds of stream in turn.
+
+        Records of earlier boots wait for the server's time.
+        """
         with self._lock, self._database.transaction() as session:
             self._measure(session)
             stream = min(self._sizes, key=lambda name: name.endswith(FILES_STREAM) != self._files_turn, default=None)
@@ -141,7 +152,7 @@ class Outbox:
         return Records(stream=stream, sent_at=now, records=tuple(records)) if stream and records else None
 
     def acknowledge(self, stream: str, sequence: int) -> bool:
-        """False for a repeat."""
+        """Delete the records that the server has stored. Return False if they were deleted already."""
         done = (col(OutboxRow.stream) == stream) & (col(OutboxRow.sequence) <= sequence)
         with self._lock, self._database.transaction() as session:
             self._measure(session)
@@ -210,7 +221,10 @@ class Outbox:
             session.exec(undated.values(at=start + OutboxRow.uptime, certain=True))
 
     def _make_room(self, session: Session, limit: float) -> None:
-        """A stream's last record is emptied and kept, or the server would never see the gap before it."""
+        """Drop the oldest records.
+
+        A stream's last one is emptied and kept, or the server would never see the gap before it.
+        """
         # The copies in memory of what is safe on the disk stay.
         streams = [self._stream] if self._database.in_memory else list(self._sizes)
         for stream in (stream for stream in streams if not stream.endswith(FILES_STREAM)):

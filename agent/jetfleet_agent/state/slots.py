@@ -11,8 +11,9 @@ import numpy as np
 from jetfleet_agent.config import Config
 from jetfleet_agent.rules.engines import Engine, Slot
 from jetfleet_agent.rules.steps import Activate
+from jetfleet_agent.rules.switching import slot_after
+from jetfleet_agent.state.current_links import CurrentLinks
 from jetfleet_agent.state.layout import Layout
-from jetfleet_agent.state.showcase import Showcase
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.storage import write_atomically
 from jetfleet_protocol.tensors import read_series
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 class Slots:
     def __init__(self, layout: Layout, config: Config) -> None:
-        self._layout, self._config, self.showcase = layout, config, Showcase(layout)
+        self._layout, self._config, self.links = layout, config, CurrentLinks(layout)
         self.current: Mapping[str, Slot] = {}
         try:
             stored = layout.active.read_bytes()
@@ -39,20 +40,8 @@ class Slots:
         self.mirror()
 
     def activate(self, step: Activate) -> None:
-        manifest, old = step.manifest, self.current.get(step.manifest.name)
-        if old and old.manifest.digest == manifest.digest:
-            slot = old.model_copy(update={"manifest": manifest, "engine": step.engine})
-        else:
-            slot = Slot(
-                manifest=manifest,
-                engine=step.engine,
-                last_good=old.manifest if old and not step.going_back else None,
-                since=time.time(),
-                baseline=None if step.going_back else step.baseline,
-                reversion=step.reversion,
-                gates=step.gates,
-            )
-        self._write({**self.current, manifest.name: self._with_reference(slot)})
+        slot = slot_after(step, self.current.get(step.manifest.name), time.time())
+        self._write({**self.current, step.manifest.name: self._with_reference(slot)})
 
     def deactivate(self, name: str) -> None:
         self._write({other: slot for other, slot in self.current.items() if other != name})
@@ -72,7 +61,7 @@ class Slots:
     def mirror(self) -> None:
         """Bring current/ back to what is recorded, as after a switch that was cut off."""
         try:
-            self.showcase.mirror(self.current)
+            self.links.mirror(self.current)
         except OSError as error:
             log.error("Cannot update %s: %s", self._layout.current, error)
 

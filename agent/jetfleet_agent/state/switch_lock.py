@@ -12,7 +12,7 @@ POLL_S = 0.005
 
 
 class SwitchLock:
-    """The agent's threads hold it together."""
+    """The agent's side of the lock. Its threads can hold it at the same time."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._guard = path, threading.Lock()
@@ -20,7 +20,7 @@ class SwitchLock:
         os.close(self._open())
 
     def held(self) -> bool:
-        """By an application."""
+        """Say whether an application holds the lock."""
         if self._enter():
             self._leave()
             return False
@@ -28,7 +28,7 @@ class SwitchLock:
 
     @contextmanager
     def taken(self, keep_waiting: Callable[[], None]) -> Iterator[None]:
-        """`keep_waiting` raises to give up."""
+        """Wait for the lock, and hold it. `keep_waiting` is called meanwhile, and raises to give up."""
         while not self._enter():
             keep_waiting()
             time.sleep(POLL_S)

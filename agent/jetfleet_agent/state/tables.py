@@ -4,8 +4,6 @@ from sqlalchemy import Index
 from sqlalchemy.orm import registry
 from sqlmodel import Field, SQLModel
 
-SCHEMA_VERSION = 2  # 1 lacks the progress table and the outbox's index, which are made when it is opened
-
 
 class Table(SQLModel, registry=registry()):
     """A registry apart from the server's, for processes that import both."""

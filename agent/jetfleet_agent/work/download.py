@@ -11,7 +11,7 @@ from typing import IO
 from jetfleet_agent.remote.uplink import Repeater, Uplink
 from jetfleet_agent.rules.failures import Failed
 from jetfleet_agent.state.cache import Cache
-from jetfleet_agent.work.lane import Job
+from jetfleet_agent.work.worker import RunningStep
 from jetfleet_protocol.errors import BadMessage
 from jetfleet_protocol.manifest import File
 from jetfleet_protocol.messages import Ask, Chunk, Offer
@@ -37,42 +37,42 @@ class Downloader:
         with suppress(queue.Full):
             self._arrivals.put_nowait((message, data))
 
-    def download(self, file: File, source: File | None, job: Job) -> None:
+    def download(self, file: File, source: File | None, running: RunningStep) -> None:
         while not self._arrivals.empty():
             self._arrivals.get_nowait()
         partial = self._cache.partial_path(file)
         self._cache.require_space(file.size - _size(partial))
         if file.size >= LEAST_PATCHED_BYTES and file.sha256 not in self._unpatchable:
-            offer = self._ask(file, source, job)
-            if offer.patch and self._by_patch(file, offer.patch, source if offer.source else None, job):
+            offer = self._ask(file, source, running)
+            if offer.patch and self._by_patch(file, offer.patch, source if offer.source else None, running):
                 return
         self._cache.drop_patches(file)
-        self._pull(file, partial, file.name, job)
+        self._pull(file, partial, file.name, running)
         self._cache.add_file(file)
 
-    def _ask(self, file: File, source: File | None, job: Job) -> Offer:
-        """The answer waits until the server has made the patch."""
+    def _ask(self, file: File, source: File | None, running: RunningStep) -> Offer:
+        """Ask the server for a patch, and wait until it has made one or declined."""
         repeater, session = Repeater(), None
         while True:
-            job.stop_if_cancelled()
+            running.stop_if_cancelled()
             if session != self._uplink.session:
                 session = self._uplink.session
                 repeater.restart()
-            job.progress("waiting for the server to encode it" if session else OFFLINE, None)
+            running.progress("waiting for the server to encode it" if session else OFFLINE, None)
             if session and repeater.take():
                 self._uplink.send(Ask(sha256=file.sha256, source=source.sha256 if source else None))
             if (arrival := self._next(file)) and isinstance(arrival[0], Offer):
                 return arrival[0]
 
-    def _by_patch(self, file: File, patch: File, source: File | None, job: Job) -> bool:
+    def _by_patch(self, file: File, patch: File, source: File | None, running: RunningStep) -> bool:
         partial, path = self._cache.partial_path(file), self._cache.patch_path(file, patch)
         self._cache.drop_patches(file, but=path)
         lacking, lacking_whole = patch.size - _size(path), file.size - _size(partial)
         if lacking >= lacking_whole or not self._cache.has_space(lacking + lacking_whole):
             return False
-        self._pull(patch, path, f"{file.name}, as a patch", job)
+        self._pull(patch, path, f"{file.name}, as a patch", running)
         try:
-            self._apply(file, path, source, job)
+            self._apply(file, path, source, running)
             self._cache.add_file(file)
         except (BadMessage, Failed, FileNotFoundError) as error:
             log.warning("The patch for %s does not fit, so the whole file is fetched: %s", file.name, error)
@@ -81,7 +81,7 @@ class Downloader:
             return False
         return True
 
-    def _apply(self, file: File, patch: Path, source: File | None, job: Job) -> None:
+    def _apply(self, file: File, patch: Path, source: File | None, running: RunningStep) -> None:
         from jetfleet_protocol.patches import apply_patch  # an idle agent is spared zstandard
 
         with (
@@ -90,26 +90,26 @@ class Downloader:
             self._cache.partial_path(file).open("wb") as new,
         ):
             for block in apply_patch(blocks, old, file.size):
-                job.stop_if_cancelled()
-                job.progress(f"unpacking {file.name}", new.tell() / file.size)
+                running.stop_if_cancelled()
+                running.progress(f"unpacking {file.name}", new.tell() / file.size)
                 new.write(block)
 
-    def _pull(self, file: File, path: Path, title: str, job: Job) -> None:
+    def _pull(self, file: File, path: Path, title: str, running: RunningStep) -> None:
         with path.open("ab") as partial:
             held = partial.tell()
-            log.info("Downloading %s of %s from byte %d of %d", title, job.step.manifest.reference, held, file.size)
-            self._fill(partial, file, Pull(file, held, started := time.monotonic(), self._limit), title, job)
+            log.info("Downloading %s of %s from byte %d of %d", title, running.step.manifest.reference, held, file.size)
+            self._fill(partial, file, Pull(file, held, started := time.monotonic(), self._limit), title, running)
         log.info("Downloaded %d bytes of %s in %.2f s", file.size - held, title, time.monotonic() - started)
 
-    def _fill(self, partial: IO[bytes], file: File, pull: Pull, title: str, job: Job) -> None:
+    def _fill(self, partial: IO[bytes], file: File, pull: Pull, title: str, running: RunningStep) -> None:
         session, synced = self._uplink.session, time.monotonic()
         while not pull.done:
-            job.stop_if_cancelled()
+            running.stop_if_cancelled()
             now = time.monotonic()
             if session != self._uplink.session:
                 session = self._uplink.session
                 pull.rewind(now)
-            job.progress(title if session else OFFLINE, pull.received / file.size)
+            running.progress(title if session else OFFLINE, pull.received / file.size)
             for fetch in pull.due(now) if session else ():
                 self._uplink.send(fetch)
             chunk, data = self._next(file) or (None, b"")

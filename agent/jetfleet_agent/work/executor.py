@@ -1,10 +1,11 @@
-"""Doing a step: counting the attempt, calling what does the work, and recording how it ended."""
+"""Carry out a step: count the attempt, do the work, and record how it ended."""
 
 import logging
 import time
 from contextlib import suppress
 
 from sqlalchemy.exc import OperationalError
+from typing_extensions import assert_never
 
 from jetfleet_agent.rules.engines import Slot
 from jetfleet_agent.rules.failures import BAD_PLAN, Cancelled, Failed
@@ -14,10 +15,10 @@ from jetfleet_agent.state.attempts import Attempts
 from jetfleet_agent.state.cache import Cache
 from jetfleet_agent.state.outbox import Outbox
 from jetfleet_agent.state.slots import Slots
+from jetfleet_agent.work.builds import Builder
 from jetfleet_agent.work.download import Downloader
-from jetfleet_agent.work.lane import Job
 from jetfleet_agent.work.switch import Switch
-from jetfleet_agent.work.workshop import Workshop
+from jetfleet_agent.work.worker import RunningStep
 
 log = logging.getLogger(__name__)
 
@@ -31,22 +32,22 @@ class Executor:
         outbox: Outbox,
         watch: PlatformWatch,
         downloader: Downloader,
-        workshop: Workshop,
+        builder: Builder,
         switch: Switch,
     ) -> None:
         self._cache, self._slots, self._attempts, self._outbox, self._watch = cache, slots, attempts, outbox, watch
-        self._downloader, self._workshop, self._switch = downloader, workshop, switch
+        self._downloader, self._builder, self._switch = downloader, builder, switch
 
-    def execute(self, job: Job) -> None:
-        with suppress(OSError, OperationalError):  # in recording how it ended. The setback itself is held in memory.
-            self._attempt(job)
+    def execute(self, running: RunningStep) -> None:
+        with suppress(OSError, OperationalError):  # in recording how it ended. The backoff itself is held in memory.
+            self._attempt(running)
 
-    def _attempt(self, job: Job) -> None:
-        step = job.step
+    def _attempt(self, running: RunningStep) -> None:
+        step = running.step
         try:
             if not isinstance(step, Download):  # a download loses nothing when it is cut off
                 self._attempts.begin(step.work)
-            self._perform(job)
+            self._perform(running)
             if isinstance(step, Download | Activate):
                 self._attempts.forget(step.work)
             else:
@@ -61,21 +62,24 @@ class Executor:
             log.exception("Unexpected error while working on %s", step.manifest.reference)
             self._record(step, Failed("crash", f"The agent failed: {error!r}."))
 
-    def _perform(self, job: Job) -> None:
-        step, started = job.step, time.monotonic()
-        if isinstance(step, Download):
-            self._downloader.download(step.file, step.source, job)
-        elif isinstance(step, Build):
-            engine = self._workshop.build(step, job, self._watch.adopted, self._attempts.has_failed(step.work))
-            seconds = round(time.monotonic() - started, 1)
-            self._event("built", step, f"was built in {engine.precision} in {seconds} s.", seconds=seconds)
-        elif isinstance(step, Check):
-            with self._switch.room_for_second_engine(job):
-                self._workshop.check(step, job, self._watch.adopted)
-        elif isinstance(step, Activate):
-            before = self._slots.current.get(step.manifest.name)
-            self._switch.activate(step)
-            self._announce(step, before)
+    def _perform(self, running: RunningStep) -> None:
+        step, started = running.step, time.monotonic()
+        match step:
+            case Download():
+                self._downloader.download(step.file, step.source, running)
+            case Build():
+                engine = self._builder.build(step, running, self._watch.adopted, self._attempts.has_failed(step.work))
+                seconds = round(time.monotonic() - started, 1)
+                self._event("built", step, f"was built in {engine.precision} in {seconds} s.", seconds=seconds)
+            case Check():
+                with self._switch.room_for_second_engine(running):
+                    self._builder.check(step, running, self._watch.adopted)
+            case Activate():
+                before = self._slots.current.get(step.manifest.name)
+                self._switch.activate(step)
+                self._announce(step, before)
+            case _:
+                assert_never(step)
 
     def _announce(self, step: Activate, before: Slot | None) -> None:
         new, old = step.engine.check_for(step.manifest), before and before.engine.check_for(before.manifest)
@@ -96,15 +100,15 @@ class Executor:
     def _record(self, step: Work, failed: Failed) -> None:
         if failed.kind in ("platform_changed", "broken_platform"):
             self._watch.doubt()
-        setback = self._attempts.fail(step.work, failed.kind, str(failed))
+        backoff = self._attempts.fail(step.work, failed.kind, str(failed))
         if isinstance(step, Check | Activate):
             # An engine that another version has passed with may be serving: only proof against the plan removes it.
             shared = isinstance(step, Check) and bool(step.engine.passed)
             bad_plan = failed.kind == "damaged" or (failed.kind in BAD_PLAN and not shared)
-            if bad_plan or (setback.lasting and not step.engine.passed):
+            if bad_plan or (backoff.lasting and not step.engine.passed):
                 self._cache.remove([step.engine.build])
-        outlook = "failed" if setback.lasting else "will be tried again"
-        self._event("failed", step, f"{outlook}: {setback.failure.cause}", kind=failed.kind)
+        outlook = "failed" if backoff.lasting else "will be tried again"
+        self._event("failed", step, f"{outlook}: {backoff.failure.cause}", kind=failed.kind)
 
     def _event(self, event: str, step: Work, text: str, **details: object) -> None:
         manifest = step.manifest

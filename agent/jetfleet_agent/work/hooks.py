@@ -10,14 +10,14 @@ from pathlib import Path
 
 from jetfleet_agent.rules.failures import Failed
 from jetfleet_agent.runtime.launcher import child_environment
-from jetfleet_agent.state.showcase import LABELS, PLAN
+from jetfleet_agent.state.current_links import LABELS, PLAN
 from jetfleet_protocol.manifest import Manifest
 
 LAST_BYTES = 500
 
 
 def run_hook(command: Sequence[str], manifest: Manifest, folder: Path, deadline_s: float) -> None:
-    """No shell reads it, and what the server chose reaches it only as variables."""
+    """Run the hook without a shell. What the server chose reaches it only as environment variables."""
     variables = {
         "JETFLEET_MODEL": manifest.name,
         "JETFLEET_VERSION": str(manifest.version),

@@ -31,7 +31,7 @@ class Timings:
         self._to_replace: dict[Path, str] = {}
 
     def start(self, model: str, fingerprint: str, scratch: Path) -> Start:
-        """The shared one, unless ours descends from it. Failing both, another model's."""
+        """Choose a build's cache: the shared one unless ours descends from it, or failing both another model's."""
         own = self._path(model, fingerprint)
         known = _origin(own).read_text(errors="replace") if own.exists() and _origin(own).exists() else ""
         answer = self._call("GET", model, fingerprint, known=known) if self._may_share() else None
@@ -43,7 +43,7 @@ class Timings:
         return Start(None if answer and answer.content else path, answer.tag if answer else None)
 
     def keep(self, model: str, fingerprint: str, new: Path, start: Start) -> None:
-        """Those of other platforms go, and one that has grown large is begun again."""
+        """Keep a build's cache, unless it has grown too large, and delete those of other platforms."""
         own, before = self._path(model, fingerprint), start.path.stat().st_size if start.path else 0
         for old in set(self._folder.iterdir()) - set(self._folder.glob(f"*.{fingerprint}.*")):
             old.unlink()
@@ -57,7 +57,7 @@ class Timings:
                 self._to_replace[own] = start.shared
 
     def share(self, model: str, fingerprint: str) -> None:
-        """Once the engine has passed its check. Nothing waits for it."""
+        """Upload the cache in the background. Call it once the engine has passed its check."""
         if (replaces := self._to_replace.pop(self._path(model, fingerprint), None)) is not None:
             threading.Thread(target=self._upload, args=(model, fingerprint, replaces), daemon=True).start()
 

@@ -29,7 +29,10 @@ class Cuda(ABC):
 
     @abstractmethod
     def borrow(self, memory: memoryview) -> PinnedMemory:
-        """Someone else's memory, to copy to and from. That works whether or not its pages are locked."""
+        """Wrap memory that belongs to the caller, to copy to and from.
+
+        That works whether or not its pages are locked.
+        """
 
     @abstractmethod
     def allocate(self, size: int) -> DeviceMemory: ...
@@ -48,7 +51,7 @@ class Cuda(ABC):
 
 
 class Buffer:
-    """One tensor's device memory and its pinned twin. They only grow, so a steady load allocates nothing."""
+    """One tensor's device memory and pinned host memory. They only grow, so a steady load allocates nothing."""
 
     def __init__(self, cuda: Cuda) -> None:
         self._cuda = cuda
@@ -63,7 +66,7 @@ class Buffer:
         return self._device
 
     def reserve(self, size: int) -> int:
-        """The address of at least this many bytes. Even an empty tensor needs one."""
+        """Return the device address of at least this many bytes. Even an empty tensor needs an address."""
         if self._device is None or self._host is None or size > self._capacity:
             self.free()
             self._capacity = max(size, 1)
@@ -79,7 +82,10 @@ class Buffer:
         return address
 
     def download(self, size: int) -> memoryview:
-        """The view holds the bytes once the stream is synchronised, and until the next use."""
+        """Start a copy to the host.
+
+        The view holds the bytes once the stream is synchronised, and until the next use.
+        """
         if not (size and self._device and self._host):
             return memoryview(b"")
         self._cuda.download(self._host, self._device, size)

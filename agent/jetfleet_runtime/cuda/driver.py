@@ -36,7 +36,7 @@ class Driver:
         return hasattr(self._library, function)
 
     def describe_gpu(self) -> Dict[str, Any]:
-        """Makes no context, which would cost a Jetson hundreds of MB."""
+        """Describe the GPU without making a context, which would cost a Jetson hundreds of MB."""
         name = ctypes.create_string_buffer(256)
         self.call("cuDeviceGetName", name, len(name), self.device)
         return {
@@ -68,7 +68,10 @@ def _address_of(memory: memoryview) -> c_void_p:
 
 
 def lock_pages(memory: memoryview) -> Callable[[], None]:
-    """Returns what unlocks them. The Nano and TX2 cannot, and then the driver copies through a buffer of its own."""
+    """Page-lock memory, and return a function that unlocks it.
+
+    The Nano and TX2 cannot, and copy through a buffer instead.
+    """
     address = _address_of(memory)
 
     def unlock() -> None:

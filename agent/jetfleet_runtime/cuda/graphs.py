@@ -21,7 +21,7 @@ class Graph:
 
 
 def capture(stream: int, enqueue: Callable[[], bool]) -> Optional[Graph]:
-    """None if the work cannot be captured. Either way, it has not run."""
+    """Capture work as a graph without running it. Return None if it cannot be captured."""
     call, handle, graph, executable = driver().call, c_void_p(stream), c_void_p(), c_void_p()
     try:
         call("cuStreamBeginCapture_v2", handle, THREAD_LOCAL)

@@ -25,7 +25,7 @@ _thread = threading.local()
 
 @lru_cache(maxsize=None)
 def _primary_context() -> Any:
-    """One object for all threads: pycuda frees memory only under the very one that allocated it."""
+    """Return one context object for all threads, since pycuda frees memory only under the object that allocated it."""
     import pycuda.driver
 
     pycuda.driver.init()

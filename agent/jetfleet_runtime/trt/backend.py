@@ -56,7 +56,10 @@ def _new_stream() -> Cuda:
 
 
 def _load_plugin(path: str) -> str:
-    """Returns a name that changes with the library, so that engines which use it are built again."""
+    """Load a plugin library.
+
+    Return a name that changes with its content, so that engines which use it are built again.
+    """
     try:
         ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
         with open(path, "rb") as library:

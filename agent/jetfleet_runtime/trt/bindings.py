@@ -37,7 +37,10 @@ class Bindings(ABC):
     def execute(self, stream: int) -> bool: ...
 
     def allocate_during_run(self, name: str, buffer: Buffer, shapes: Dict[str, Shape]) -> None:
-        """For an output whose size depends on the data. Its shape is put in `shapes` as the engine runs."""
+        """Let TensorRT allocate an output whose size depends on the data.
+
+        Its shape is put in `shapes` as the engine runs.
+        """
         raise Fault(UNLOADABLE, "The size of output {!r} depends on the data, which needs TensorRT 8.5.".format(name))
 
 

@@ -80,7 +80,10 @@ def _tensors(network: Any) -> Iterator[Any]:
 
 
 def _keep_fp32(release: Release, network: Any, config: Any, tensors: Set[str]) -> None:
-    """Layers are found by what they write: an ONNX node need not have a name."""
+    """Keep some layers in FP32.
+
+    They are found by the tensors that they write, since an ONNX node need not have a name.
+    """
     fp32 = release.trt.DataType.FLOAT
     for layer in _layers(network):
         if layer.num_outputs == 1 and layer.get_output(0).name in tensors and layer.get_output(0).dtype == fp32:
@@ -90,7 +93,7 @@ def _keep_fp32(release: Release, network: Any, config: Any, tensors: Set[str]) -
 
 
 def _parse_fault(release: Release, parser: Any) -> Fault:
-    """The first error is the cause; those after it follow from it."""
+    """Make a fault of the parser's first error. The later ones only follow from it."""
     logged = release.take_errors()
     if not parser.num_errors:
         return faults.classed("TensorRT cannot read the model. " + logged, faults.PARSE_FAILED)

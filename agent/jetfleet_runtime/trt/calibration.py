@@ -57,7 +57,7 @@ def calibrate(
         return cache
 
     def write_calibration_cache(_self: Any, _cache: Any) -> None:
-        """Not kept: the samples are, and another release would calibrate differently."""
+        """Discard the cache. The samples are kept instead, since another release would calibrate differently."""
 
     if job.profiles:
         profile = builder.create_optimization_profile()

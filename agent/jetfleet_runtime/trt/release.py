@@ -41,11 +41,11 @@ class Release:
 
     @property
     def strongly_typed(self) -> bool:
-        """From 11 the graph alone decides precision."""
+        """Whether the graph alone decides precision, as it does from TensorRT 11."""
         return not hasattr(self.trt.BuilderFlag, "FP16")
 
     def take_errors(self) -> str:
-        """Why the last call failed: TensorRT returns None or False, and only logs the reason."""
+        """Return why the last call failed. TensorRT returns None or False, and only logs the reason."""
         errors = " ".join(self._errors)
         self._errors.clear()
         return errors
@@ -61,7 +61,7 @@ class Release:
         return builder.create_network(0 if explicit_batch is None else 1 << int(explicit_batch))
 
     def limit_memory(self, config: Any, workspace_bytes: int) -> None:
-        """The defaults are nothing at all in 8.2, and in 10 the whole of a Jetson's RAM."""
+        """Set the builder's workspace. Its default is nothing at all in 8.2, and the whole of a Jetson's RAM in 10."""
         if not hasattr(config, "set_memory_pool_limit"):
             config.max_workspace_size = workspace_bytes
             return
@@ -73,7 +73,10 @@ class Release:
         config.set_flag(flags.STRICT_TYPES if obey is None else obey)
 
     def use_library_tactics(self, config: Any, wanted: bool) -> None:
-        """cuBLAS and cuDNN cost each process hundreds of MB. They are on by default up to 8.6, and gone in 11."""
+        """Allow or forbid cuBLAS and cuDNN, which cost each process hundreds of MB.
+
+        They are on by default up to 8.6.
+        """
         sources = self.trt.TacticSource
         mask = sum(1 << int(getattr(sources, name)) for name in LIBRARY_TACTICS if hasattr(sources, name))
         if mask:
@@ -81,7 +84,7 @@ class Release:
             config.set_tactic_sources(current | mask if wanted else current & ~mask)
 
     def watch_progress(self, config: Any, progress: Progress) -> Any:
-        """Report steps, from 10. Keep the result alive until the build ends."""
+        """Report the steps of a build, from TensorRT 10. Keep the result alive until the build ends."""
         if not hasattr(self.trt, "IProgressMonitor"):
             return None
         steps = {}

@@ -9,14 +9,12 @@ from fastapi.security import HTTPBasic, HTTPBasicCredentials
 
 from jetfleet_protocol import topics
 from jetfleet_server.api.context import Server
-from jetfleet_server.fleet.operators import operator_with
-from jetfleet_server.fleet.revocation import barred
-from jetfleet_server.rules.topic_rights import may_use
-from jetfleet_server.store.tables import Device
+from jetfleet_server.auth.storage import operator_with
+from jetfleet_server.devices.revocation import barred
+from jetfleet_server.mqtt.rules.topic_rights import rabbitmq_allows
+from jetfleet_server.store.tables.devices import Device
 
 router, rabbitmq = APIRouter(), APIRouter()
-
-FROM_ROUTING_KEY = str.maketrans(".*", "/+")
 
 
 @router.get("/revocation-list", response_class=PlainTextResponse)
@@ -40,19 +38,4 @@ def answer_rabbitmq(
         operator_with(session, login.password)
         revoked = (device := session.get(Device, topics.device_called(identity))) and device.revoked_at
     unlisted = topics.is_reader(identity) and identity not in map(topics.reader, server.config.readers)
-    return "allow" if identity and not (revoked or unlisted) and _allows(question, identity, asked) else "deny"
-
-
-def _allows(question: str, identity: str, asked: dict[str, str]) -> bool:
-    if question == "user":
-        return "password" not in asked  # only a certificate proves a name
-    if question == "topic":
-        return may_use(
-            identity, asked.get("routing_key", "").translate(FROM_ROUTING_KEY), asked.get("permission") != "read"
-        )
-    if identity == topics.SERVER_IDENTITY:
-        return True
-    if question == "vhost":
-        return asked.get("client_id") == identity
-    # No QoS 1 queue, which would store messages.
-    return asked.get("name") in ("amq.topic", f"mqtt-subscription-{identity}qos0")
+    return "allow" if identity and not (revoked or unlisted) and rabbitmq_allows(question, identity, asked) else "deny"

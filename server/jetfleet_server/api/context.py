@@ -1,21 +1,42 @@
-"""What every route is given: the server's parts, and the operator who is calling."""
+"""What every route is given: the server's parts, and the operator's action."""
 
+import json
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Depends, Path, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from jetfleet_server.api import audit
-from jetfleet_server.errors import Denied
-from jetfleet_server.fleet.operators import operator_with, require_role
-from jetfleet_server.fleet.recovery import require_not_held
-from jetfleet_server.services import Services
-from jetfleet_server.store.tables import OperatorToken
+from jetfleet_server.auth.actions import Action, Resources
+from jetfleet_server.auth.attempt_limits import AttemptLimiter
+from jetfleet_server.auth.storage import operator_with
+from jetfleet_server.core.errors import Denied
+from jetfleet_server.devices.disconnects import Disconnects
+from jetfleet_server.devices.requests import DeviceRequests
+from jetfleet_server.devices.revocation_list import RevocationSender
+from jetfleet_server.health.monitor import AlertMonitor
+from jetfleet_server.mqtt.gateway import Gateway
+from jetfleet_server.store.tables.auth import OperatorToken
 
 BINARY_BODY = {
     "requestBody": {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
 }
+MAX_PARSED_BYTES = 1 << 20
+SECRET_FIELDS = ("url", "secret", "signing_request")
 _bearer = HTTPBearer(auto_error=False)
+
+
+@dataclass(frozen=True)
+class Services(Resources):
+    """All parts of the running server that routes use."""
+
+    gateway: Gateway
+    disconnects: Disconnects
+    revocations: RevocationSender
+    requests: DeviceRequests
+    monitor: AlertMonitor
+    attempt_limiter: AttemptLimiter
 
 
 async def _services(request: Request) -> Services:
@@ -34,25 +55,33 @@ def caller(server: Server, bearer: Annotated[HTTPAuthorizationCredentials | None
         return operator_with(session, bearer.credentials)
 
 
-Caller = Annotated[OperatorToken, Depends(caller)]
+async def _action(request: Request, server: Server, token: Annotated[OperatorToken, Depends(caller)]) -> Action:
+    return action_of(request, server, token, await _detail(request))
 
 
-async def by_method(request: Request, server: Server, token: Caller) -> str:
-    """Anyone may read. A change is logged, even one that is then refused, and needs an operator."""
-    if request.method != "GET":
-        await audit.begin(request, server.database, token.name)
-        require_role(token, "operator")
-    return token.name
+ApiAction = Annotated[Action, Depends(_action)]
 
 
-Operator = Annotated[str, Depends(by_method)]
+def action_of(request: Request, server: Services, token: OperatorToken, detail: str) -> Action:
+    """Describe a request as an action. The request keeps it, so that a refusal of its body can be logged too."""
+    what, status = f"{request.method} {request.url.path}", request.scope["route"].status_code or 200
+    request.state.action = action = Action(server, token, what, detail, address_of(request), status)
+    return action
 
 
-def unless_held(request: Request, server: Server, _: Operator) -> None:
-    if request.method != "GET":
-        with server.database.read() as session:
-            require_not_held(session)
+def address_of(request: Request) -> str:
+    return request.client.host[:64] if request.client else ""
 
 
-async def admin(_: Operator, token: Caller) -> None:
-    require_role(token, "admin")
+async def _detail(request: Request) -> str:
+    """Summarise the body for the audit log: no secrets, no empty values, and the shortest values first."""
+    if request.method != "PUT" and int(request.headers.get("content-length", 0)) <= MAX_PARSED_BYTES:
+        with suppress(ValueError, RecursionError):
+            if isinstance(body := json.loads(await request.body()), dict):
+                given = {
+                    key: value
+                    for key, value in body.items()
+                    if key not in SECRET_FIELDS and value not in ([], {}, None) and value is not False
+                }
+                return json.dumps(dict(sorted(given.items(), key=lambda item: len(str(item[1])))))
+    return request.url.query

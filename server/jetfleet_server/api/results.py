@@ -5,63 +5,46 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from jetfleet_protocol.names import Name
-from jetfleet_server.api.context import Server
-from jetfleet_server.fleet import devices, duties, registry
-from jetfleet_server.fleet.clerk import RECORDS
-from jetfleet_server.fleet.records import list_records
-from jetfleet_server.schemas import DutyView, JobRequest, RecordFilter, RecordView, ReportingRequest
+from jetfleet_server.api.context import ApiAction, Server
+from jetfleet_server.results import service, views
+from jetfleet_server.results.jobs import list_jobs
+from jetfleet_server.schemas.results import JobRequest, JobView, RecordFilter, RecordView, ReportingRequest
 
 router = APIRouter()
 
 
 @router.get("/results")
 def list_results(server: Server, wanted: Annotated[RecordFilter, Query()]) -> list[RecordView]:
-    """The latest that match. To follow them, give the last one's id as `after`."""
-    settled = server.database.settled_up_to(RECORDS.c.id)
-    with server.database.read() as session:
-        if wanted.device:
-            devices.get_device(session, wanted.device, even_revoked=True)
-        if wanted.model:
-            registry.find_version(session, wanted.model)
-        return list_records(session, "result", wanted, settled)
+    """List the latest results that match. To follow them, give the last one's id as `after`."""
+    return views.list_results(server.database, wanted)
 
 
 @router.get("/duties")
-def list_duties(server: Server) -> list[DutyView]:
-    """Jobs, then the models whose single results are sent."""
+def list_duties(server: Server) -> list[JobView]:
+    """List the jobs, and then the models whose single results are sent."""
     with server.database.read() as session:
-        return duties.list_duties(session)
+        return list_jobs(session)
 
 
 @router.post("/jobs")
-def put_job(request: JobRequest, server: Server) -> DutyView:
+def put_job(request: JobRequest, action: ApiAction) -> JobView:
     """Have the selected devices run a model on a schedule. It replaces a job of that name."""
-    with server.database.write() as session:
-        view = duties.put_duty(session, request.job, request.select)
-    server.controller.wake()
-    return view
+    return service.put_job(action, request.job, request.select)
 
 
 @router.delete("/jobs/{name}", status_code=204)
-def remove_job(name: Name, server: Server) -> None:
-    """Stop it everywhere. Its results stay."""
-    with server.database.write() as session:
-        duties.remove_duty(session, duties.JOB, name)
-    server.controller.wake()
+def remove_job(name: Name, action: ApiAction) -> None:
+    """Stop a job everywhere. Its results stay."""
+    service.remove_job(action, name)
 
 
 @router.post("/reporting")
-def put_reporting(request: ReportingRequest, server: Server) -> DutyView:
+def put_reporting(request: ReportingRequest, action: ApiAction) -> JobView:
     """Have devices send single results of their applications' requests. It replaces the model's last setting."""
-    with server.database.write() as session:
-        view = duties.put_duty(session, request.reporting, request.select)
-    server.controller.wake()
-    return view
+    return service.put_reporting(action, request.reporting, request.select)
 
 
 @router.delete("/reporting/{model}", status_code=204)
-def remove_reporting(model: Name, server: Server) -> None:
-    """Devices go back to sending only summaries for this model."""
-    with server.database.write() as session:
-        duties.remove_duty(session, duties.REPORTING, model)
-    server.controller.wake()
+def remove_reporting(model: Name, action: ApiAction) -> None:
+    """Have devices send only summaries of this model again."""
+    service.remove_reporting(action, model)

@@ -1,72 +1,95 @@
-"""Routes about rollouts and rebuilds."""
-
-from typing import Literal
+"""Routes about rollouts, pins, rebuilds, undeploying and pruning."""
 
 from fastapi import APIRouter
-from sqlmodel import col, select
 
-from jetfleet_server.api.context import Operator, RowId, Server
-from jetfleet_server.fleet import rebuilds, rollouts
-from jetfleet_server.fleet.rollout_views import plan_view, rollout_view
-from jetfleet_server.schemas import Campaign, PlanView, RebuildRequest, RolloutRequest, RolloutView
-from jetfleet_server.store.tables import Rollout
+from jetfleet_server.api.context import ApiAction, RowId, Server
+from jetfleet_server.rollouts import service, views
+from jetfleet_server.rollouts.storage import get_rollout
+from jetfleet_server.schemas.rollout_state import Command
+from jetfleet_server.schemas.rollouts import (
+    PinRequest,
+    PinView,
+    PlanView,
+    ProgressView,
+    PruneRequest,
+    PruneView,
+    RebuildRequest,
+    RolloutRequest,
+    RolloutView,
+    UndeployRequest,
+    UndeployView,
+)
 
 router = APIRouter()
 
-Command = Literal["pause", "resume", "approve", "activate", "cancel", "rollback"]
-
 
 @router.post("/rollouts")
-def start_rollout(request: RolloutRequest, server: Server, who: Operator) -> RolloutView:
+def start_rollout(request: RolloutRequest, action: ApiAction) -> RolloutView:
     """Put a version on devices. Each keeps serving what it has until the new one has passed its check."""
-    with server.database.write() as session:
-        view = rollout_view(session, rollouts.start_rollout(session, server.files, request, who))
-    server.controller.wake()
-    return view
+    return service.start_rollout(action, request)
 
 
 @router.post("/rollout-plans")
-def plan_rollout(request: RolloutRequest, server: Server) -> PlanView:
-    """What starting it would do. Nothing changes."""
-    with server.database.read() as session:
-        return plan_view(session, server.files, request)
+def plan_rollout(request: RolloutRequest, action: ApiAction) -> PlanView:
+    """Say what starting this rollout would do. Nothing changes."""
+    return service.plan_rollout(action, request)
 
 
 @router.get("/rollouts")
 def list_rollouts(server: Server) -> list[RolloutView]:
-    """Oldest first."""
+    """List rollouts, oldest first."""
     with server.database.read() as session:
-        every = session.exec(select(Rollout).order_by(col(Rollout.id))).all()
-        return [rollout_view(session, rollout, in_full=False) for rollout in every]
+        return views.latest_rollouts(session)[::-1]
 
 
 @router.get("/rollouts/{rollout_id}")
 def show_rollout(rollout_id: RowId, server: Server) -> RolloutView:
-    """Its waves, devices, failures and timeline."""
+    """Show a rollout's waves, devices, failures and timeline."""
     with server.database.read() as session:
-        return rollout_view(session, rollouts.get_rollout(session, rollout_id))
+        return views.rollout_view(session, get_rollout(session, rollout_id))
 
 
 @router.post("/rollouts/{rollout_id}/{command}")
-def command_rollout(rollout_id: RowId, command: Command, server: Server, who: Operator) -> RolloutView:
-    """Answers with the rollout as the command leaves it; devices follow afterwards."""
-    with server.database.write() as session:
-        view = rollout_view(session, rollouts.command_rollout(session, rollout_id, command, who))
-    server.controller.wake()
-    return view
+def command_rollout(rollout_id: RowId, command: Command, action: ApiAction) -> RolloutView:
+    """Apply a command. The answer is the rollout as the command leaves it, and devices follow afterwards."""
+    return service.command_rollout(action, rollout_id, command)
 
 
 @router.post("/rebuilds")
-def start_rebuild(request: RebuildRequest, server: Server) -> Campaign:
+def start_rebuild(request: RebuildRequest, action: ApiAction) -> ProgressView:
     """Build engines afresh while the old ones serve. Offline devices do it when they return."""
-    with server.database.write() as session:
-        view = rebuilds.rebuild_view(session, rebuilds.start_rebuild(session, request).id)
-    server.controller.wake()
-    return view
+    return service.start_rebuild(action, request)
 
 
 @router.get("/rebuilds/{rebuild_id}")
-def show_rebuild(rebuild_id: RowId, server: Server) -> Campaign:
-    """How far each of its devices has come."""
+def show_rebuild(rebuild_id: RowId, server: Server) -> ProgressView:
+    """Show how far each device of a rebuild has come."""
     with server.database.read() as session:
-        return rebuilds.rebuild_view(session, rebuild_id)
+        return views.rebuild_view(session, rebuild_id)
+
+
+@router.post("/devices/{device_id}/pins")
+def pin_device(device_id: str, request: PinRequest, action: ApiAction) -> PinView:
+    """Keep rollouts, rollbacks and undeploying off a device.
+
+    `model` is NAME to keep that model as it is, NAME:VERSION to put that version there, or empty for all models.
+    """
+    return service.pin_device(action, device_id, request)
+
+
+@router.delete("/devices/{device_id}/pins", status_code=204)
+def unpin_device(device_id: str, action: ApiAction, model: str = "") -> None:
+    """Let a device have the fleet's current version of `model` again, or of all models."""
+    service.unpin_device(action, device_id, model)
+
+
+@router.post("/models/{name}/undeploy")
+def undeploy_model(name: str, request: UndeployRequest, action: ApiAction) -> UndeployView:
+    """Stop serving a model, also on devices that enrol later. Its versions stay, and a rollout brings it back."""
+    return service.undeploy_model(action, name, request)
+
+
+@router.post("/prunings")
+def prune_versions(request: PruneRequest, action: ApiAction) -> PruneView:
+    """Delete versions that no device has, waits for, or would roll back to."""
+    return service.prune_versions(action, request)

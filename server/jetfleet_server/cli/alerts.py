@@ -9,9 +9,9 @@ from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, Select, duration
 from jetfleet_server.cli.output import ago, clock, note, print_json, print_table, say
-from jetfleet_server.cli.waiting import tally
-from jetfleet_server.health_schemas import AlertView, FleetStatus, RuleRequest, RuleView, SilenceRequest, SilenceView
-from jetfleet_server.rules.wording import counted, lasting, some
+from jetfleet_server.cli.waiting import count_states
+from jetfleet_server.core.wording import counted, lasting, some
+from jetfleet_server.schemas.health import AlertView, FleetStatus, RuleRequest, RuleView, SilenceRequest, SilenceView
 
 app = typer.Typer(help="List alerts; set their thresholds, and silence them.")
 
@@ -46,7 +46,7 @@ def status(as_json: AsJson = False) -> None:
         (name, ", ".join(f"version {version} on {count}" for version, count in versions.items()))
         for name, versions in fleet.serving.items()
     ]
-    rollouts = [(r.id, f"{r.model}:{r.version}", r.stage, tally(r)) for r in fleet.rollouts]
+    rollouts = [(r.id, f"{r.model}:{r.version}", r.stage, count_states(r)) for r in fleet.rollouts]
     for headers, rows in (
         (["", "alert", "devices", "which", "since", "for example"], alerts),
         (["model", "serving"], serving),

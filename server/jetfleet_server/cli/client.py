@@ -9,7 +9,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.https import raise_refusal, reaching
-from jetfleet_server.operator_config import OperatorConfig, load_operator_config
+from jetfleet_server.core.operator_config import OperatorConfig, load_operator_config
 
 T = TypeVar("T")
 

@@ -7,23 +7,16 @@ from rich.filesize import decimal
 
 from jetfleet_protocol.status import ModelStatus
 from jetfleet_protocol.textfiles import validated
-from jetfleet_server.cli.access import parse_labels
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AnswerLimit, AsJson, Device, Select, Wait, WaitLimit, group, share
 from jetfleet_server.cli.output import ago, clock, pairs, print_fields, print_json, print_table, say
 from jetfleet_server.cli.rollouts import finish
-from jetfleet_server.rules.descriptions import vital_signs
-from jetfleet_server.rules.outcomes import SUCCEEDED
-from jetfleet_server.rules.wording import counted, some
-from jetfleet_server.schemas import (
-    DeviceDetail,
-    DeviceView,
-    LabelChange,
-    PinRequest,
-    PinView,
-    PlatformView,
-    RolloutView,
-)
+from jetfleet_server.cli.tokens import parse_labels
+from jetfleet_server.core.wording import counted, some
+from jetfleet_server.devices.descriptions import vital_signs
+from jetfleet_server.schemas.devices import DeviceDetail, DeviceView, LabelChange, PlatformView
+from jetfleet_server.schemas.rollout_state import SUCCEEDED
+from jetfleet_server.schemas.rollouts import PinRequest, PinView, RolloutView
 
 app = group("Look at, label, pin and revoke devices.")
 

@@ -16,7 +16,7 @@ GOLDEN_RATIO = 0.618  # steps of it round the colour wheel keep neighbouring cla
 
 class Drawing:
     def __init__(self, source: Path, target: Path) -> None:
-        """Whatever is wrong with either is said before a device is asked."""
+        """Check both paths, so that a mistake is reported before a device is asked."""
         if Image.registered_extensions().get(target.suffix.lower()) not in FORMATS:
             raise JetfleetError(f"{target} is not the name of an image.", "End it in .png or .jpg.")
         if target.exists() and target.samefile(source):
@@ -34,7 +34,7 @@ class Drawing:
 
 
 def _draw(image: Image.Image, predictions: Sequence[Mapping[str, Any]]) -> None:
-    """Labels that have no box are listed in the corner."""
+    """Draw the predictions. Labels that have no box are listed in the corner."""
     unit = max(1, round(max(image.size) / 400))
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(12, 8 * unit))
     for rank, prediction in reversed(list(enumerate(predictions))):  # the best ends up on top

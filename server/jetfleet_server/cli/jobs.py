@@ -11,8 +11,8 @@ from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, Select, duration, group, share
 from jetfleet_server.cli.output import note, print_json, print_table, say
-from jetfleet_server.rules.wording import counted, lasting, some
-from jetfleet_server.schemas import DutyView, JobRequest, ReportingRequest
+from jetfleet_server.core.wording import counted, lasting, some
+from jetfleet_server.schemas.results import JobRequest, JobView, ReportingRequest
 
 app = group("Have devices run a model on a schedule, with no application.")
 
@@ -37,7 +37,7 @@ def add(
     values = {"name": checked_name(name, "job name"), "source": source, "every_s": every, "cron": cron}
     job = validated(Job, values | _reporting(model, sample, min_score), "Options")
     with Api() as api:
-        view = api.post(DutyView, "jobs", body=JobRequest(job=job, select=tuple(select or ())))
+        view = api.post(JobView, "jobs", body=JobRequest(job=job, select=tuple(select or ())))
     if as_json:
         print_json(view)
         return
@@ -49,7 +49,7 @@ def add(
 def list_jobs(as_json: AsJson = False) -> None:
     """List jobs with their problems, and the models whose single results are sent."""
     with Api() as api:
-        views = api.get(list[DutyView], "duties")
+        views = api.get(list[JobView], "duties")
     if as_json:
         print_json(views)
         return
@@ -103,7 +103,7 @@ def report(
             api.send("DELETE", "reporting", name)
             say(f"Devices send only summaries of {name}.")
             return
-        view = api.post(DutyView, "reporting", body=ReportingRequest(reporting=reporting, select=tuple(select or ())))
+        view = api.post(JobView, "reporting", body=ReportingRequest(reporting=reporting, select=tuple(select or ())))
     say(f"Single results of {name} come from {counted(len(view.devices), 'device')}: {_sent(reporting)}.")
 
 

@@ -9,10 +9,10 @@ import typer
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_server.cli.options import AsJson, ReadServerFolder, ServerFolder, group, needing_server_extra
 from jetfleet_server.cli.output import print_json, say
-from jetfleet_server.config import load_config
-from jetfleet_server.rules.wording import counted, some
+from jetfleet_server.core.config import load_config
+from jetfleet_server.core.home import Home
+from jetfleet_server.core.wording import counted, some
 from jetfleet_server.store.authority import Authority, add_authority, add_signing_key, superseded_keys
-from jetfleet_server.store.home import Home
 
 app = group("Replace the signing key or the CA, without visiting a device.")
 
@@ -31,7 +31,7 @@ def rotate(which: Annotated[Literal["signing", "ca"], typer.Argument()], folder:
 @app.command()
 def show(folder: ReadServerFolder, as_json: AsJson = False) -> None:
     """Show which devices still depend on an older key, CA or address."""
-    behind, fingerprint = _laggards(home := Home(folder)), Authority(home).fingerprint
+    behind, fingerprint = _devices_behind(home := Home(folder)), Authority(home).fingerprint
     older = [path.name for path in superseded_keys(home)]
     if as_json:
         print_json({"fingerprint": fingerprint, "superseded": older, "behind": behind})
@@ -50,7 +50,7 @@ def retire(
     force: Annotated[bool, typer.Option("--force", help="Even if devices must then be enrolled again.")] = False,
 ) -> None:
     """Delete the older keys, so that nothing made with them counts any more."""
-    behind, older = _laggards(home := Home(folder)), superseded_keys(home)
+    behind, older = _devices_behind(home := Home(folder)), superseded_keys(home)
     if not older:
         raise JetfleetError("There are no older keys.", "`jetfleet server keys rotate` makes a new one.")
     if behind and not force:
@@ -80,20 +80,20 @@ def for_broker(
     say(f"Wrote broker.crt, broker.key and ca.crt in {target}.")
 
 
-def _laggards(home: Home) -> list[str]:
+def _devices_behind(home: Home) -> list[str]:
     with needing_server_extra():
-        from jetfleet_server.fleet.trust import laggards
-        from jetfleet_server.store.places import open_database
+        from jetfleet_server.devices.trust import devices_behind
+        from jetfleet_server.store.opening import open_database
 
     config = load_config(home)
     with closing(open_database(home, config)) as database, database.read() as session:
-        return laggards(session, Authority(home), config)
+        return devices_behind(session, Authority(home), config)
 
 
 def _log(home: Home, action: str) -> None:
     with needing_server_extra():
-        from jetfleet_server.store.places import open_database
-        from jetfleet_server.store.tables import AuditEntry
+        from jetfleet_server.store.opening import open_database
+        from jetfleet_server.store.tables.auth import AuditEntry
 
     with closing(open_database(home, load_config(home))) as database, database.write() as session:
         session.add(AuditEntry.on_the_server(action))

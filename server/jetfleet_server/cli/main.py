@@ -13,7 +13,7 @@ from jetfleet_server.cli.options import group
 
 COMMANDS = {
     "demo": ("server:demo", "Run a real server, broker and agents on this machine, and roll a classifier out to them."),
-    "login": ("access:login", "Save a server's address, CA and token in the file that JETFLEET_CONFIG names."),
+    "login": ("operators:login", "Save a server's address, CA and token in the file that JETFLEET_CONFIG names."),
     "status": (
         "alerts:status",
         "Show the fleet on one screen: what needs attention, what serves, and what is rolling out.",
@@ -25,13 +25,13 @@ COMMANDS = {
         "List what devices have reported: single results, and summaries of requests and jobs.",
     ),
     "rebuild": (
-        "rebuilds:rebuild",
+        "rollouts:rebuild",
         "Build engines afresh while the old ones serve. Offline devices do it when they return.",
     ),
     "platforms": ("devices:platforms", "List each hardware and JetPack combination, and how every model fares on it."),
     "audit": ("operators:audit", "List who changed what, and who tried to."),
     "server": ("server:app", "Set up and run the control server."),
-    "token": ("access:tokens", "Let devices join the fleet."),
+    "token": ("tokens:app", "Let devices join the fleet."),
     "model": ("models:app", "Push, look at and remove model versions."),
     "rollout": ("rollouts:app", "Put model versions on devices."),
     "device": ("devices:app", "Look at, label, pin and revoke devices."),
@@ -50,7 +50,7 @@ def overview(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 
 def command_line(loaded: Container[str] = COMMANDS) -> typer.Typer:
-    """The commands that are not `loaded` are only listed."""
+    """Build the command line. Commands that are not `loaded` are only listed, and not imported."""
     app = group("Roll ONNX models out to a fleet of NVIDIA Jetsons.")
     app.callback(invoke_without_command=True)(overview)
     for name, (place, summary) in COMMANDS.items():

@@ -14,10 +14,11 @@ from jetfleet_server.cli.jobs import report
 from jetfleet_server.cli.options import AsJson, Select, group
 from jetfleet_server.cli.output import ago, clock, note, print_fields, print_json, print_table, say
 from jetfleet_server.cli.push import push
-from jetfleet_server.rules import version_words
-from jetfleet_server.rules.parsing import NO
-from jetfleet_server.rules.wording import counted, some
-from jetfleet_server.schemas import CheckView, PruneRequest, PruneView, UndeployRequest, UndeployView, VersionView
+from jetfleet_server.core.wording import counted, some
+from jetfleet_server.intake.forecast import NO
+from jetfleet_server.models import descriptions
+from jetfleet_server.schemas.models import CheckView, VersionView
+from jetfleet_server.schemas.rollouts import PruneRequest, PruneView, UndeployRequest, UndeployView
 
 app = group("Push, look at and remove model versions.")
 app.command()(push)
@@ -43,7 +44,7 @@ def list_models(
             v.precision,
             decimal(v.size),
             v.manifest.task.kind,
-            version_words.evidence(v.manifest.proof),
+            descriptions.evidence(v.manifest.proof),
             len(v.devices),
             ago(v.created_at),
         )
@@ -74,14 +75,14 @@ def show(reference: Reference, as_json: AsJson = False) -> None:
             "Size": decimal(version.size),
             "Precision": version.precision + ", or fp32 where that fails" * manifest.fp32_retry,
             "DLA core": manifest.recipe.dla_core,
-            "Variants": "\n".join(map(version_words.variant_text, manifest.variants)),
-            "Task": version_words.task_text(task),
-            "Pictures": task.preprocessing and version_words.preprocessing_text(task.preprocessing),
+            "Variants": "\n".join(map(descriptions.variant_text, manifest.variants)),
+            "Task": descriptions.task_text(task),
+            "Pictures": task.preprocessing and descriptions.preprocessing_text(task.preprocessing),
             "Inputs": _tensors(manifest.inputs),
             "Outputs": _tensors(manifest.outputs),
             "Profiles": "\n".join(profiles),
-            "Check": version_words.evidence(manifest.proof),
-            "Tolerance": "\n".join(map(version_words.comparator_text, manifest.proof.comparators)),
+            "Check": descriptions.evidence(manifest.proof),
+            "Tolerance": "\n".join(map(descriptions.comparator_text, manifest.proof.comparators)),
             "Warnings": "\n".join(version.warnings),
         }
     )
@@ -90,7 +91,7 @@ def show(reference: Reference, as_json: AsJson = False) -> None:
             device,
             s.precision,
             s.verdict,
-            version_words.errors_text(s),
+            descriptions.errors_text(s),
             f"{s.latency_ms} ms",
             " ".join(s.notes),
         )

@@ -1,16 +1,22 @@
-"""`jetfleet operator` and `jetfleet audit`."""
+"""`jetfleet login`, `jetfleet operator` and `jetfleet audit`."""
 
+import tempfile
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.https import fetch_ca
 from jetfleet_protocol.names import checked_name
-from jetfleet_protocol.textfiles import validated
-from jetfleet_server.access_schemas import AuditView, OperatorRequest, OperatorView, Role
+from jetfleet_protocol.storage import write_atomically
+from jetfleet_protocol.textfiles import read_text, validated
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, duration, group
 from jetfleet_server.cli.output import clock, note, print_json, print_table, say
+from jetfleet_server.core.operator_config import OperatorConfig, login_path
+from jetfleet_server.schemas.auth import AuditView, OperatorRequest, OperatorView, Role
 
 app = group("Give people and programs tokens of their own.")
 
@@ -83,3 +89,27 @@ def _state(view: OperatorView) -> str:
             f"{'expired' if view.expires_at < datetime.now(timezone.utc) else 'valid until'} {clock(view.expires_at)}"
         )
     return "valid"
+
+
+def login(
+    url: Annotated[str, typer.Argument(help="The server, as https://HOST:8443.")],
+    token: Annotated[
+        str | None, typer.Option(envvar="JETFLEET_TOKEN", help="An operator's token. Asked for if left out.")
+    ] = None,
+    fingerprint: Annotated[str | None, typer.Option(help="Of the server's CA, as `server init` printed it.")] = None,
+    ca: Annotated[Path | None, typer.Option(help="A copy of the server's ca.crt, in place of the fingerprint.")] = None,
+) -> None:
+    """Save a server's address, CA and token in the file that JETFLEET_CONFIG names."""
+    if not (ca or fingerprint):
+        raise JetfleetError("Nothing says which server to trust.", "Add --fingerprint or --ca.")
+    path, token = login_path().absolute(), token or typer.prompt("Token", hide_input=True)
+    config = validated(OperatorConfig, {"url": url, "ca": path.with_suffix(".ca.crt"), "token": token}, "Options")
+    certificate = read_text(ca) if ca else fetch_ca(config.url, (fingerprint or "").replace(":", "").strip().lower())
+    with tempfile.NamedTemporaryFile("w") as trial:  # a failed login must not spoil a working one
+        trial.write(certificate)
+        trial.flush()
+        with Api(config.model_copy(update={"ca": Path(trial.name)})) as api:
+            name = api.get(dict[str, str], "whoami")["name"]
+    config.save(path)
+    write_atomically(config.ca, certificate.encode())
+    say(f"Logged in to {config.url} as {name}. Saved in {path}.")

@@ -12,7 +12,7 @@ import typer
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import HELP_FLAGS
-from jetfleet_server.store.home import Home, default_home
+from jetfleet_server.core.home import Home, default_home
 
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _PART = r"(\d{1,9}(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?|w(?:eeks?)?)\s*"

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from jetfleet_protocol.program import printable
-from jetfleet_server.rules.wording import since
+from jetfleet_server.core.wording import since
 
 UNBOUNDED_WIDTH = 10_000
 COLOURS = {
@@ -21,7 +21,7 @@ COLOURS = {
 
 
 def console(stderr: bool = False) -> Console:
-    """Into a pipe, lines are not folded."""
+    """Make a console, which does not fold lines when it writes into a pipe."""
     terminal = (sys.stderr if stderr else sys.stdout).isatty()
     return Console(
         stderr=stderr, markup=False, highlight=False, emoji=False, width=None if terminal else UNBOUNDED_WIDTH
@@ -33,7 +33,7 @@ def say(text: str) -> None:
 
 
 def note(text: str) -> None:
-    """For people, on standard error, so that standard output stays what a script asked for."""
+    """Print for people on standard error, so that standard output stays what a script asked for."""
     print(printable(text), file=sys.stderr, flush=True)
 
 

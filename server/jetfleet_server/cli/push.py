@@ -16,9 +16,9 @@ from jetfleet_server.cli.output import note, print_json, say
 from jetfleet_server.cli.uploads import Uploads
 from jetfleet_server.modelfiles.description import Description, describe_version
 from jetfleet_server.modelfiles.labels import read_labels
-from jetfleet_server.rules.shapes import from_trtexec
-from jetfleet_server.rules.version_words import evidence, forecast_lines, preprocessing_text
-from jetfleet_server.schemas import PushRequest, PushView
+from jetfleet_server.modelfiles.shapes import from_trtexec
+from jetfleet_server.models.descriptions import evidence, forecast_lines, preprocessing_text
+from jetfleet_server.schemas.models import PushRequest, PushView
 
 
 def _panel(title: str) -> Any:

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_server.access_schemas import RecoveryRequest, RecoveryView
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, Select, group
 from jetfleet_server.cli.output import print_json, print_table, say
-from jetfleet_server.rules.wording import counted, some
+from jetfleet_server.core.wording import counted, some
+from jetfleet_server.schemas.admin import RecoveryRequest, RecoveryView
 
 app = group("Settle with the devices after the server was restored from a backup.")
 

@@ -15,8 +15,8 @@ from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, duration
 from jetfleet_server.cli.output import clock, print_json, print_table, say
-from jetfleet_server.rules.descriptions import result_model, result_text
-from jetfleet_server.schemas import RecordFilter, RecordView
+from jetfleet_server.results.descriptions import result_model, result_text
+from jetfleet_server.schemas.results import RecordFilter, RecordView
 
 FOLLOW_INTERVAL_S = 1
 PAGE = 1000
@@ -81,7 +81,7 @@ def _fetch(api: Api, wanted: RecordFilter, follow: bool) -> Iterator[RecordView]
 
 
 def _write_csv(found: Iterator[RecordView]) -> None:
-    """One row for each prediction. The mark at the start tells Excel that it is UTF-8."""
+    """Write one row for each prediction. The byte order mark tells Excel that it is UTF-8."""
     sys.stdout.write("\ufeff")
     writer = csv.writer(sys.stdout)
     writer.writerow(COLUMNS)
@@ -96,12 +96,12 @@ def _write_csv(found: Iterator[RecordView]) -> None:
 
 
 def _listed(value: object) -> list[Any]:
-    """A device may have sent anything."""
+    """Return a list, whatever a device has sent in its place."""
     return value if isinstance(value, list) else []
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+    """Format a cell, and quote text that a spreadsheet would run as a formula."""
     if isinstance(value, dict | list):
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, str):

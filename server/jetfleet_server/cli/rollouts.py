@@ -1,4 +1,4 @@
-"""`jetfleet rollout`."""
+"""`jetfleet rollout` and `jetfleet rebuild`."""
 
 from functools import partial
 from typing import Annotated, Any
@@ -7,18 +7,25 @@ import typer
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.textfiles import validated
-from jetfleet_server.cli import rollout_pictures as pictures
+from jetfleet_server.cli import rollout_output as pictures
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.models import Reference
 from jetfleet_server.cli.options import AsJson, Select, Wait, WaitLimit, duration, group, share
 from jetfleet_server.cli.output import ago, note, print_json, print_picture, print_table, say
-from jetfleet_server.cli.waiting import conclude, follow, tally
-from jetfleet_server.rules.descriptions import caveat
-from jetfleet_server.rules.outcomes import SUCCEEDED
-from jetfleet_server.rules.rollout.policy import Policy
-from jetfleet_server.rules.rollout.state import PAUSED, ROLLED_BACK, ROLLING_BACK, STAGED, UNDER_WAY
-from jetfleet_server.rules.wording import counted
-from jetfleet_server.schemas import PlanView, RolloutRequest, RolloutView
+from jetfleet_server.cli.waiting import conclude, count_states, follow, progress
+from jetfleet_server.core.wording import counted
+from jetfleet_server.rollouts.descriptions import caveat
+from jetfleet_server.schemas.rollout_policy import Policy
+from jetfleet_server.schemas.rollout_state import (
+    PAUSED,
+    ROLLED_BACK,
+    ROLLING_BACK,
+    RUNNING,
+    STAGED,
+    SUCCEEDED,
+    UNDER_WAY,
+)
+from jetfleet_server.schemas.rollouts import PlanView, ProgressView, RebuildRequest, RolloutRequest, RolloutView
 
 app = group("Put model versions on devices.")
 
@@ -146,7 +153,15 @@ def list_rollouts(as_json: AsJson = False) -> None:
         print_json(rollouts)
         return
     rows = [
-        (r.id, f"{r.model}:{r.version}", r.select or "all", r.state, f"{r.wave}/{r.waves}", tally(r), ago(r.created_at))
+        (
+            r.id,
+            f"{r.model}:{r.version}",
+            r.select or "all",
+            r.state,
+            f"{r.wave}/{r.waves}",
+            count_states(r),
+            ago(r.created_at),
+        )
         for r in rollouts
     ]
     print_table(["id", "model", "selection", "state", "wave", "devices", "started"], rows, "No rollouts yet.")
@@ -183,7 +198,9 @@ def _add_command(name: str, help: str) -> None:
     def run(rollout_id: RolloutId, wait: Wait = False, timeout: WaitLimit = 86400, as_json: AsJson = False) -> None:
         with Api() as api:
             rollout = api.post(RolloutView, "rollouts", rollout_id, name)
-            (note if as_json else say)(f"{rollout.title} is {rollout.state.replace('_', ' ')}: {tally(rollout)}.")
+            (note if as_json else say)(
+                f"{rollout.title} is {rollout.state.replace('_', ' ')}: {count_states(rollout)}."
+            )
             goal = {"rollback": ROLLED_BACK, "pause": None, "cancel": None}.get(name, SUCCEEDED)
             finish(api, rollout, goal if wait else None, timeout, as_json)
 
@@ -192,3 +209,21 @@ def _add_command(name: str, help: str) -> None:
 
 for _name, _help in COMMANDS.items():
     _add_command(_name, _help)
+
+
+def rebuild(
+    name: Annotated[str | None, typer.Argument(help="Only this model.")] = None,
+    select: Select = None,
+    at_once: Annotated[int, typer.Option(min=1, help="How many devices build at the same time.")] = 5,
+    wait: Wait = False,
+    timeout: WaitLimit = 86400,
+    as_json: AsJson = False,
+) -> None:
+    """Build engines afresh while the old ones serve. Offline devices do it when they return."""
+    request = validated(RebuildRequest, {"model": name, "select": select or (), "at_once": at_once}, "Options")
+    with Api() as api:
+        view = api.post(ProgressView, "rebuilds", body=request)
+        (note if as_json else say)(f"{view.title} started, of {counted(len(view.devices), 'engine')}.")
+        if wait:
+            view = follow(view, lambda: api.get(ProgressView, "rebuilds", view.id), {RUNNING}, timeout, progress)
+    conclude(view, SUCCEEDED if wait else None, as_json)

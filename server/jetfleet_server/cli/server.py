@@ -13,8 +13,8 @@ from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli import keys
 from jetfleet_server.cli.options import ReadServerFolder, ServerFolder, group, needing_server_extra
 from jetfleet_server.cli.output import say
-from jetfleet_server.config import Config, load_config
-from jetfleet_server.store.home import Home
+from jetfleet_server.core.config import Config, load_config
+from jetfleet_server.core.home import Home
 
 app = group("Set up and run the control server.")
 
@@ -33,7 +33,7 @@ def init(
 ) -> None:
     """Make the keys, the database and the first operator's token."""
     with needing_server_extra():
-        from jetfleet_server.initialise import initialise
+        from jetfleet_server.app.initialise import initialise
         from jetfleet_server.store.authority import Authority
 
     hosts = host or [socket.getfqdn() if bind in ("0.0.0.0", "::") else bind]
@@ -54,7 +54,7 @@ def run(folder: ServerFolder) -> None:
     """Run the server and its broker until SIGINT or SIGTERM."""
     stop = stop_on_signals()
     with needing_server_extra():
-        from jetfleet_server.daemon import run_server
+        from jetfleet_server.app.daemon import run_server
 
     start_logging()
     run_server(Home(folder), stop)
@@ -64,7 +64,7 @@ def run(folder: ServerFolder) -> None:
 def backup(file: Annotated[Path, typer.Argument(help="The tar file to make.")], folder: ReadServerFolder) -> None:
     """Write the database, models, settings and keys into one file. The server may be running."""
     with needing_server_extra():
-        from jetfleet_server.backup import back_up
+        from jetfleet_server.admin.backup import back_up
 
     say(f"Wrote {file}, {decimal(back_up(Home(folder), file))}. It holds the fleet's keys: keep it secret.")
 
@@ -73,8 +73,8 @@ def backup(file: Annotated[Path, typer.Argument(help="The tar file to make.")], 
 def restore(file: Annotated[Path, typer.Argument(help="From `server backup`.")], folder: ServerFolder) -> None:
     """Make a server from a backup, in an empty folder. It starts held, and changes nothing on any device."""
     with needing_server_extra():
-        from jetfleet_server.backup import restore as restore_from
-        from jetfleet_server.initialise import renew_admin
+        from jetfleet_server.admin.backup import restore as restore_from
+        from jetfleet_server.app.initialise import renew_admin
 
     restore_from(file, home := Home(folder))
     renew_admin(home, load_config(home))
@@ -87,7 +87,7 @@ def restore(file: Annotated[Path, typer.Argument(help="From `server backup`.")],
 def move(folder: ServerFolder) -> None:
     """Copy the database to PostgreSQL and the models to a bucket, as server.toml names them. Stop the server first."""
     with needing_server_extra():
-        from jetfleet_server.moving import move as move_from
+        from jetfleet_server.admin.move import move as move_from
 
     for done in move_from(Home(folder)):
         say(done)
@@ -97,7 +97,7 @@ def move(folder: ServerFolder) -> None:
 def admin(folder: ServerFolder) -> None:
     """Replace the token called admin, as when it is lost or leaked. The server may be running."""
     with needing_server_extra():
-        from jetfleet_server.initialise import renew_admin
+        from jetfleet_server.app.initialise import renew_admin
 
     home = Home(folder)
     renew_admin(home, load_config(home))

@@ -13,7 +13,7 @@ from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.output import console
 from jetfleet_server.modelfiles.formats import require_onnx
 from jetfleet_server.modelfiles.weights import weight_files
-from jetfleet_server.schemas import MAX_FILE_BYTES, MAX_SAMPLES, PushRequest, PushView
+from jetfleet_server.schemas.models import MAX_FILE_BYTES, MAX_SAMPLES, PushRequest, PushView
 
 # Annotations, and what file managers leave.
 CLUTTER = (".txt", ".xml", ".json", ".csv", ".yaml", ".yml", ".md", ".cache", ".db", ".ini")
@@ -33,7 +33,7 @@ class Uploads:
         return file
 
     def add_model(self, path: Path) -> tuple[File, ...]:
-        """The graph and its weight files. What is not ONNX is refused here, before any of it is sent."""
+        """Add the graph and its weight files. What is not ONNX is refused here, before any of it is sent."""
 
         def size_of(name: str) -> int | None:
             return (path.parent / name).stat().st_size if (path.parent / name).is_file() else None
@@ -50,7 +50,7 @@ class Uploads:
         )
 
     def add_all(self, path: Path | None) -> tuple[File, ...]:
-        """A file, or the files under a folder in the order that a person would count them."""
+        """Add a file, or the files under a folder, with numbers in their names sorted by value."""
         if path is None or not path.is_dir():
             return (self.add(path),) if path else ()
         inside = (file.relative_to(path) for file in path.rglob("*") if file.is_file())

@@ -14,11 +14,11 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.https import ServerUnreachable
 from jetfleet_protocol.status import Failure
 from jetfleet_server.cli.output import console, note, print_json, say, table
-from jetfleet_server.rules.outcomes import RUNNING, SUCCEEDED
-from jetfleet_server.rules.wording import counted, some
-from jetfleet_server.schemas import Campaign, TargetView
+from jetfleet_server.core.wording import counted, some
+from jetfleet_server.schemas.rollout_state import RUNNING, SUCCEEDED
+from jetfleet_server.schemas.rollouts import ProgressView, TargetView
 
-C = TypeVar("C", bound=Campaign)
+C = TypeVar("C", bound=ProgressView)
 
 LONGEST_PAUSE_S = 2.0
 SHOWN_DEVICES = 15
@@ -26,60 +26,60 @@ UNREACHABLE = "The server does not answer; still trying."
 
 
 def follow(
-    campaign: C,
+    view: C,
     refresh: Callable[[], C],
     states: Set[str],
     timeout_s: float,
     picture: Callable[[C], RenderableType],
     hint: Callable[[C], str] = lambda _: "",
 ) -> C:
-    """While it is in one of these states and there is time. A server that restarts meanwhile is waited for."""
+    """Poll while the state is one of `states` and there is time. A server that restarts meanwhile is waited for."""
     started, terminal, told = time.monotonic(), console(stderr=True), ""
     with Live(console=terminal, transient=True, auto_refresh=False) as live:
-        while campaign.state in states and (waited := time.monotonic() - started) < timeout_s:
+        while view.state in states and (waited := time.monotonic() - started) < timeout_s:
             time.sleep(min(LONGEST_PAUSE_S, 0.1 + waited / 20))
             try:
-                campaign = refresh()
-                headline = f"{campaign.stage}: {tally(campaign)}"
+                view = refresh()
+                headline = f"{view.stage}: {count_states(view)}"
             except ServerUnreachable:
                 headline = UNREACHABLE
             if terminal.is_terminal:
-                live.update(Group(picture(campaign), *[headline] * (headline == UNREACHABLE)), refresh=True)
-            elif headline != told and campaign.state in states:
-                note("\n".join(filter(None, [told := headline, hint(campaign)])))
-    if campaign.state in states and timeout_s:
+                live.update(Group(picture(view), *[headline] * (headline == UNREACHABLE)), refresh=True)
+            elif headline != told and view.state in states:
+                note("\n".join(filter(None, [told := headline, hint(view)])))
+    if view.state in states and timeout_s:
         note(f"Stopped waiting after {timeout_s:g} s.")
-    return campaign
+    return view
 
 
-def conclude(campaign: Campaign, goal: str | None, as_json: bool, advice: str = "") -> None:
+def conclude(view: ProgressView, goal: str | None, as_json: bool, advice: str = "") -> None:
     if as_json:
-        print_json(campaign)
+        print_json(view)
     if goal is None:
         return
-    state = campaign.state.replace("_", " ")
-    if campaign.state != goal:
-        state = "still running, and goes on without this command" if campaign.state == RUNNING else state
-        headline = f"{campaign.title} {'' if state == 'failed' else 'is '}{state}: {tally(campaign)}."
-        raise JetfleetError("\n".join(filter(None, [headline, campaign.reason, explain(campaign), advice])))
-    done = counted(len({target.device for target in campaign.devices if target.state == SUCCEEDED}), "device")
+    state = view.state.replace("_", " ")
+    if view.state != goal:
+        state = "still running, and goes on without this command" if view.state == RUNNING else state
+        headline = f"{view.title} {'' if state == 'failed' else 'is '}{state}: {count_states(view)}."
+        raise JetfleetError("\n".join(filter(None, [headline, view.reason, explain(view), advice])))
+    done = counted(len({target.device for target in view.devices if target.state == SUCCEEDED}), "device")
     outcome = f"succeeded on {done}" if goal == SUCCEEDED else f"is {state}"
-    (note if as_json else say)("\n".join(filter(None, [f"{campaign.title} {outcome}.", explain(campaign)])))
+    (note if as_json else say)("\n".join(filter(None, [f"{view.title} {outcome}.", explain(view)])))
 
 
-def tally(campaign: Campaign) -> str:
-    return ", ".join(f"{count} {state.replace('_', ' ')}" for state, count in sorted(campaign.counts.items()))
+def count_states(view: ProgressView) -> str:
+    return ", ".join(f"{count} {state.replace('_', ' ')}" for state, count in sorted(view.counts.items()))
 
 
 def activity(target: TargetView) -> str:
     return "offline" if not target.online else f"{target.model}:{target.status}" if target.status else ""
 
 
-def explain(campaign: Campaign) -> str:
-    """Failures by cause and platform, each once with its remedy, then what is still awaited."""
+def explain(view: ProgressView) -> str:
+    """Describe the failures by cause and platform, each once with its remedy, and then what is still awaited."""
     failed: dict[tuple[str, str | None], list[tuple[str, Failure]]] = defaultdict(list)
     waiting: dict[str, list[str]] = defaultdict(list)
-    for target in campaign.devices:
+    for target in view.devices:
         update = target.status.update if target.status and target.waiting_for else None
         if failure := target.failure or (update and update.failure):
             # Each device measures slightly different figures for the same fault.
@@ -97,9 +97,9 @@ def explain(campaign: Campaign) -> str:
     return "\n".join([*lines, *(f"Still pending ({why}): {some(devices)}" for why, devices in waiting.items())])
 
 
-def progress(campaign: Campaign) -> RenderableType:
-    awaited = [target for target in campaign.devices if target.waiting_for]
+def progress(view: ProgressView) -> RenderableType:
+    awaited = [target for target in view.devices if target.waiting_for]
     shown = sorted(awaited, key=lambda target: (not target.online, target.wave, target.state))[:SHOWN_DEVICES]
-    bar = ProgressBar(total=len(campaign.devices), completed=len(campaign.devices) - len(awaited), width=40)
+    bar = ProgressBar(total=len(view.devices), completed=len(view.devices) - len(awaited), width=40)
     rows = [(target.device, target.waiting_for, activity(target)) for target in shown]
-    return Group(bar, "", f"{campaign.stage}: {tally(campaign)}", table(["", "", ""], rows))
+    return Group(bar, "", f"{view.stage}: {count_states(view)}", table(["", "", ""], rows))

@@ -10,7 +10,7 @@ from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, group
 from jetfleet_server.cli.output import ago, note, print_json, print_table, say
-from jetfleet_server.health_schemas import WebhookRequest, WebhookView
+from jetfleet_server.schemas.health import WebhookRequest, WebhookView
 
 app = group("Send alerts to Slack, or to a program of your own.")
 

@@ -1,1 +1,1 @@
-"""The pages: rendered here, with nothing fetched from elsewhere."""
+"""The dashboard's pages, which fetch nothing from other hosts. Its forms call the same service functions as the API."""

@@ -7,15 +7,15 @@ from fastapi import APIRouter, Form, Request, Response
 from fastapi.responses import RedirectResponse
 
 from jetfleet_protocol.textfiles import validated
-from jetfleet_server.api import health
 from jetfleet_server.api.context import RowId, Server
 from jetfleet_server.dashboard.rendering import page
-from jetfleet_server.dashboard.visitors import Changer
-from jetfleet_server.fleet.devices import all_labels
-from jetfleet_server.health import alerts
-from jetfleet_server.health_schemas import SilenceRequest
-from jetfleet_server.rules.alerts.kinds import KINDS
-from jetfleet_server.rules.alerts.notices import grouped
+from jetfleet_server.dashboard.sign_in import FormAction
+from jetfleet_server.devices.storage import all_labels
+from jetfleet_server.health import service
+from jetfleet_server.health.rules.kinds import KINDS
+from jetfleet_server.health.rules.notices import grouped
+from jetfleet_server.health.views import cleared_alerts, firing_alerts, list_rules, list_silences
+from jetfleet_server.schemas.health import SilenceRequest
 
 router = APIRouter()
 
@@ -25,11 +25,11 @@ Text = Annotated[str, Form()]
 @router.get("/alerts")
 def alerts_page(request: Request, server: Server) -> Response:
     with server.database.read() as session:
-        firing, labels = alerts.firing_alerts(session), all_labels(session)
+        firing, labels = firing_alerts(session), all_labels(session)
         lists = {
-            "cleared": alerts.cleared_alerts(session),
-            "silences": alerts.list_silences(session),
-            "rules": alerts.list_rules(session),
+            "cleared": cleared_alerts(session),
+            "silences": list_silences(session),
+            "rules": list_rules(session),
         }
     loud, by_kind = [alert for alert in firing if not alert.silenced], defaultdict(list)
     for alert in loud:
@@ -38,16 +38,16 @@ def alerts_page(request: Request, server: Server) -> Response:
     return page(request, "alerts", groups=grouped(loud, labels), by_kind=by_kind, hushed=hushed, kinds=KINDS, **lists)
 
 
-@router.post("/silences")
+@router.post("/silences", status_code=303)
 def silence_form(
-    server: Server, who: Changer, for_s: Text, kind: Text = "", select: Text = "", reason: Text = ""
+    server: Server, action: FormAction, for_s: Text, kind: Text = "", select: Text = "", reason: Text = ""
 ) -> Response:
     values = {"kind": kind or None, "select": [select] if select.strip() else [], "for_s": for_s, "reason": reason}
-    health.add_silence(validated(SilenceRequest, values, "The form"), server, who)
+    service.add_silence(action, server.monitor, validated(SilenceRequest, values, "The form"))
     return RedirectResponse("/alerts", 303)
 
 
-@router.post("/silences/{silence_id}/end")
-def end_silence_form(server: Server, silence_id: RowId, _: Changer) -> Response:
-    health.remove_silence(silence_id, server)
+@router.post("/silences/{silence_id}/end", status_code=303)
+def end_silence_form(server: Server, silence_id: RowId, action: FormAction) -> Response:
+    service.remove_silence(action, server.monitor, silence_id)
     return RedirectResponse("/alerts", 303)

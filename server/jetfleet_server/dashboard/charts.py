@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from jetfleet_server.health_schemas import History, Point
+from jetfleet_server.schemas.health import History, Point
 
 WIDTH, HEIGHT = 600, 100
 GAP_STEPS = 2.5
@@ -37,7 +37,7 @@ class Chart(NamedTuple):
 
 
 def charts(history: History) -> list[Chart]:
-    """The models' first."""
+    """Make the charts, those of the models first."""
     models = sorted({name.partition("/")[0] for name in history.series if "/" in name})
     titles = {
         f"{model}/{key}": (f"{model} {title}", unit) for model in models for key, (title, unit) in OF_MODEL.items()
@@ -68,7 +68,7 @@ def _chart(title: str, unit: str, points: Sequence[Point], history: History) -> 
 
 
 def _unbroken(points: Sequence[Point], history: History) -> Iterator[list[Point]]:
-    """No line is drawn across a time for which there is no sample."""
+    """Split the points at gaps, so that no line is drawn across a time with no sample."""
     run: list[Point] = []
     # The interval may have been another when these were taken.
     gaps = [(later.time - earlier.time).total_seconds() for earlier, later in itertools.pairwise(points)]

@@ -4,25 +4,24 @@ from collections import defaultdict
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
-from sqlmodel import col, select
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.textfiles import validated
-from jetfleet_server.api.context import Server
-from jetfleet_server.api.devices import NamedDevice
+from jetfleet_server.api.context import Server, action_of
 from jetfleet_server.dashboard.charts import charts
 from jetfleet_server.dashboard.rendering import page
 from jetfleet_server.dashboard.search import SHOW, Listing, listing
-from jetfleet_server.dashboard.visitors import SignedIn
-from jetfleet_server.fleet import devices
-from jetfleet_server.fleet.operators import require_role
-from jetfleet_server.fleet.records import list_records
-from jetfleet_server.health.alerts import firing_alerts
+from jetfleet_server.dashboard.sign_in import SignedIn
+from jetfleet_server.devices import service
+from jetfleet_server.devices.storage import get_device
+from jetfleet_server.devices.views import device_detail, device_view
 from jetfleet_server.health.history import history
-from jetfleet_server.health.overview import fleet_status
-from jetfleet_server.rules.alerts.kinds import KINDS
-from jetfleet_server.schemas import RecordFilter
-from jetfleet_server.store.tables import ModelVersion, now
+from jetfleet_server.health.rules.kinds import KINDS
+from jetfleet_server.health.views import firing_alerts, fleet_status
+from jetfleet_server.models.storage import model_names
+from jetfleet_server.results.views import list_records, recent_events
+from jetfleet_server.schemas.results import RecordFilter
+from jetfleet_server.store.tables.base import now
 
 router = APIRouter()
 
@@ -39,7 +38,7 @@ def overview(
             listed, problem = listing(session, q, show, at), None
         except JetfleetError as error:
             listed, problem = Listing(), str(error)
-        rows = [devices.device_view(device) for device in listed.devices]
+        rows = [device_view(device) for device in listed.devices]
         alerts = firing_alerts(session, [device.id for device in rows])
         fleet = fleet_status(session)
     by_device = defaultdict(list)
@@ -54,10 +53,12 @@ def overview(
 
 @router.get("/devices/{device_id}")
 def device_page(
-    request: Request, server: Server, device: NamedDevice, hours: Annotated[float, Query(ge=0, le=24_000)] = 0
+    request: Request, server: Server, device_id: str, hours: Annotated[float, Query(ge=0, le=24_000)] = 0
 ) -> Response:
     with server.database.read() as session:
-        detail, alerts = devices.device_detail(session, device), firing_alerts(session, [device.id])
+        device = get_device(session, device_id)
+        detail = device_detail(session, device, recent_events(session, device.id))
+        alerts = firing_alerts(session, [device.id])
         known_h = (now() - device.enrolled_at).total_seconds() / 3600
         hours = hours or next((span for span in (0.1, 1) if known_h < span), 24)
         drawn = charts(history(session, device.id, max(0.1, hours)))
@@ -65,10 +66,10 @@ def device_page(
 
 
 @router.get("/devices/{device_id}/logs")
-async def logs_page(request: Request, server: Server, device: NamedDevice, visitor: SignedIn) -> Response:
-    require_role(visitor.token, "operator")
-    reply, _ = await server.questions.ask(device, "logs", None, LOG_TIMEOUT_S)
-    return page(request, "logs", device=device, logs=sorted(reply.body.items(), key=lambda log: log[0][:5] != "build"))
+async def logs_page(request: Request, server: Server, device_id: str, visitor: SignedIn) -> Response:
+    action = action_of(request, server, visitor.token, "")
+    logs = await service.device_logs(action, server.requests, device_id, None, LOG_TIMEOUT_S)
+    return page(request, "logs", device_id=device_id, logs=sorted(logs.items(), key=lambda log: log[0][:5] != "build"))
 
 
 @router.get("/results")
@@ -76,5 +77,5 @@ def results_page(request: Request, server: Server, device: str = "", model: str 
     given = {"device": device.strip(), "model": model, "type": type}
     wanted = validated(RecordFilter, {name: value for name, value in given.items() if value}, "The filter")
     with server.database.read() as session:
-        models = session.exec(select(ModelVersion.name).distinct().order_by(col(ModelVersion.name))).all()
+        models = model_names(session)
         return page(request, "results", results=list_records(session, "result", wanted)[::-1], models=models, **given)

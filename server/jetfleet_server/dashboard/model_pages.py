@@ -4,19 +4,16 @@ from collections import Counter, defaultdict
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
-from sqlmodel import col, select
 
 from jetfleet_server.api.context import RowId, Server
-from jetfleet_server.api.rollouts import Command, command_rollout
 from jetfleet_server.dashboard.rendering import page
-from jetfleet_server.dashboard.visitors import Changer
-from jetfleet_server.fleet import registry
-from jetfleet_server.fleet.devices import all_reports, undone_failures
-from jetfleet_server.fleet.recovery import require_not_held
-from jetfleet_server.fleet.rollout_views import rollout_view
-from jetfleet_server.fleet.rollouts import get_rollout
-from jetfleet_server.rules.platforms import by_platform
-from jetfleet_server.store.tables import Rollout
+from jetfleet_server.dashboard.sign_in import FormAction
+from jetfleet_server.devices.views import platform_views
+from jetfleet_server.models.views import version_views
+from jetfleet_server.rollouts import service
+from jetfleet_server.rollouts.storage import get_rollout
+from jetfleet_server.rollouts.views import latest_rollouts, rollout_view
+from jetfleet_server.schemas.rollout_state import Command
 
 router = APIRouter()
 
@@ -28,10 +25,9 @@ SHOWN_TARGETS = 50
 def models_page(request: Request, server: Server) -> Response:
     versions, on_platforms = defaultdict(list), defaultdict(list)
     with server.database.read() as session:
-        reports = all_reports(session)
-        for version in sorted(registry.list_versions(session), key=lambda row: (row.name, -row.version)):
-            versions[version.name].append(registry.version_view(version, reports))
-        for view in by_platform(reports, undone_failures(session)):
+        for version in sorted(version_views(session), key=lambda view: (view.name, -view.version)):
+            versions[version.name].append(version)
+        for view in platform_views(session):
             for model in reversed(view.models):
                 on_platforms[model.name].append((view.platform, model))
     return page(request, "models", versions=versions, on_platforms=on_platforms)
@@ -40,8 +36,7 @@ def models_page(request: Request, server: Server) -> Response:
 @router.get("/rollouts")
 def rollouts_page(request: Request, server: Server) -> Response:
     with server.database.read() as session:
-        latest = session.exec(select(Rollout).order_by(col(Rollout.id).desc()).limit(SHOWN_ROLLOUTS)).all()
-        return page(request, "rollouts", rollouts=[rollout_view(session, row, in_full=False) for row in latest])
+        return page(request, "rollouts", rollouts=latest_rollouts(session, SHOWN_ROLLOUTS))
 
 
 @router.get("/rollouts/{rollout_id}")
@@ -59,9 +54,7 @@ def rollout_page(request: Request, server: Server, rollout_id: RowId, state: str
     return page(request, "rollout", rollout=rollout, waves=sorted(waves.items()), **shown)
 
 
-@router.post("/rollouts/{rollout_id}/{command}")
-def command_form(server: Server, rollout_id: RowId, command: Command, who: Changer) -> Response:
-    with server.database.read() as session:
-        require_not_held(session)
-    command_rollout(rollout_id, command, server, who)
+@router.post("/rollouts/{rollout_id}/{command}", status_code=303)
+def command_form(rollout_id: RowId, command: Command, action: FormAction) -> Response:
+    service.command_rollout(action, rollout_id, command)
     return RedirectResponse(f"/rollouts/{rollout_id}", 303)

@@ -12,8 +12,11 @@ from markupsafe import Markup, escape
 from rich.filesize import decimal
 
 from jetfleet_protocol.program import installed_version
-from jetfleet_server.rules import descriptions, version_words
-from jetfleet_server.rules.wording import counted, lasting, since, some
+from jetfleet_server.core.wording import counted, lasting, since, some
+from jetfleet_server.devices import descriptions as devices
+from jetfleet_server.models import descriptions as models
+from jetfleet_server.results import descriptions as results
+from jetfleet_server.rollouts import descriptions as rollouts
 
 HEADERS = {
     "content-security-policy": "default-src 'self'; frame-ancestors 'none'; form-action 'self'; base-uri 'none'",
@@ -30,7 +33,7 @@ TONES = {
 
 
 def _moment(moment: datetime | None, form: str) -> Markup:
-    """The page's script rewrites a clock time in the reader's zone."""
+    """Render a time. The page's script rewrites it in the reader's time zone."""
     if moment is None:
         return Markup("never")
     exact = f"{moment:%Y-%m-%d %H:%M:%S} UTC"
@@ -39,7 +42,7 @@ def _moment(moment: datetime | None, form: str) -> Markup:
 
 
 def _with_code(text: str) -> Markup:
-    """Remedies put commands in backticks."""
+    """Escape text, and set the commands that a remedy has in backticks as code."""
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
 
 
@@ -62,7 +65,10 @@ templates.filters |= {
     "tone": lambda state: next((tone for tone, states in TONES.items() if state in states), "plain"),
     "words": lambda state: str(state).replace("_", " "),
 }
-templates.globals |= {"describe": descriptions, "version_words": version_words, "release": installed_version()}
+templates.globals |= {
+    "describe": {"device": devices, "model": models, "result": results, "rollout": rollouts},
+    "release": installed_version(),
+}
 
 
 def page(request: Request, name: str, status: int = 200, /, **values: Any) -> HTMLResponse:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, case, true
 from sqlmodel import Session, col, func, select
 
-from jetfleet_server.rules.alerts.kinds import KINDS
-from jetfleet_server.rules.selection import Facts, facts_of, matches, parse
-from jetfleet_server.store.health_tables import Alert
-from jetfleet_server.store.tables import ENROLLED, ONLINE, Device
+from jetfleet_server.devices.rules.selectors import Facts, facts_of, matches, parse
+from jetfleet_server.health.rules.kinds import KINDS
+from jetfleet_server.store.tables.devices import ENROLLED, ONLINE, Device
+from jetfleet_server.store.tables.health import Alert
 
 PAGE_ROWS = 50
 SHOW = {"": "All devices", "troubled": "Need attention", "healthy": "Healthy", "online": "Online", "away": "Not online"}
@@ -29,7 +29,10 @@ class Listing(NamedTuple):
 
 
 def listing(session: Session, query: str, show: str, at: int) -> Listing:
-    """One page, the worst first. The database ranks the fleet, since a busy server waits for the GIL after each row."""
+    """Return one page, the worst first.
+
+    The database does the ranking, since a busy server waits for the GIL after each row.
+    """
     ranked = (
         select(Device.id, Device.labels, Device.platform_facts)
         .outerjoin(_WORST, _WORST.c.device_id == Device.id)

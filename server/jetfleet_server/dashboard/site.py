@@ -7,14 +7,14 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import RedirectResponse
 from fastapi.staticfiles import StaticFiles
 
-from jetfleet_server.dashboard import alert_pages, device_pages, model_pages, visitors
+from jetfleet_server.dashboard import alert_pages, device_pages, model_pages, sign_in
 from jetfleet_server.dashboard.rendering import page
 
 
 def add_to(app: FastAPI) -> None:
-    app.include_router(visitors.router, include_in_schema=False)
+    app.include_router(sign_in.router, include_in_schema=False)
     for pages in (device_pages, model_pages, alert_pages):
-        app.include_router(pages.router, include_in_schema=False, dependencies=[Depends(visitors.signed_in)])
+        app.include_router(pages.router, include_in_schema=False, dependencies=[Depends(sign_in.signed_in)])
     app.mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
 
 

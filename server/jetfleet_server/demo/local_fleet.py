@@ -12,13 +12,13 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.https import ServerUnreachable
 from jetfleet_protocol.storage import write_atomically
 from jetfleet_protocol.textfiles import read_settings
+from jetfleet_server.app.initialise import initialise
 from jetfleet_server.cli.client import Api
-from jetfleet_server.config import Config
-from jetfleet_server.initialise import initialise
+from jetfleet_server.core.config import Config
+from jetfleet_server.core.home import Home
+from jetfleet_server.core.operator_config import OperatorConfig
 from jetfleet_server.mqtt.broker import find_mosquitto
-from jetfleet_server.operator_config import OperatorConfig
-from jetfleet_server.schemas import DeviceView, TokenRequest, TokenView
-from jetfleet_server.store.home import Home
+from jetfleet_server.schemas.devices import DeviceView, TokenRequest, TokenView
 
 START_TIMEOUT_S = 180
 STOP_TIMEOUT_S = 30
@@ -31,7 +31,7 @@ def free_ports(count: int) -> list[int]:
 
 
 class LocalFleet:
-    """Started again in the same folder, it is the same fleet."""
+    """A demo fleet in a folder. Started again in the same folder, it is the same fleet."""
 
     def __init__(self, folder: Path) -> None:
         find_mosquitto()
@@ -89,8 +89,10 @@ class LocalFleet:
     def require_alive(self) -> None:
         for name, child in self._children.items():
             if child.poll() is not None:
-                last_words = (self._folder / f"{name}.log").read_text(errors="replace").strip().splitlines()[-5:]
-                raise JetfleetError(f"The demo's {name} ended with status {child.returncode}:", "\n".join(last_words))
+                last_log_line = (self._folder / f"{name}.log").read_text(errors="replace").strip().splitlines()[-5:]
+                raise JetfleetError(
+                    f"The demo's {name} ended with status {child.returncode}:", "\n".join(last_log_line)
+                )
 
     def _answers(self) -> bool:
         try:

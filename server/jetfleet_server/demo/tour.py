@@ -13,9 +13,9 @@ from pathlib import Path
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import on_first_signal
 from jetfleet_server.cli.output import say
-from jetfleet_server.demo import exhibits
+from jetfleet_server.core.wording import counted
+from jetfleet_server.demo import examples
 from jetfleet_server.demo.local_fleet import LocalFleet
-from jetfleet_server.rules.wording import counted
 
 MODEL = "classifier"
 
@@ -46,14 +46,14 @@ def _tour(fleet: LocalFleet, folder: Path) -> None:
         ).returncode:
             raise JetfleetError("That step of the demo failed.", "Run it with --dir to keep the logs.")
 
-    exhibit = _exhibit(folder)
-    say(f"The model is {exhibit.title}.")
+    example = _example(folder)
+    say(f"The model is {example.title}.")
     jetfleet(
-        *("model", "push", exhibit.model, "--name", MODEL, "--precision", "fp16", "--task", "classification"),
-        *("--labels", exhibit.labels, "--samples", exhibit.samples),
+        *("model", "push", example.model, "--name", MODEL, "--precision", "fp16", "--task", "classification"),
+        *("--labels", example.labels, "--samples", example.samples),
     )
     jetfleet("rollout", "start", MODEL, "--wait")
-    jetfleet("infer", "device-1", MODEL, exhibit.picture)
+    jetfleet("infer", "device-1", MODEL, example.picture)
     jetfleet("device", "list")
     platform = fleet.devices()[0].platform
     if platform and platform.backend == "tensorrt":
@@ -62,14 +62,14 @@ def _tour(fleet: LocalFleet, folder: Path) -> None:
         say(f"\nThe backend was {platform.software} on the CPU, in FP32: this machine has no working TensorRT.")
 
 
-def _exhibit(folder: Path) -> exhibits.Exhibit:
+def _example(folder: Path) -> examples.Example:
     try:
-        return exhibits.pretrained(folder)
+        return examples.pretrained(folder)
     except ModuleNotFoundError as error:
         say(f"Cannot download the pretrained model without {error.name}, from the `demo` extra. Going on without it.")
     except Exception as error:  # the hub's client has many ways to say that there is no network
         say(f"Cannot download the pretrained model ({type(error).__name__}). Going on without it.")
-    return exhibits.generated(folder)
+    return examples.generated(folder)
 
 
 def _stay(fleet: LocalFleet) -> None:

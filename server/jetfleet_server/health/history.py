@@ -1,4 +1,4 @@
-"""Samples are kept for a day, and then as one row an hour."""
+"""Telemetry history. Samples are kept for a day, and after that as one row an hour."""
 
 from collections import defaultdict
 from datetime import datetime, timedelta, timezone
@@ -6,10 +6,11 @@ from datetime import datetime, timedelta, timezone
 from sqlmodel import Session, col, delete, select
 
 from jetfleet_protocol.telemetry import TELEMETRY, Telemetry
-from jetfleet_server.health_schemas import History, Point
-from jetfleet_server.rules.history import Figures, Spread, figures_of, merged
-from jetfleet_server.store.health_tables import Hour
-from jetfleet_server.store.tables import Fleet, StoredRecord, now
+from jetfleet_server.health.rules.rollups import Figures, Spread, figures_of, merged
+from jetfleet_server.schemas.health import History, Point
+from jetfleet_server.store.tables.base import Fleet, now
+from jetfleet_server.store.tables.health import Hour
+from jetfleet_server.store.tables.results import StoredRecord
 
 SAMPLES_KEPT = timedelta(hours=24)
 ROLLED_AT_ONCE = 2000
@@ -17,7 +18,7 @@ POINTS = 240
 
 
 def roll_up(session: Session) -> bool:
-    """True if there is more to do."""
+    """Roll the oldest samples up into hours. Return True if there are more."""
     old = select(StoredRecord).where(StoredRecord.kind == TELEMETRY, StoredRecord.received_at < now() - SAMPLES_KEPT)
     rows = session.exec(old.order_by(col(StoredRecord.received_at)).limit(ROLLED_AT_ONCE)).all()
     hours = defaultdict(list)

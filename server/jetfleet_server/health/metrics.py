@@ -1,4 +1,4 @@
-"""The server and every device as Prometheus reads them. An offline device has no gauges but its presence."""
+"""Prometheus metrics of the server and of every device. An offline device has no gauges but its presence."""
 
 import re
 import time
@@ -13,12 +13,13 @@ from sqlmodel import Session, col, func, select
 from jetfleet_protocol.program import installed_version
 from jetfleet_protocol.status import SERVING
 from jetfleet_protocol.telemetry import Telemetry
-from jetfleet_server.fleet.devices import all_labels
-from jetfleet_server.health.alerts import firing_alerts
-from jetfleet_server.health.observing import fresh_sample
-from jetfleet_server.health.webhooks import list_webhooks
+from jetfleet_server.devices.storage import all_labels
+from jetfleet_server.health.monitor import fresh_sample
+from jetfleet_server.health.views import firing_alerts, list_webhooks
 from jetfleet_server.mqtt.gateway import Gateway
-from jetfleet_server.store.tables import ENROLLED, Device, Fleet, Rollout
+from jetfleet_server.store.tables.base import Fleet
+from jetfleet_server.store.tables.devices import ENROLLED, Device
+from jetfleet_server.store.tables.rollouts import Rollout
 
 MIB = 1 << 20
 SENSORS = {  # Prometheus takes base units

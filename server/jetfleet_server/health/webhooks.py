@@ -14,74 +14,25 @@ from datetime import timedelta
 import httpx
 from pydantic_core import to_json
 from sqlalchemy.exc import OperationalError
-from sqlmodel import Session, col, delete, func, select, update
+from sqlmodel import Session, col, delete, select, update
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_server.errors import Conflict, NotFound
-from jetfleet_server.fleet.devices import all_labels
-from jetfleet_server.health.alerts import alert_view
-from jetfleet_server.health_schemas import WebhookRequest, WebhookView
-from jetfleet_server.rules.alerts.notices import grouped, headline, is_ripe
+from jetfleet_server.devices.storage import all_labels
+from jetfleet_server.health.rules.notices import grouped, headline, is_due
+from jetfleet_server.health.views import alert_view
 from jetfleet_server.store.database import Database
-from jetfleet_server.store.health_tables import Alert, Delivery, Webhook
-from jetfleet_server.store.revocations import WEBHOOK, add_revocations, name_of_secret
-from jetfleet_server.store.tables import now
+from jetfleet_server.store.tables.base import now
+from jetfleet_server.store.tables.health import Alert, Delivery, Webhook
 
 log = logging.getLogger(__name__)
-
-MAX_WEBHOOKS = 20
 TIMEOUT_S = 10
 LONGEST_DELAY_S = 900
 GIVE_UP_AFTER = timedelta(hours=24)
 SECRET_PREFIX = "whsec_"
 
 
-def add_webhook(session: Session, request: WebhookRequest, dashboard_url: str) -> WebhookView:
-    """It is first told what fires already."""
-    try:
-        url = httpx.URL(request.url.strip())
-        sound = url.scheme in ("http", "https") and bool(url.host) and (url.port or 0) < 65536
-    except (httpx.InvalidURL, ValueError):
-        sound = False
-    if not sound:
-        raise JetfleetError(
-            "A webhook's address must be a URL that starts with https:// or http://.", "Copy all of it."
-        )
-    if session.get(Webhook, request.name):
-        raise Conflict(f"There is already a webhook called {request.name}.", "Remove it first, or choose another name.")
-    if len(list_webhooks(session)) >= MAX_WEBHOOKS:
-        raise JetfleetError(f"There may be at most {MAX_WEBHOOKS} webhooks.", "Remove one.")
-    secret = SECRET_PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()
-    session.add(Webhook(name=request.name, url=str(url), secret=secret))
-    firing = session.exec(select(Alert).where(Alert.announced, col(Alert.cleared_at).is_(None))).all()
-    _queue(session, [request.name], firing, False, dashboard_url)
-    return WebhookView(name=request.name, host=url.host, secret=secret)
-
-
-def get_webhook(session: Session, name: str) -> Webhook:
-    if webhook := session.get(Webhook, name):
-        return webhook
-    raise NotFound(f"There is no webhook {name!r}.", "`jetfleet webhook list` shows them.")
-
-
-def remove_webhook(session: Session, name: str) -> None:
-    session.exec(delete(Delivery).where(col(Delivery.webhook) == name))
-    session.delete(webhook := get_webhook(session, name))
-    add_revocations(session, WEBHOOK, [name_of_secret(webhook.secret)])
-
-
-def list_webhooks(session: Session) -> list[WebhookView]:
-    waiting = dict(session.exec(select(Delivery.webhook, func.count()).group_by(col(Delivery.webhook))).all())
-    return [
-        WebhookView(
-            host=httpx.URL(row.url).host, waiting=waiting.get(row.name, 0), **row.model_dump(exclude={"secret"})
-        )
-        for row in session.exec(select(Webhook).order_by(col(Webhook.name)))
-    ]
-
-
 def make_notices(session: Session, quiet_s: float, dashboard_url: str) -> None:
-    """One for each kind that has fired, and one for each that has cleared."""
+    """Queue one notice for each kind of alert that has fired, and one for each that has cleared."""
     to_fire = col(Alert.cleared_at).is_(None) & ~col(Alert.announced) & ~col(Alert.silenced)
     news = defaultdict(list)
     for alert in session.exec(
@@ -91,16 +42,16 @@ def make_notices(session: Session, quiet_s: float, dashboard_url: str) -> None:
     # Clearings first, or an alert that has come back would be the last heard of as cleared.
     for (kind, cleared), alerts in sorted(news.items(), key=lambda item: not item[0][1]):
         overtaken = cleared and bool({a.device_id for a in alerts} & {a.device_id for a in news.get((kind, False), ())})
-        if overtaken or is_ripe([(a.cleared_at or a.fired_at).timestamp() for a in alerts], quiet_s, time.time()):
+        if overtaken or is_due([(a.cleared_at or a.fired_at).timestamp() for a in alerts], quiet_s, time.time()):
             firing = select(Alert.device_id).where(Alert.kind == kind, Alert.announced, col(Alert.cleared_at).is_(None))
             still = set(session.exec(firing)) if cleared else set()  # as when one of its two models is back
             told = [alert for alert in alerts if alert.device_id not in still]
-            _queue(session, session.exec(select(Webhook.name)).all(), told, cleared, dashboard_url)
+            queue_notices(session, session.exec(select(Webhook.name)).all(), told, cleared, dashboard_url)
             for alert in alerts:
                 alert.announced = not cleared
 
 
-def _queue(
+def queue_notices(
     session: Session, webhooks: Sequence[str], alerts: Sequence[Alert], cleared: bool, dashboard_url: str
 ) -> None:
     for group in grouped([alert_view(alert) for alert in alerts], all_labels(session)):
@@ -109,8 +60,8 @@ def _queue(
         session.add_all(Delivery(webhook=name, notice=notice, body=body) for name in webhooks)
 
 
-class Courier:
-    """A thread for each webhook, so that a dead receiver delays no other."""
+class WebhookSender:
+    """Delivers notices, on a thread for each webhook so that a dead receiver delays no other."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -125,7 +76,7 @@ class Courier:
             self._errands[name].start()
 
     def _deliver_next(self, name: str) -> None:
-        """In order, and one a turn, which is also as fast as Slack takes them."""
+        """Deliver a webhook's oldest notice. One a second is also as fast as Slack takes them."""
         oldest = select(Delivery, Webhook).join(Webhook).where(Webhook.name == name).order_by(col(Delivery.id))
         with suppress(OperationalError):
             with self._database.read() as session:
@@ -164,7 +115,7 @@ def _body(kind: str, text: str, data: object) -> str:
 
 
 def _post(webhook: Webhook, notice: str, body: str) -> str | None:
-    """What went wrong, without the address. The answer's body is never read, and no redirect is followed."""
+    """Post a notice. Return what went wrong, without the address. No body is read, and no redirect is followed."""
     stamp, key = str(int(time.time())), base64.b64decode(webhook.secret.removeprefix(SECRET_PREFIX))
     signature = base64.b64encode(hmac.digest(key, f"{notice}.{stamp}.{body}".encode(), "sha256")).decode()
     headers = {

@@ -31,7 +31,7 @@ class Constants:
         return self._tensors[name]
 
     def type_of(self, name: str) -> int | None:
-        """None for a tensor that is not a constant."""
+        """Return a constant's type, or None for a tensor that is not a constant."""
         return self._tensors[name].data_type if name in self._tensors else None
 
     def value(self, name: str) -> Array | None:

@@ -32,7 +32,7 @@ def ends_in_scores(model: onnx.ModelProto) -> bool:
 
 
 def overflow_prone(model: onnx.ModelProto, constants: Constants) -> tuple[str, ...]:
-    """The tensors of each written-out normalisation. Its squares pass FP16's 65504 once a value passes 256."""
+    """Find the tensors of each written-out normalisation. Its squares pass FP16's 65504 once a value passes 256."""
     makers = {output: node for node in nodes(model) for output in node.output}
     users: dict[str, list[onnx.NodeProto]] = defaultdict(list)
     for node in nodes(model):

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Precision, TensorSpec
-from jetfleet_server.rules.shapes import Input
+from jetfleet_server.modelfiles.shapes import Input
 
 DTYPES: dict[int, str] = {
     onnx.TensorProto.BOOL: "bool",
@@ -32,7 +32,7 @@ DTYPES: dict[int, str] = {
 
 
 def load_graph(path: Path) -> onnx.ModelProto:
-    """Without any external weights."""
+    """Load a graph without its external weights."""
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
@@ -43,7 +43,7 @@ def load_graph(path: Path) -> onnx.ModelProto:
 
 
 def invalidity(path: Path) -> str | None:
-    """What onnx's checker says. It refuses much that TensorRT takes, so it only explains a failure."""
+    """Return what onnx's checker says. It refuses much that TensorRT takes, so it is only used to explain a failure."""
     try:
         onnx.checker.check_model(load_graph(path))
     except (onnx.checker.ValidationError, ValueError) as error:
@@ -52,7 +52,10 @@ def invalidity(path: Path) -> str | None:
 
 
 def load_whole(path: Path) -> onnx.ModelProto:
-    """With its weights. They are read here because onnx refuses files that are hard links, as these are."""
+    """Load a graph with its weights.
+
+    They are read here because onnx refuses files that are hard links, as these are.
+    """
     model = load_graph(path)
     for tensor in stored_tensors(model):
         read_external(tensor, path.parent)
@@ -87,7 +90,7 @@ def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 
 def reads(node: onnx.NodeProto) -> set[str]:
-    """Including what the graphs inside it take from outside."""
+    """List the tensors that a node reads, including those that the graphs inside it take from outside."""
     inner = [graph for given in node.attribute if given.HasField("g") for graph in graphs(given.g)]
     return {*node.input, *(name for graph in inner for child in graph.node for name in child.input)}
 
@@ -109,7 +112,7 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 
 def reused_names(model: onnx.ModelProto) -> set[str]:
-    """The two branches of an If may each have a tensor of one name, and then the name alone says nothing."""
+    """Find names that stand for several tensors, as when both branches of an If have a tensor of one name."""
     names = Counter(
         name
         for graph in graphs(model.graph)
@@ -123,7 +126,7 @@ def reused_names(model: onnx.ModelProto) -> set[str]:
 
 
 def inferred_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto.Tensor]:
-    """Of every tensor that has one. They are copies, so that the inferred model's weights can be freed."""
+    """Infer the type of every tensor. The types are copied, so that the inferred model's weights can be freed."""
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         model = onnx.shape_inference.infer_shapes(model, data_prop=True)
     values = (value for graph in graphs(model.graph) for value in (*graph.input, *graph.value_info, *graph.output))

@@ -16,7 +16,7 @@ MAX_PROTOBUF_BYTES = (2 << 30) - (64 << 20)
 
 
 def to_fp16(model: onnx.ModelProto, weight_bytes: int, keep_fp32: Collection[str] = ()) -> onnx.ModelProto:
-    """Inputs and outputs keep their types."""
+    """Convert a graph to FP16. Its inputs and outputs keep their types."""
     if model.functions:
         model = inline_local_functions(model, convert_version=True)
     for given in (given for node in nodes(model) if node.op_type == "Constant" for given in node.attribute):
@@ -39,7 +39,7 @@ def to_fp16(model: onnx.ModelProto, weight_bytes: int, keep_fp32: Collection[str
 
 
 def _skip_round_trips(graph: onnx.GraphProto, kept: set[str]) -> None:
-    """The converter casts to FP16 and back between two kept nodes, which is the very overflow to be avoided."""
+    """Remove the converter's casts to FP16 and back between two FP32 nodes, which would cause the very overflow."""
     makers = {output: node for node in graph.node for output in node.output}
 
     def before_cast(name: str, kind: int) -> str:
@@ -54,7 +54,7 @@ def _skip_round_trips(graph: onnx.GraphProto, kept: set[str]) -> None:
 
 
 def _sort_nodes(graph: onnx.GraphProto) -> None:
-    """The converter appends its casts at the end."""
+    """Put the nodes in order, since the converter appends its casts at the end."""
     makers = {output: index for index, node in enumerate(graph.node) for output in node.output if output}
     needs = {
         index: sorted({makers[name] for name in reads(node) if name in makers}) for index, node in enumerate(graph.node)

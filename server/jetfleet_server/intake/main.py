@@ -13,23 +13,23 @@ from jetfleet_protocol.storage import link_or_copy
 from jetfleet_protocol.tasks import RAW
 from jetfleet_protocol.tensors import Tensors, write_series
 from jetfleet_server.intake import dataflow, graph, proof, samples
-from jetfleet_server.intake.census import take_census
 from jetfleet_server.intake.constants import Constants
-from jetfleet_server.intake.job import Bench, Job, Outcome
+from jetfleet_server.intake.operator_table import Survey
+from jetfleet_server.intake.operator_usage import take_operator_usage
 from jetfleet_server.intake.recipe import precision_for, require_calibration_cache
 from jetfleet_server.intake.task import fitted_task, preprocessing_for
 from jetfleet_server.intake.variants import Variants
+from jetfleet_server.intake.workspace import Job, Outcome, Workspace
+from jetfleet_server.modelfiles import shapes, tolerances
 from jetfleet_server.modelfiles.formats import require_onnx
 from jetfleet_server.modelfiles.labels import labels_in_literal
 from jetfleet_server.modelfiles.weights import weight_files
-from jetfleet_server.rules import shapes, tolerances
-from jetfleet_server.rules.operators import Survey
 
 
 class Intake:
-    def __init__(self, bench: Bench) -> None:
-        """Reads the graph, and keeps only facts about it: ONNX Runtime loads a copy of its own."""
-        self._bench, self._job = bench, Job.model_validate_json(bench.job.read_bytes())
+    def __init__(self, workspace: Workspace) -> None:
+        """Read the graph, and keep only facts about it, since ONNX Runtime loads a copy of its own."""
+        self._workspace, self._job = workspace, Job.model_validate_json(workspace.job.read_bytes())
         self._request, self._settings = self._job.request, self._job.request.settings
         self._warnings: list[str] = []
         self._path, files = self._lay_out_model()
@@ -39,7 +39,7 @@ class Intake:
         self._original = Graph(
             files=files, precision=graph.declared_precision(model), keep_fp32=dataflow.overflow_prone(model, constants)
         )
-        self._census = take_census(model, constants)
+        self._operator_usage = take_operator_usage(model, constants)
         self._ranked = dataflow.outputs_after(model, dataflow.RANKING)
         self._decided = dataflow.outputs_after(model, dataflow.DECIDING)
         self._ends_in_scores = dataflow.ends_in_scores(model)
@@ -51,7 +51,7 @@ class Intake:
         manifest, used, found = self._draft()
         if manifest.digest in self._job.known_digests:
             return Outcome(duplicate_of=manifest.digest)
-        variants = Variants(self._bench, self._path, self._original, self._census)
+        variants = Variants(self._workspace, self._path, self._original, self._operator_usage)
 
         def verify(path: Path, exact: bool) -> None:
             if found.computed:  # if not, only the devices' own check covers it
@@ -68,15 +68,15 @@ class Intake:
 
     def _lay_out_model(self) -> tuple[Path, tuple[File, ...]]:
         first, *others = self._request.files
-        offered, source = {file.name: file for file in others}, self._bench.path(first)
+        offered, source = {file.name: file for file in others}, self._workspace.path(first)
         require_onnx(source, first.name)
         names = weight_files(source, first.name, lambda name: offered[name].size if name in offered else None)
         files = (first.model_copy(update={"name": Path(first.name).name}), *(offered[name] for name in names))
         if files[0].name in names:
             raise JetfleetError(f"{first.name} names itself as its weight file.", "Export it again.")
         for file in files:
-            link_or_copy(self._bench.path(file), self._bench.root / "model" / file.name)
-        return self._bench.root / "model" / files[0].name, files
+            link_or_copy(self._workspace.path(file), self._workspace.root / "model" / file.name)
+        return self._workspace.root / "model" / files[0].name, files
 
     def _draft(self) -> tuple[Manifest, list[samples.Sample], proof.References]:
         request, settings, inputs = self._request, self._settings, self._inputs
@@ -92,7 +92,7 @@ class Intake:
         self._warnings += shapes.unmet_batch(inputs, profiles, settings.max_batch)
         used = real or samples.made_up_samples(inputs, profiles)
         given = samples.load_expected(self._named(request.expected), self._outputs, real) if request.expected else None
-        found = proof.references(self._path, self._census, used, given)
+        found = proof.references(self._path, self._operator_usage, used, given)
         proof.require_numbers(used, found.expected)
         task = fitted_task(settings, preprocessing, found.expected, self._labels, self._ends_in_scores)
         recipe = Recipe(
@@ -136,26 +136,26 @@ class Intake:
             self._warnings.append(f"{cache.name} is not used: the model's Q/DQ nodes hold its ranges.")
             return None
         if cache:
-            require_calibration_cache(cache.name, self._bench.path(cache))
+            require_calibration_cache(cache.name, self._workspace.path(cache))
         return cache and cache.model_copy(update={"name": "calibration.cache"})
 
     def _labels_file(self) -> File | None:
         if not self._labels:
             return None
-        path = self._bench.root / "labels.txt"
+        path = self._workspace.root / "labels.txt"
         path.write_text("".join(f"{label}\n" for label in self._labels), encoding="utf-8")
-        return self._bench.add(path)
+        return self._workspace.add(path)
 
     def _series(self, name: str, series: list[Tensors]) -> File:
-        write_series(self._bench.root / name, series)
-        return self._bench.add(self._bench.root / name)
+        write_series(self._workspace.root / name, series)
+        return self._workspace.add(self._workspace.root / name)
 
     def _named(self, files: Sequence[File]) -> list[tuple[str, Path]]:
-        return [(file.name, self._bench.path(file)) for file in files]
+        return [(file.name, self._workspace.path(file)) for file in files]
 
 
 def _digest(manifest: Manifest, expected_was_given: bool) -> str:
-    """Of what the push means, however it was spelt. Computed outputs stay out: they can differ in their last bits."""
+    """Hash what the push means, however it was spelt. Computed outputs are left out, as their last bits can differ."""
     (first, *weights), held_to = manifest.original.files, manifest.proof
     evidence = (held_to.samples.sha256, expected_was_given and held_to.expected.sha256, held_to.real)
     return digest_of(
@@ -163,16 +163,16 @@ def _digest(manifest: Manifest, expected_was_given: bool) -> str:
     )
 
 
-def examine(bench: Bench) -> Outcome:
+def examine(workspace: Workspace) -> Outcome:
     try:
-        return Intake(bench).outcome()
+        return Intake(workspace).outcome()
     except JetfleetError as error:
         return Outcome(cause=error.cause, remedy=error.remedy)
     except MemoryError:
         return Outcome(cause="The server ran out of memory reading the model.", remedy="Use smaller shapes or samples.")
     except (IndexError, KeyError, TypeError, ValueError):  # what a malformed node or tensor leads to
-        request = Job.model_validate_json(bench.job.read_bytes()).request
-        if complaint := graph.invalidity(bench.path(request.files[0])):
+        request = Job.model_validate_json(workspace.job.read_bytes()).request
+        if complaint := graph.invalidity(workspace.path(request.files[0])):
             return Outcome(cause=f"{request.files[0].name} is not valid ONNX: {complaint}.", remedy="Export it again.")
         raise
 
@@ -180,5 +180,5 @@ def examine(bench: Bench) -> Outcome:
 if __name__ == "__main__":
     with suppress(OSError):  # if memory runs out, the kernel should end this process and not the server
         Path("/proc/self/oom_score_adj").write_text("1000")
-    BENCH = Bench(Path(sys.argv[1]))
-    BENCH.outcome.write_text(examine(BENCH).model_dump_json())
+    WORKSPACE = Workspace(Path(sys.argv[1]))
+    WORKSPACE.outcome.write_text(examine(WORKSPACE).model_dump_json())

@@ -1,4 +1,4 @@
-"""Stating a graph in opset 17, the last that TensorRT 8 was written for. It ignores what came later, silently."""
+"""Rewrite a graph in opset 17, the last that TensorRT 8 knows. It would silently ignore later attributes."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from onnx import defs, helper
 
 from jetfleet_server.intake.constants import Constants
 from jetfleet_server.intake.graph import attribute, inferred_types, is_standard, nodes, opset_of
-from jetfleet_server.rules.operators import LAST_OPSET_OF_8
+from jetfleet_server.intake.operator_table import LAST_OPSET_OF_8
 
 GRID_SAMPLE_MODES = {b"linear": b"bilinear", b"cubic": b"bicubic"}
 
@@ -17,7 +17,7 @@ class _NoOlderForm(Exception):
 
 
 def lower_opset(model: onnx.ModelProto, constants: Constants) -> None:
-    """All of it or none."""
+    """Lower the opset of the whole graph, or leave it unchanged if one node cannot be lowered."""
     opset = opset_of(model)
     if opset <= LAST_OPSET_OF_8:
         return
@@ -45,7 +45,7 @@ def has_newer_form(node: onnx.NodeProto, opset: int, constants: Constants) -> bo
 def _older(
     node: onnx.NodeProto, opset: int, constants: Constants, types: dict[str, onnx.TypeProto.Tensor]
 ) -> onnx.NodeProto | None:
-    """None if it reads the same in both."""
+    """Rewrite a node for opset 17. Return None if it needs no change."""
     old, new = defs.get_schema(node.op_type, LAST_OPSET_OF_8), defs.get_schema(node.op_type, opset)
     if old.since_version == new.since_version or node.op_type in ("Constant", "If", "Loop", "Scan"):
         return None

@@ -1,4 +1,4 @@
-"""What a version's engines are held to: the reference outputs, and the comparators."""
+"""The reference outputs and comparators with which a version's engines are checked."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,9 +11,9 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Comparator, Manifest, Task
 from jetfleet_protocol.tasks import detections, readings
 from jetfleet_protocol.tensors import Tensors
+from jetfleet_server.intake.operator_table import OperatorUsage
 from jetfleet_server.intake.reference import CannotLoad, run_reference
 from jetfleet_server.intake.samples import Sample
-from jetfleet_server.rules.operators import Census
 
 REWRITE_LIMIT = 1e-3
 MADE_UP = (
@@ -27,13 +27,15 @@ class References(NamedTuple):
     computed: list[Tensors] | None  # by ONNX Runtime, if it can run the model
 
 
-def references(path: Path, census: Census, samples: Sequence[Sample], given: list[Tensors] | None) -> References:
+def references(
+    path: Path, operator_usage: OperatorUsage, samples: Sequence[Sample], given: list[Tensors] | None
+) -> References:
     try:
         computed = run_reference(path, samples)
     except CannotLoad as error:
         if given:
             return References(given, None)
-        foreign = next((use for use in census.uses if use.introduced is None and not use.form), None)
+        foreign = next((use for use in operator_usage.uses if use.introduced is None and not use.form), None)
         if foreign is None:
             raise
         raise JetfleetError(
@@ -45,7 +47,7 @@ def references(path: Path, census: Census, samples: Sequence[Sample], given: lis
 
 
 def require_numbers(samples: Sequence[Sample], expected: Sequence[Tensors]) -> None:
-    """Nothing can be held to NaN."""
+    """Refuse reference outputs that hold NaN, since nothing can be compared with them."""
     for sample, answer in zip(samples, expected, strict=True):
         for name, array in answer.items():
             if np.isnan(array).any() or (array.size and np.isinf(array).all()):
@@ -63,7 +65,7 @@ def doubts(
     real: bool,
     calibrated: bool,
 ) -> tuple[list[str], bool]:
-    """Warnings about what the check can show, and whether it can show more than that the engine runs."""
+    """Return warnings about what the check can show, and whether it shows more than that the engine runs."""
     warnings = [] if real else [MADE_UP]
     if found.computed and found.computed is not found.expected:
         try:
@@ -87,7 +89,7 @@ def doubts(
 
 
 def _has_sure_box(task: Task, expected: Sequence[Tensors], margin: float) -> bool:
-    """Only such a box counts against an engine that loses it."""
+    """Say whether the reference has a box well over the threshold. Only such a box fails an engine that loses it."""
     for boxes in (detections(task, reading) for answer in expected for reading in readings(task, answer)):
         if any(s >= task.decoding.threshold_for(c) + margin for s, c in zip(boxes.scores, boxes.classes, strict=True)):
             return True
@@ -97,7 +99,7 @@ def _has_sure_box(task: Task, expected: Sequence[Tensors], margin: float) -> boo
 def require_same_answers(
     path: Path, samples: Sequence[Sample], manifest: Manifest, original: list[Tensors], exact: bool
 ) -> None:
-    """For a graph that was made from the original. An exact one may differ from it only by rounding."""
+    """Check that a derived graph answers as the original does. An exact rewrite may differ only by rounding."""
     # Q/DQ and FP16 magnify rounding, and then the device's own limits are the tightest that hold.
     tighter = {"limit": REWRITE_LIMIT} if exact and manifest.original.precision == "fp32" else {}
     comparators = [c.model_copy(update=tighter) if c.kind in DISTANCES else c for c in manifest.proof.comparators]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Precision
-from jetfleet_server.schemas import PushRequest
+from jetfleet_server.schemas.models import PushRequest
 
 
 def precision_for(request: PushRequest, declared: Precision) -> Precision:

@@ -118,7 +118,7 @@ def _shape(new: Replacement) -> None:
 
 
 def _reshape(new: Replacement) -> None:
-    """allowzero changes nothing unless the shape holds a 0."""
+    """Remove allowzero from a Reshape, where it changes nothing unless the shape holds a 0."""
     shape = new.context.constants.value(new.node.input[1]) if len(new.node.input) > 1 else None
     if attribute(new.node, "allowzero", 0) and (not new.context.has_empty_tensors if shape is None else shape.all()):
         new.add("Reshape", *new.node.input)

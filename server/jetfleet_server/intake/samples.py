@@ -13,8 +13,8 @@ from jetfleet_protocol.images import feed, open_image, to_pixels
 from jetfleet_protocol.manifest import Preprocessing, Profile, Shape, ShapeRange, TensorSpec, format_shape
 from jetfleet_protocol.preprocessing import normalise
 from jetfleet_protocol.tensors import Array, Tensors
-from jetfleet_server.rules.shapes import Input, admitted
-from jetfleet_server.schemas import MAX_SAMPLES
+from jetfleet_server.modelfiles.shapes import Input, admitted
+from jetfleet_server.schemas.models import MAX_SAMPLES
 
 MADE_UP_COUNT = 2
 MAX_SAMPLE_BYTES = 2 << 30
@@ -54,7 +54,7 @@ def load_samples(
 
 
 def usual_shape(files: Sequence[tuple[str, Path]], inputs: Sequence[Input], ranges: Ranges) -> Shape | None:
-    """The first input's, by its range or else by the first file of arrays."""
+    """Return the usual shape of the first input, from its range or else from the first file of arrays."""
     first = inputs[0].name
     if first in ranges:
         return ranges[first][0].opt
@@ -65,7 +65,7 @@ def usual_shape(files: Sequence[tuple[str, Path]], inputs: Sequence[Input], rang
 
 
 def blank_picture(inputs: Sequence[Input], ranges: Ranges, preprocessing: Preprocessing) -> Sample:
-    """The engine must take pictures, whatever sizes the samples have."""
+    """Make a request from a blank picture, since the engine must take pictures whatever sizes the samples have."""
     return _picture("a picture", Image.new("RGB", (1, 1)), inputs, ranges, preprocessing)
 
 
@@ -98,7 +98,7 @@ def made_up_samples(inputs: Sequence[Input], profiles: Sequence[Profile]) -> lis
 def load_expected(
     files: Sequence[tuple[str, Path]], outputs: Sequence[TensorSpec], samples: Sequence[Sample]
 ) -> list[Tensors]:
-    """One file for all samples, or one for each sample file, paired in the order of their names."""
+    """Load the expected outputs: one file for all samples, or one for each sample file, paired in order of name."""
     sources = list(dict.fromkeys(sample.source for sample in samples))
     if len(files) not in (1, len(sources)):
         raise JetfleetError(
@@ -164,7 +164,10 @@ def _picture(name: str, image: Image.Image, inputs: Sequence[Input], ranges: Ran
 
 
 def _cut(name: str, arrays: Tensors, inputs: Sequence[Input], ranges: Ranges, alone: bool) -> list[Tensors]:
-    """A file holds one request, or many: stacked on a new first axis, or joined along the batch."""
+    """Cut a file into requests.
+
+    It may hold one, or many that are stacked on a new first axis or joined along the batch.
+    """
     parts = {given.name: _pieces(name, arrays[given.name], given, ranges, alone) for given in inputs}
     count = max(map(len, parts.values()))
     if any(len(pieces) not in (1, count) for pieces in parts.values()):

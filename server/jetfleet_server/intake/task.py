@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jetfleet_protocol.detectors import DETECTORS, Misfit
+from jetfleet_protocol.detectors import DETECTORS, OutputMismatch
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Activation, BoxLimits, Decoding, Layout, Preprocessing, Shape, Task, format_shape
 from jetfleet_protocol.tasks import CLASSIFICATION, RAW, TASKS, probabilities, readings
 from jetfleet_protocol.tensors import Tensors
-from jetfleet_server.rules.shapes import Input
-from jetfleet_server.version_settings import ANY_YOLO, VersionSettings
+from jetfleet_server.modelfiles.shapes import Input
+from jetfleet_server.modelfiles.version_settings import ANY_YOLO, VersionSettings
 
 IMAGENET = {"rgb": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), "grey": ((0.449,), (0.226,))}
 IMAGENET["bgr"] = (IMAGENET["rgb"][0][::-1], IMAGENET["rgb"][1][::-1])
@@ -26,7 +26,7 @@ PICTURE_SETTINGS = ("size", "resize", "pad", "color", "layout", "scale", "mean",
 def preprocessing_for(
     settings: VersionSettings, inputs: Sequence[Input], usual_shape: Callable[[], Shape | None]
 ) -> Preprocessing | None:
-    """`usual_shape` is the first input's, from its range or its samples."""
+    """Complete the preprocessing. `usual_shape` is that of the first input, from its range or its samples."""
     asked = any(getattr(settings, name) is not None for name in PICTURE_SETTINGS)
     if settings.task == RAW and not asked:
         return None
@@ -134,8 +134,8 @@ def fitted_task(
     labels: Sequence[str],
     ends_in_scores: bool,
 ) -> Task:
-    misfits = {kind: _misfit(Task(kind=kind, preprocessing=preprocessing), outputs) for kind in TASKS if kind != RAW}
-    fitting = [kind for kind, misfit in misfits.items() if not misfit]
+    misfits = {kind: _mismatch(Task(kind=kind, preprocessing=preprocessing), outputs) for kind in TASKS if kind != RAW}
+    fitting = [kind for kind, mismatch in misfits.items() if not mismatch]
     kind = settings.task
     if kind == ANY_YOLO and len(yolos := [kind for kind in fitting if kind in YOLOS]) == 1:
         kind = yolos[0]
@@ -155,14 +155,14 @@ def fitted_task(
     return task
 
 
-def _misfit(task: Task, outputs: Sequence[Tensors]) -> str | None:
+def _mismatch(task: Task, outputs: Sequence[Tensors]) -> str | None:
     try:
         if task.kind == CLASSIFICATION:
             _activation(outputs, ends_in_scores=False)
             return None
         found = [reading for answer in outputs for reading in readings(task, answer)]
-    except Misfit as misfit:
-        return str(misfit)
+    except OutputMismatch as mismatch:
+        return str(mismatch)
     # These hold over all samples, though not for every picture, so a device does not ask for them.
     if 0 < max(reading.corners.max(initial=0) for reading in found) <= MAX_NORMALISED_CORNER:
         return "boxes in the input's pixels, not from 0 to 1"
@@ -172,7 +172,7 @@ def _misfit(task: Task, outputs: Sequence[Tensors]) -> str | None:
 
 
 def _activation(outputs: Sequence[Tensors], ends_in_scores: bool) -> Activation:
-    """Decided once, since a single answer's logits can happen to lie between 0 and 1."""
+    """Decide the activation once for the version, since a single answer's logits can happen to lie between 0 and 1."""
     values = [probabilities(answer, "none") for answer in outputs]
     classes = values[0].shape[1]
     in_range = all(rows.min() >= 0 and rows.max() <= 1 for rows in values)

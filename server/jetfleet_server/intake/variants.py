@@ -7,16 +7,16 @@ import onnx
 from onnx.inliner import inline_local_functions
 
 from jetfleet_protocol.manifest import Graph, Release
-from jetfleet_server.intake.census import take_census
 from jetfleet_server.intake.constants import Constants
 from jetfleet_server.intake.dataflow import overflow_prone
 from jetfleet_server.intake.folding import drop_unused, fold_constants
 from jetfleet_server.intake.graph import load_graph, load_whole
 from jetfleet_server.intake.half import MAX_PROTOBUF_BYTES, to_fp16
-from jetfleet_server.intake.job import Bench
+from jetfleet_server.intake.operator_table import OLDEST, OperatorUsage
+from jetfleet_server.intake.operator_usage import take_operator_usage
 from jetfleet_server.intake.opset import lower_opset
 from jetfleet_server.intake.rewrites import rewrite_operators
-from jetfleet_server.rules.operators import OLDEST, Census
+from jetfleet_server.intake.workspace import Workspace
 
 Verify = Callable[[Path, bool], None]  # raises unless that graph answers as the original does: exactly, or nearly
 
@@ -26,24 +26,26 @@ ELEVEN: Release = (11, 0)
 
 
 class Variants:
-    def __init__(self, bench: Bench, path: Path, original: Graph, census: Census) -> None:
+    def __init__(self, workspace: Workspace, path: Path, original: Graph, operator_usage: OperatorUsage) -> None:
         self.graphs: list[Graph] = []
-        self.censuses = {original.purpose: census}
+        self.censuses = {original.purpose: operator_usage}
         self.warnings: list[str] = []
-        self._bench, self._original, self._paths = bench, original, {original.purpose: path}
+        self._workspace, self._original, self._paths = workspace, original, {original.purpose: path}
 
     def add_rewritten(self, verify: Verify) -> None:
-        """It shares the original's weight files."""
-        census, source = self.censuses[self._original.purpose], self._paths[self._original.purpose]
-        if all(use.since == OLDEST for use in census.uses):
+        """Add a graph with newer operators written out in older ones. It shares the original's weight files."""
+        operator_usage, source = self.censuses[self._original.purpose], self._paths[self._original.purpose]
+        if all(use.since == OLDEST for use in operator_usage.uses):
             return
         path = source.with_name(f"{self._original.files[0].sha256[:12]}.rewritten.onnx")
         try:
             model = rewrite(load_graph(source), source.parent)
             constants = Constants(model, source.parent)
-            after = take_census(model, constants)
+            after = take_operator_usage(model, constants)
             remaining = {(use.operator, use.form) for use in after.uses}
-            gone = [use for use in census.uses if (use.operator, use.form) not in remaining and use.since != OLDEST]
+            gone = [
+                use for use in operator_usage.uses if (use.operator, use.form) not in remaining and use.since != OLDEST
+            ]
             # 8.6 lists LayerNormalization, and is reported not to parse it on a Jetson.
             limits = [TEN if use.operator == "LayerNormalization" else use.since for use in gone]
             if not limits:
@@ -57,7 +59,7 @@ class Variants:
             return
         changes = {
             "purpose": REWRITTEN,
-            "files": (self._bench.add(path), *self._original.files[1:]),
+            "files": (self._workspace.add(path), *self._original.files[1:]),
             "before": None if None in limits else max(filter(None, limits)),
             "keep_fp32": keep_fp32,
         }
@@ -66,7 +68,7 @@ class Variants:
 
     def add_fp16(self, verify: Verify) -> None:
         source = next((graph for graph in self.graphs if graph.is_meant_for(ELEVEN)), self._original)
-        size, folder = sum(file.size for file in source.files), self._bench.root / FP16
+        size, folder = sum(file.size for file in source.files), self._workspace.root / FP16
         folder.mkdir()
         try:
             half = to_fp16(load_whole(self._paths[source.purpose]), size, set(source.keep_fp32))
@@ -77,7 +79,7 @@ class Variants:
         except Exception as error:  # the converter fails in many ways, and only TensorRT 11 needs its result
             self.warnings.append(f"No FP16 graph could be made ({_brief(error)}), so TensorRT 11 will build FP32.")
             return
-        files = tuple(map(self._bench.add, sorted(folder.iterdir())))
+        files = tuple(map(self._workspace.add, sorted(folder.iterdir())))
         self.graphs.insert(0, Graph(purpose=FP16, files=files, precision="fp16", since=ELEVEN))
         self.censuses[FP16] = self.censuses[source.purpose]
 

@@ -35,7 +35,7 @@ class Imported(NamedTuple):
 
 
 class _Entries:
-    """Remembers which keys were asked for."""
+    """The keys of a section. It remembers which were asked for."""
 
     def __init__(self, path: Path, decided: Mapping[str, Any]) -> None:
         self.path, self.decided = path, decided
@@ -71,13 +71,16 @@ class _Entries:
         return self.get(key, lambda text: self.path.parent / text.replace("\\", "/"), None)
 
     def require(self, reason: str, *settings: str) -> None:
-        """For a key that changes answers and has no counterpart here: flags must say what to do in its place."""
+        """Refuse a key that changes answers and has no counterpart here, unless flags say what to do in its place."""
         if missing := [f"--{setting.replace('_', '-')}" for setting in settings if setting not in self.decided]:
             self.unmet.append(f"{reason} Add {' and '.join(missing)}.")
 
 
 def read_deepstream(path: Path, decided: Mapping[str, Any]) -> Imported:
-    """`decided` holds the settings that come from elsewhere, for which this file need not be understood."""
+    """Read an nvinfer file.
+
+    `decided` holds the settings that come from elsewhere, whose keys need not be understood.
+    """
     entries = _Entries(path, decided)
     if not any(group == PROPERTY for group, _ in entries.values):
         raise JetfleetError(
@@ -201,7 +204,10 @@ def _detector(entries: _Entries) -> dict[str, Any]:
 
 
 def _clustering(entries: _Entries, groups: Sequence[str]) -> str:
-    """With no cluster-mode, releases differ: older ones group rectangles if told how, and current ones use NMS."""
+    """Read how boxes are clustered.
+
+    With no cluster-mode, older releases group rectangles if told how, and newer use NMS.
+    """
     modes = dict(enumerate((GROUPING, DBSCAN, NMS, HYBRID, NO_CLUSTERING)))
     mode = entries.get("cluster-mode", lambda text: modes[_whole(text)], None)
     if mode is None:

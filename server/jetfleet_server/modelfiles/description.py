@@ -1,4 +1,4 @@
-"""Everything about a version in one place: flags over its TOML file, over a DeepStream file."""
+"""Merge a version's settings. Flags override its TOML file, which overrides a DeepStream file."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.program import has_control_characters
 from jetfleet_protocol.textfiles import read_toml, validated
 from jetfleet_server.modelfiles.deepstream import read_deepstream
-from jetfleet_server.version_settings import VersionSettings
+from jetfleet_server.modelfiles.version_settings import VersionSettings
 
 PATHS = ("model", "samples", "expected", "labels", "calibration_cache", "deepstream_config")
 
@@ -30,7 +30,7 @@ class Description(VersionSettings):
 
 
 def describe_version(flags: dict[str, Any], config: Path | None) -> tuple[str, Path, Description, list[str]]:
-    """The name, the model, the rest, and the DeepStream keys that were ignored."""
+    """Return the name, the model's path, the other settings, and the DeepStream keys that were ignored."""
     values = _from_toml(config) if config else {}
     values |= {key: value for key, value in flags.items() if value is not None}
     ignored: list[str] = []

@@ -98,7 +98,10 @@ def _by_length_prefix(content: Buffer) -> Kind | None:
 
 
 def _by_fields(content: Buffer, name: str) -> Kind | None:
-    """None for whole ONNX. A cut file begins like a whole one, so every top-level field is walked."""
+    """Say what is wrong, or None for whole ONNX.
+
+    A cut file begins like a whole one, so every top-level field is walked.
+    """
     seen: list[Field] = []
     fault: Malformed | None = None
     try:

@@ -30,7 +30,10 @@ def read_labels(path: Path) -> list[str]:
 
 
 def labels_in_literal(text: str) -> list[str]:
-    """JSON, or the Python repr that YOLO exports carry. Empty if it is neither a list nor a numbered map."""
+    """Read labels from JSON, or from the Python repr in YOLO exports.
+
+    Return none unless it is a list or a numbered map.
+    """
     try:
         try:
             value = json.loads(text)

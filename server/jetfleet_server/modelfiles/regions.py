@@ -22,7 +22,7 @@ class Region(NamedTuple):
 
 
 def regions_of(graph: Path, weight_file: str | None, size: int) -> list[Region]:
-    """They cover the graph, or one of its weight files. What lies before a tensor is named after it."""
+    """Divide the graph, or one of its weight files, into regions. What lies before a tensor is named after it."""
     with mapped(graph) as content:
         tensors = [
             tensor
@@ -40,7 +40,7 @@ def regions_of(graph: Path, weight_file: str | None, size: int) -> list[Region]:
 
 
 def matched(new: Sequence[Region], old: Sequence[Region]) -> Iterator[Piece]:
-    """By name and size. Exporters number some tensors afresh each time, so the rest are paired in order of place."""
+    """Pair regions by name and size. Exporters renumber some tensors each time, so the rest are paired in order."""
     names = {(region.name, region.length) for region in new} & {(region.name, region.length) for region in old}
 
     def key(region: Region) -> tuple[str | None, int]:

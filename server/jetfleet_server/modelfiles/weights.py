@@ -36,7 +36,7 @@ class Stored(NamedTuple):
 
 
 def weight_files(graph: Path, name: str, size_of: Callable[[str], int | None]) -> list[str]:
-    """Their names, relative to the graph's folder, once each is known to be there and whole."""
+    """Return the weight files' names relative to the graph's folder, once each is known to be there and whole."""
     farthest: dict[str, Stored] = {}
     with mapped(graph) as content:
         try:

@@ -1,1 +1,1 @@
-"""The broker, and the server's end of the link to devices."""
+"""The MQTT broker, and the server's link to it."""

@@ -21,9 +21,9 @@ from jetfleet_protocol.link import reconnect_delay
 from jetfleet_protocol.messages import Records
 from jetfleet_protocol.program import Rarely
 from jetfleet_protocol.storage import write_atomically
-from jetfleet_server.config import Config
-from jetfleet_server.cores import use_all_cores
-from jetfleet_server.store.home import Home
+from jetfleet_server.core.config import Config
+from jetfleet_server.core.cpu_affinity import use_all_cores
+from jetfleet_server.core.home import Home
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def find_mosquitto(configured: Path | None = None) -> str:
 
 class Broker:
     def __init__(self, home: Home, config: Config, listener: tuple[Path, Path], authorities: str) -> None:
-        self.last_words = ""
+        self.last_log_line = ""
         self.most_bytes = max(1 << 30, psutil.virtual_memory().total // 4)
         self._program = find_mosquitto(config.mosquitto)
         self._configuration, self._revoked, rules, trusted = (
@@ -135,7 +135,10 @@ class Broker:
         self._thread.join()
 
     def bar(self, revocation_list: bytes, silenced: Sequence[str]) -> None:
-        """Needed once before the start. A reload refuses only new connections, but silences live ones."""
+        """Write the rules and reload them; call it once before the start too.
+
+        A reload silences live connections, and ends none.
+        """
         denials = "".join(f"\nuser {topics.identity(name)}\ntopic deny #\n" for name in silenced)
         with self._lock:
             self._files |= {self._revoked: revocation_list, self._rules: (self._rules_text + denials).encode()}
@@ -150,15 +153,21 @@ class Broker:
         if self._process:
             self._process.send_signal(number)
 
-    def restart_if_swollen(self) -> None:
-        """Mosquitto limits the QoS 0 messages that wait for a client by their number, and not by their size."""
+    def restart_if_too_large(self) -> None:
+        """Restart a broker that uses too much memory.
+
+        It limits the QoS 0 messages that wait by number, and not by size.
+        """
         with suppress(psutil.Error):
             if self._process and (used := psutil.Process(self._process.pid).memory_info().rss) > self.most_bytes:
                 log.error("Mosquitto holds %d MiB, probably for a client that does not read, and is ended", used >> 20)
                 self.send(signal.SIGKILL)
 
     def _write_files(self) -> None:
-        """Before every start and reload: one that cannot read the rules lets every device do anything."""
+        """Write the broker's files before every start and reload.
+
+        If it cannot read the rules, it lets every device do anything.
+        """
         for path, content in self._files.items():
             if not path.exists() or path.read_bytes() != content:  # so that it can start on a full disk
                 write_atomically(path, content, 0o600)
@@ -189,7 +198,7 @@ class Broker:
         rarely = Rarely()
         with process:
             for line in map(str.strip, process.stderr or ()):
-                self.last_words = line
+                self.last_log_line = line
                 # Warnings quote ids, which devices choose.
                 if line.startswith("Error") and any(text in line.lower() for text in RULES_FAILED):
                     process.kill()  # it would go on without them

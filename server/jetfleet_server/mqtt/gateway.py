@@ -1,4 +1,4 @@
-"""The server's MQTT link. What arrives is held to its sender's allowance, and handed on by its kind."""
+"""The server's MQTT link. It holds each message to its sender's rate limit, and routes it by its kind."""
 
 import logging
 import random
@@ -7,14 +7,29 @@ import ssl
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from jetfleet_protocol import topics
 from jetfleet_protocol.encoding import Message, encode
 from jetfleet_protocol.link import Link
-from jetfleet_server.config import Config
-from jetfleet_server.mqtt.traffic import Traffic
-from jetfleet_server.rules.allowances import Allowance
+from jetfleet_server.core.config import Config
+from jetfleet_server.mqtt.rules.rate_limits import RateLimit
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self._bytes: dict[str, tuple[int, int]] = {}
+        self._lock = threading.Lock()
+
+    def count(self, device: str, up: int = 0, down: int = 0) -> None:
+        with self._lock:
+            before_up, before_down = self._bytes.get(device, (0, 0))
+            self._bytes[device] = before_up + up, before_down + down
+
+    def take(self, devices: Iterable[str] | None = None) -> dict[str, tuple[int, int]]:
+        with self._lock:
+            return {name: self._bytes.pop(name, (0, 0)) for name in list(self._bytes if devices is None else devices)}
+
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +47,7 @@ class Gateway:
         self.on_flood: Callable[[str], None] = lambda device: None
         self.received: Counter[str] = Counter()
         self.shed, self.shards, self.traffic = 0, shards, Traffic()
-        self._allowances: dict[str, Allowance] = {}
+        self._rate_limits: dict[str, RateLimit] = {}
         self._stored_bytes_per_s = config.device_upload_kb_s * 1000
         self._link = Link(
             f"{topics.SERVER_IDENTITY}-{secrets.token_hex(4)}",
@@ -73,17 +88,17 @@ class Gateway:
 
     def _on_message(self, topic: str, payload: bytes) -> None:
         device, kind, now = topics.device_of(topic), topics.kind_of(topic), time.monotonic()
-        if not (allowance := self._allowances.get(device)):
-            allowance = self._allowances[device] = Allowance(self._stored_bytes_per_s, now)
+        if not (rate_limit := self._rate_limits.get(device)):
+            rate_limit = self._rate_limits[device] = RateLimit(self._stored_bytes_per_s, now)
         self.traffic.count(device, up=len(payload))
         route = self.routes.get(kind)
-        if route and allowance.admits(kind, len(payload), now) and route(device, kind, payload):
+        if route and rate_limit.admits(kind, len(payload), now) and route(device, kind, payload):
             self.received[kind] += 1
         else:
             self.shed += 1
-            allowance.refuse(len(payload), now)
-        if allowance.floods(now):
-            del self._allowances[device]
+            rate_limit.refuse(len(payload), now)
+        if rate_limit.floods(now):
+            del self._rate_limits[device]
             self.on_flood(device)
 
     def _on_change(self, connected: bool) -> None:

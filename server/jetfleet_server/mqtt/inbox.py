@@ -36,7 +36,10 @@ class Inbox:
         self._thread.start()
 
     def put(self, device: str, kind: str, payload: bytes) -> bool:
-        """False only if the sender is to blame."""
+        """Queue a message, or drop it if there is no room.
+
+        Return False only if its sender already has too many waiting.
+        """
         with self._changed:
             if device and self._from[device] >= MAX_FROM_ONE_DEVICE:
                 return False

@@ -20,8 +20,8 @@ from jetfleet_protocol.messages import SHORT
 from jetfleet_protocol.signing import public_key_text
 from jetfleet_protocol.storage import write_atomically
 from jetfleet_protocol.topics import identity
+from jetfleet_server.core.home import Home
 from jetfleet_server.store import certificates
-from jetfleet_server.store.home import Home
 
 Key = TypeVar("Key", ec.EllipticCurvePrivateKey, Ed25519PrivateKey)
 
@@ -49,7 +49,7 @@ class Authority:
         self.all_certificates = "".join(self.by_fingerprint.values())
 
     def key_for(self, trusted: Sequence[str]) -> Ed25519PrivateKey:
-        """The newest that a device says it trusts."""
+        """Return the newest signing key that a device says it trusts."""
         known = (key for key in reversed(self.signing_keys) if public_key_text(key)[:SHORT] in trusted)
         return next(known, self.signing_key)
 
@@ -60,7 +60,10 @@ class Authority:
         return certificates.for_peer(identity(subject), key, hosts, self._newest.name, self._newest.key)
 
     def issue_files(self, stem: Path, subject: str, hosts: Iterable[str] = ()) -> tuple[Path, Path]:
-        """Write a new certificate and its key. A listener's leads back to every authority that is still in use."""
+        """Write a new certificate and its key.
+
+        A listener's chain leads back to every authority that is still in use.
+        """
         key, paths = ec.generate_private_key(ec.SECP256R1()), (Path(f"{stem}.crt"), Path(f"{stem}.key"))
         chain = "".join(ca.endorsement for ca in reversed(self._authorities[1:])) if hosts else ""
         _write_key(paths[1], key)
@@ -68,7 +71,7 @@ class Authority:
         return paths
 
     def revocation_list(self, serials: Sequence[int]) -> bytes:
-        """One for each authority: a certificate whose issuer has none is refused."""
+        """Make a revocation list for each authority, since a certificate whose issuer has none is refused."""
         return b"".join(certificates.revocation_list(serials, ca.name, ca.key) for ca in self._authorities)
 
 

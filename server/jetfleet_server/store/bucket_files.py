@@ -8,8 +8,8 @@ from pathlib import Path
 
 from jetfleet_protocol.manifest import File
 from jetfleet_protocol.storage import move_durably
+from jetfleet_server.core.home import Home
 from jetfleet_server.store.files import Files
-from jetfleet_server.store.home import Home
 from jetfleet_server.store.objects import Objects
 
 COPY_LIFETIME_S = 7 * 86400
@@ -30,7 +30,7 @@ class BucketFiles(Files):
         return self._objects.has(f"uploads/{sha256}")
 
     def read(self, sha256: str, offset: int, length: int) -> bytes:
-        """Devices need not wait for the copy."""
+        """Read from the local copy. While that is being made, read from the bucket, so that devices need not wait."""
         with suppress(FileNotFoundError):
             return super().read(sha256, offset, length)
         data = self._objects.read(f"files/{sha256}", offset, length)
@@ -60,7 +60,7 @@ class BucketFiles(Files):
                 path.unlink()
 
     def fill_bucket(self) -> int:
-        """With the files that only this disk has. Returns how many."""
+        """Upload the files that only this disk has, and return how many there were."""
         lacking = [path for path in self._kept.iterdir() if not self.has(path.name)]
         for path in lacking:
             self._objects.put(f"files/{path.name}", path)

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey 
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_server.config import is_address
+from jetfleet_server.core.config import is_address
 
 PEM = serialization.Encoding.PEM
 BEGINNING = datetime(1970, 1, 1, tzinfo=timezone.utc)
@@ -20,7 +20,7 @@ NO_END = datetime(9999, 12, 31, 23, 59, 59, tzinfo=timezone.utc)
 
 
 def load(certificate: str) -> x509.Certificate:
-    """The first, where there are several."""
+    """Load a certificate, or the first of several."""
     return x509.load_pem_x509_certificates(certificate.encode())[0]
 
 
@@ -63,7 +63,7 @@ def revocation_list(serials: Iterable[int], issuer: x509.Name, issuer_key: Priva
 
 
 def requested_key(signing_request: str) -> PublicKey:
-    """Only the key is taken from a request: the server chooses the name."""
+    """Take the key from a signing request. Nothing else is taken, since the server chooses the name."""
     try:
         request = x509.load_pem_x509_csr(signing_request.encode())
         key = request.public_key()

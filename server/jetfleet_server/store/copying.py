@@ -4,14 +4,14 @@ from sqlalchemy import Connection, func, insert, select
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_server.store.database import Database
-from jetfleet_server.store.schema import SCHEMA
+from jetfleet_server.store.tables import SCHEMA
 
 ROWS_AT_ONCE = 500
 LARGE_ROWS = ("timingcache",)
 
 
 def copy_rows(source: Database, target: Database) -> int:
-    """As they are at one moment, and all or none. Returns how many."""
+    """Copy all rows as they are at one moment, in one transaction. Return how many there were."""
     with source.read() as reading, target.write() as writing:
         old, new, copied = reading.connection(), writing.connection(), 0
         if any(new.execute(select(table).limit(1)).first() for table in SCHEMA.sorted_tables):

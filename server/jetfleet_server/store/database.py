@@ -47,7 +47,10 @@ class Database:
 
     @contextmanager
     def write(self, only_records: bool = False) -> Iterator[Session]:
-        """What a writer reads is still true when it commits. Those of records lock only their devices."""
+        """Open a write transaction, in which what is read stays true.
+
+        With `only_records`, it locks only the devices' rows.
+        """
         with self._writer, Session(self._for_writing, expire_on_commit=False) as session, session.begin():
             if self.is_shared:
                 lock = func.pg_advisory_xact_lock_shared if only_records else func.pg_advisory_xact_lock
@@ -55,7 +58,7 @@ class Database:
             yield session
 
     def settled_up_to(self, ids: ColumnElement[int]) -> int | None:
-        """Where writers go side by side, a lower id can commit after a higher one. Up to this one, none will."""
+        """Return the id up to which all rows are committed. On PostgreSQL a lower id can commit after a higher one."""
         if not self.is_shared:
             return None
         with self.write() as session:
@@ -63,7 +66,7 @@ class Database:
 
     @contextmanager
     def keeping_files(self) -> Iterator[None]:
-        """One push or pruning at a time, so that no file goes while a push counts on it."""
+        """Allow one push or pruning at a time, so that no file is deleted while a push counts on it."""
         with self._keeper, self._for_writing.connect() as connection:
             if self.is_shared:
                 connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")

@@ -53,13 +53,13 @@ def _engine(url: URL, **options: Any) -> Engine:
 
 
 def _json(value: object) -> str:
-    """One NaN would make SQLite's JSON functions fail for every row, and one NUL PostgreSQL's."""
+    """Serialise JSON without NaN, which fails SQLite's JSON functions, or NUL, which fails PostgreSQL's."""
     text = to_json(value, inf_nan_mode="null").decode()
     return _ESCAPED_NUL.sub("\\1\ufffd", text) if "\\u0000" in text else text
 
 
 def _without_nul(_connection: Any, _cursor: Any, statement: str, rows: Any, _context: Any, _many: bool) -> Any:
-    """PostgreSQL's text cannot hold one, and a device's could fail a transaction about all of them."""
+    """Replace NUL in parameters. PostgreSQL's text cannot hold it, so one device could fail a transaction about all."""
 
     def mended(row: dict[str, Any]) -> dict[str, Any]:
         return {key: value.replace("\0", "\ufffd") if type(value) is str else value for key, value in row.items()}
@@ -68,7 +68,10 @@ def _without_nul(_connection: Any, _cursor: Any, statement: str, rows: Any, _con
 
 
 def _begin_sqlite(connection: Connection) -> None:
-    """A reader that turns writer fails at once if another process has written meanwhile, so a writer says so first."""
+    """Take the write lock at once for a writer.
+
+    A reader that starts to write fails if another process has written since.
+    """
     connection.exec_driver_sql("BEGIN IMMEDIATE" if connection.get_execution_options().get("writes") else "BEGIN")
 
 

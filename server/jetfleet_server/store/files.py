@@ -12,15 +12,15 @@ from anyio import to_thread
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.storage import move_durably
-from jetfleet_server.schemas import MAX_FILE_BYTES
-from jetfleet_server.store.home import Home
+from jetfleet_server.core.home import Home
+from jetfleet_server.schemas.models import MAX_FILE_BYTES
 
 RESERVED_BYTES = 256 << 20
 UPLOAD_LIFETIME_S = 24 * 3600
 
 
 class Files:
-    """On this machine's disk."""
+    """Model files on this machine's disk."""
 
     def __init__(self, home: Home) -> None:
         self._kept, self._uploads = home.files, home.uploads
@@ -81,7 +81,7 @@ class Files:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def scratch(self) -> "tempfile.TemporaryDirectory[str]":
-        """On the same disk, so that files can be linked in and moved out."""
+        """Make a temporary folder on the same disk, so that files can be linked into it and moved out."""
         return tempfile.TemporaryDirectory(dir=self._uploads)
 
     def _upload_path(self, sha256: str) -> Path:

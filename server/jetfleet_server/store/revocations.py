@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from cryptography import x509
 from sqlmodel import Session, col, select
 
-from jetfleet_server.store.tables import Revocation
+from jetfleet_server.store.tables.devices import Revocation
 
 DEVICE, CERTIFICATE, OPERATOR, TOKEN, WEBHOOK = "device", "certificate", "operator", "token", "webhook"
 DIGEST_CHARS = 32

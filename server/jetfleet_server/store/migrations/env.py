@@ -2,7 +2,7 @@
 
 from alembic import context
 
-from jetfleet_server.store.schema import SCHEMA
+from jetfleet_server.store.tables import SCHEMA
 
 context.configure(connection=context.config.attributes["connection"], target_metadata=SCHEMA, render_as_batch=True)
 context.run_migrations()

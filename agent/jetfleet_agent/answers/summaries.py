@@ -1,0 +1,94 @@
+"""Turn the serving process's counts and output samples into summaries and single results."""
+
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from jetfleet_agent.answers.local_inference import LocalInference, filtered
+from jetfleet_agent.runtime.serving import ServingProcess
+from jetfleet_agent.state.outbox import Outbox
+from jetfleet_agent.state.slots import Slots
+from jetfleet_client import Result, wire
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.jobs import Reporting
+from jetfleet_protocol.messages import Desired
+from jetfleet_protocol.tasks import CLASSIFICATION, RAW
+
+MAX_CLASSES = 50
+
+
+class Summaries:
+    def __init__(
+        self,
+        serving: ServingProcess,
+        slots: Slots,
+        inference: LocalInference,
+        outbox: Outbox,
+        desired: Callable[[], Desired | None],
+    ) -> None:
+        self._serving, self._slots, self._inference, self._outbox, self._desired = (
+            serving,
+            slots,
+            inference,
+            outbox,
+            desired,
+        )
+        self._lock = threading.Lock()
+        self._classes: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+        self._decoded: Counter[tuple[str, int]] = Counter()
+        self._missed: Counter[str] = Counter()
+        self._sampling = True  # an earlier run of the agent may have asked for it
+
+    def collect(self) -> None:
+        desired = self._desired()
+        wanted = {reporting.model: reporting for reporting in (desired.reporting if desired else ())}
+        counted = [name for name, slot in self._slots.current.items() if slot.manifest.task.kind != RAW]
+        with self._lock:
+            if not (self._sampling or wanted or counted):
+                return
+            header, tensors = self._serving.drain_output_samples(
+                counted, {name: r.sample for name, r in wanted.items()}
+            )
+            self._sampling = bool(wanted or counted or not header)
+            self._missed.update(header.get("missed", {}))
+            outputs: dict[str, dict[str, Any]] = defaultdict(dict)
+            for key, tensor in tensors.items():
+                number, _, name = key.partition("/")
+                outputs[number][name] = wire.to_array(tensor)
+            for index, answer in enumerate(header.get("answers", ())):
+                try:
+                    self._take(answer, outputs[str(index)], wanted.get(answer["of"][0]))
+                except (JetfleetError, OSError):  # as when it holds NaN
+                    self._missed[answer["of"][0]] += answer["single"]
+
+    def summarise(self) -> list[dict[str, Any]]:
+        """Put a summary of each version in the outbox, and return the counts and latencies."""
+        self.collect()
+        with self._lock:
+            for usage in (usages := self._serving.drain_usage()):
+                key, more = (usage["model"], usage["version"]), {}
+                if decoded := self._decoded.pop(key, 0):
+                    more = {"decoded": decoded, "classes": dict(self._classes.pop(key).most_common(MAX_CLASSES))}
+                if missed := self._missed.pop(usage["model"], 0):
+                    more["unreported"] = missed
+                self._outbox.hold("result", {"type": "summary", **usage, **more})
+        return usages
+
+    def _take(self, answer: dict[str, Any], outputs: dict[str, Any], reporting: Reporting | None) -> None:
+        name, version, engine = answer["of"]
+        slot = self._slots.current.get(name)
+        candidates = (slot.manifest, slot.last_good) if slot else ()
+        if not (manifest := next((m for m in candidates if m and m.version == version), None)):
+            self._missed[name] += answer["single"]
+            return
+        result = Result(outputs, name, version, engine, answer["ms"])
+        record = self._inference.record(manifest, result, answer["shapes"][manifest.inputs[0].name], None)
+        if (found := record["predictions"]) is not None:
+            self._decoded[name, version] += 1
+            best_of_each_item = {prediction.get("item"): prediction for prediction in reversed(found)}.values()
+            shown = best_of_each_item if manifest.task.kind == CLASSIFICATION else found
+            self._classes[name, version].update(prediction["label"] for prediction in shown)
+        if answer["single"] and reporting and (single := filtered(record, reporting.min_score)):
+            self._outbox.hold("result", single, age_s=time.monotonic() - answer["at"])

@@ -1,0 +1,1 @@
+"""The server process, which puts the other folders together."""

@@ -1,0 +1,1 @@
+"""Operators, their roles and the audit log."""

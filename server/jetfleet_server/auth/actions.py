@@ -1,0 +1,103 @@
+"""What every operator action has in common: the role, the hold after a restore, the audit log and the transaction."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from sqlalchemy.exc import OperationalError
+from sqlmodel import Session
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_server.core.config import Config
+from jetfleet_server.core.errors import Conflict, Forbidden
+from jetfleet_server.schemas.auth import ROLES, Role
+from jetfleet_server.store.authority import Authority
+from jetfleet_server.store.database import Database
+from jetfleet_server.store.files import Files
+from jetfleet_server.store.tables.auth import AuditEntry, OperatorToken
+from jetfleet_server.store.tables.base import Fleet
+
+MAX_LOGGED_CHARS = 1000
+STORAGE_ERRORS = (OSError, OperationalError)
+
+
+@dataclass(frozen=True)
+class Resources:
+    """The parts of the running server that every feature may use."""
+
+    config: Config
+    database: Database
+    authority: Authority
+    files: Files
+    wake_controller: Callable[[], None]
+
+
+@dataclass
+class Action:
+    """One request of an operator. The API or the dashboard makes it, and a service function carries it out."""
+
+    server: Resources
+    token: OperatorToken
+    request: str = ""  # this and the next three are for the audit log
+    detail: str = ""
+    address: str = ""
+    success_status: int = 200
+    logged: bool = False
+
+    @property
+    def who(self) -> str:
+        return self.token.name
+
+    def require(self, role: Role) -> None:
+        if ROLES.index(self.token.role) < ROLES.index(role):
+            raise Forbidden(f"This needs the role {role}, and {self.who} has {self.token.role}.", "Ask an admin.")
+
+    @contextmanager
+    def transaction(self, role: Role = "operator", while_held: bool = False) -> Iterator[Session]:
+        """Run an audited action in one transaction, and wake the controller once it is committed."""
+        with self.audited(role, while_held), self.server.database.write() as session:
+            yield session
+        self.server.wake_controller()
+
+    @contextmanager
+    def audited(self, role: Role = "operator", while_held: bool = False) -> Iterator[None]:
+        """Check the role and the hold, and log the action with its outcome, also when it is refused.
+
+        The entry is committed before the action is tried, so that no change lacks one.
+        """
+        request, detail = self.request[:MAX_LOGGED_CHARS], self.detail[:MAX_LOGGED_CHARS]
+        entry = AuditEntry(who=self.who, address=self.address, action=request, detail=detail)
+        self.logged = True
+        self._store(entry)
+        try:
+            self.require(role)
+            if not while_held:
+                with self.server.database.read() as session:
+                    require_not_held(session)
+            yield
+            entry.status = self.success_status
+        except Exception as error:
+            entry.status = status_of(error)
+            raise
+        finally:
+            with suppress(OperationalError):
+                self._store(entry)
+
+    def _store(self, entry: AuditEntry) -> None:
+        with self.server.database.write() as session:
+            session.add(entry)
+
+
+def require_not_held(session: Session) -> None:
+    if session.get_one(Fleet, 1).held:
+        raise Conflict(
+            "The server was restored from a backup, and changes nothing until it is told whom to believe.",
+            "Run `jetfleet recovery show`.",
+        )
+
+
+def status_of(error: Exception) -> int:
+    """Return the HTTP status that a request gets for this error."""
+    if isinstance(error, JetfleetError):
+        return getattr(error, "status", 422)
+    return 507 if isinstance(error, STORAGE_ERRORS) else 500

@@ -1,0 +1,1 @@
+"""Settings, errors and wording that every other folder uses."""

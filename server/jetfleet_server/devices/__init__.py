@@ -1,0 +1,1 @@
+"""Enrolment, labels, statuses and revocation of devices."""

@@ -1,0 +1,1 @@
+"""Pure rules. Nothing here reads a file, a database or a clock."""

@@ -1,0 +1,75 @@
+"""Devices, platforms and enrolment tokens as operators see them."""
+
+from sqlmodel import Session, col, select
+
+from jetfleet_protocol.status import FAILED, Update
+from jetfleet_server.devices.rules.platforms import by_platform
+from jetfleet_server.devices.storage import all_reports
+from jetfleet_server.schemas.devices import DeviceDetail, DeviceView, GrantView, PlatformView
+from jetfleet_server.schemas.results import RecordView
+from jetfleet_server.store.tables.base import now
+from jetfleet_server.store.tables.devices import Device, EnrolmentGrant
+from jetfleet_server.store.tables.models import ModelVersion
+from jetfleet_server.store.tables.rollouts import Assignment, Pin, Rollout, Target
+
+REPORTED_FIELDS = ("platform", "local_url", "models", "jobs", "findings", "needs_reboot", "agent_version")
+
+
+def device_view(device: Device) -> DeviceView:
+    report = device.report()
+    return DeviceView(
+        id=device.id,
+        online=device.online,
+        last_seen=device.last_seen,
+        labels=device.labels,
+        telemetry=device.telemetry,
+        bytes_up=device.bytes_up,
+        bytes_down=device.bytes_down,
+        **{name: getattr(report, name) for name in REPORTED_FIELDS if report},
+    )
+
+
+def device_detail(session: Session, device: Device, events: list[RecordView]) -> DeviceDetail:
+    assigned = (
+        select(ModelVersion.name, ModelVersion.version)
+        .join(Assignment, col(Assignment.version_id) == ModelVersion.id)
+        .where(Assignment.device_id == device.id)
+    )
+    return DeviceDetail(
+        **dict(device_view(device)),
+        enrolled_at=device.enrolled_at,
+        cache=report.cache if (report := device.report()) else None,
+        assigned=dict(session.exec(assigned).all()),
+        pins=[pin or "*" for pin in session.exec(select(Pin.model).where(Pin.device_id == device.id))],
+        records_dropped=device.records_dropped,
+        events=events,
+    )
+
+
+def platform_views(session: Session) -> list[PlatformView]:
+    return by_platform(all_reports(session), _undone_failures(session))
+
+
+def _undone_failures(session: Session) -> dict[str, dict[str, Update]]:
+    """Find each device's latest failure by model, on its present platform. A rollback removes it from the reports."""
+    query = (
+        select(Target, ModelVersion.name, ModelVersion.version, Device.fingerprint)
+        .join(Rollout, col(Rollout.id) == Target.rollout_id)
+        .join(ModelVersion)
+        .join(Device, col(Device.id) == Target.device_id)
+        .where(Target.state == FAILED)
+        .order_by(col(Rollout.id))
+    )
+    found: dict[str, dict[str, Update]] = {}
+    for target, name, version, fingerprint in session.exec(query):
+        if (member := target.member()).platform == fingerprint:
+            found.setdefault(member.device, {})[name] = Update(version=version, state=FAILED, failure=member.failure)
+    return found
+
+
+def list_grants(session: Session) -> list[GrantView]:
+    usable = select(EnrolmentGrant).where(EnrolmentGrant.uses_left > 0, EnrolmentGrant.expires_at > now())
+    return [
+        GrantView(id=grant.id, **grant.model_dump())
+        for grant in sorted(session.exec(usable), key=lambda g: g.expires_at)
+    ]

@@ -1,0 +1,150 @@
+"""Check every device against the alert rules, and store the alerts that fire and clear."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from sqlmodel import Session, col, select, update
+
+from jetfleet_protocol.messages import SERVE, TRIAL
+from jetfleet_protocol.status import FAILED, Update
+from jetfleet_protocol.telemetry import Telemetry
+from jetfleet_server.devices.rules.selectors import Facts, matches, parse
+from jetfleet_server.devices.storage import facts
+from jetfleet_server.health.rules.conditions import Key, Observed, Wanted, examine
+from jetfleet_server.health.rules.kinds import Rule, checked_kind, limits_for
+from jetfleet_server.health.rules.timing import changes
+from jetfleet_server.store.database import Database
+from jetfleet_server.store.replicas import Replica
+from jetfleet_server.store.tables.base import Fleet, now
+from jetfleet_server.store.tables.devices import ENROLLED, Device
+from jetfleet_server.store.tables.health import Alert, AlertRule, Silence
+from jetfleet_server.store.tables.models import ModelVersion
+from jetfleet_server.store.tables.rollouts import Assignment, Rollout, Target
+
+REST_FACTOR = 15  # in a large fleet a round is slow, and takes at most a sixteenth of the time
+MAX_MESSAGE_CHARS = 600
+
+
+class AlertMonitor:
+    """Checks the alerts. Waiting times begin again after a restart, so the server's own absence raises no alert."""
+
+    def __init__(self, database: Database, replica: Replica) -> None:
+        self._database, self._replica = database, replica
+        self._waiting: dict[str, dict[Key, float]] = {}
+        self._lock = threading.Lock()
+        self._rests_until = self._judged_at = time.monotonic()
+
+    def check_if_due(self) -> None:
+        if (started := time.monotonic()) >= self._rests_until:
+            self.check()
+            self._rests_until = started + min(60, (REST_FACTOR + 1) * (time.monotonic() - started))
+
+    def check(self) -> None:
+        with self._lock:
+            if not self._replica.leads:
+                self._waiting, self._judged_at = {}, time.monotonic()
+                return
+            with self._database.read() as session:
+                fired, changed, waiting = self._judge(session)
+            if fired or changed:
+                with self._database.write() as session:
+                    session.add_all(fired)
+                    for number, values in changed.items():
+                        session.exec(update(Alert).where(col(Alert.id) == number).values(values))
+            self._waiting = waiting
+
+    def _judge(self, session: Session) -> tuple[list[Alert], dict[int, dict[str, Any]], dict[str, dict[Key, float]]]:
+        rules = [
+            Rule(row.kind, parse(row.selector), row.threshold, row.after_s, row.off)
+            for row in session.exec(select(AlertRule).order_by(col(AlertRule.id)))
+        ]
+        silences = [(s.kind, parse(s.selector)) for s in session.exec(select(Silence).where(Silence.until > now()))]
+        firing: dict[str, dict[Key, Alert]] = defaultdict(dict)
+        for alert in session.exec(select(Alert).where(col(Alert.cleared_at).is_(None))):
+            firing[alert.device_id][Key(checked_kind(alert.kind), alert.subject)] = alert
+        fired, changed, waiting, clock = [], {}, {}, time.time()
+        elapsed_s, self._judged_at = time.monotonic() - self._judged_at, time.monotonic()
+        for device, known, observed in observe_fleet(session, clock):
+            limits, own = limits_for(known, rules), firing.pop(device, {})
+            verdict = examine(observed, limits, own.keys(), clock)
+            fire, clear, waiting[device] = changes(
+                verdict, own.keys(), self._waiting.get(device, {}), limits, elapsed_s
+            )
+            for key in (*fire, *own):
+                values: dict[str, Any] = {
+                    "message": (verdict.found.get(key) or own[key].message)[:MAX_MESSAGE_CHARS],
+                    "silenced": any(kind in (None, key.kind) and matches(terms, known) for kind, terms in silences),
+                    "cleared_at": now() if key in clear else None,
+                }
+                if key not in own:
+                    fired.append(Alert(device_id=device, kind=key.kind, subject=key.subject, **values))
+                elif any(getattr(own[key], name) != value for name, value in values.items()):
+                    changed[own[key].id] = values
+        for own in firing.values():  # of devices that were revoked during the last round
+            changed |= {alert.id: {"cleared_at": now()} for alert in own.values()}
+        return fired, changed, waiting
+
+
+UNDONE_SHOWN_S = 86400
+LEAST_FRESHNESS_S = 120
+
+
+def fresh_sample(device: Device, interval_s: float, now: float) -> Telemetry | None:
+    """Return the latest sample if it is recent. After an outage old samples arrive first, and must not raise alerts."""
+    taken = device.telemetry.get("time")
+    if (
+        device.online
+        and taken
+        and now - datetime.fromisoformat(taken).timestamp() < max(LEAST_FRESHNESS_S, 3 * interval_s)
+    ):
+        return Telemetry.model_validate(device.telemetry)
+    return None
+
+
+def observe_fleet(session: Session, now: float) -> Iterator[tuple[str, Facts, Observed]]:
+    interval_s = session.get_one(Fleet, 1).telemetry_interval_s
+    assigned: dict[str, dict[str, Wanted]] = defaultdict(dict)
+    free_to_switch = col(Assignment.phase).in_([TRIAL, SERVE]) & col(Assignment.window).is_(None)
+    query = select(Assignment.device_id, ModelVersion.name, ModelVersion.version, ModelVersion.digest).join(
+        ModelVersion
+    )
+    for device_id, name, version, digest in session.exec(query.where(free_to_switch)):
+        assigned[device_id][name] = Wanted(version, digest)
+    undone = _undone(session, now)
+    for device in session.exec(select(Device).where(ENROLLED).execution_options(yield_per=200)):
+        observed = Observed(
+            online=device.online,
+            report=device.report(),
+            ahead=device.ahead,
+            faults={code: (text, at) for code, (text, at) in device.faults.items()},
+            last_seen=device.last_seen,
+            sample=fresh_sample(device, interval_s, now),
+            vitals=device.vitals(),
+            assigned=assigned[device.id],
+            undone=undone[device.id],
+            dropped_at=device.dropped_at.timestamp() if device.dropped_at else None,
+        )
+        yield device.id, facts(device), observed
+
+
+def _undone(session: Session, now: float) -> dict[str, dict[str, Update]]:
+    """Find the last day's failures that a rollback has hidden, until a later rollout has the device."""
+    query = (
+        select(Target, ModelVersion.name, ModelVersion.version, Assignment.rollout_id)
+        .join(Rollout, col(Rollout.id) == Target.rollout_id)
+        .join(ModelVersion, col(ModelVersion.id) == Rollout.version_id)
+        .outerjoin(
+            Assignment, (col(Assignment.device_id) == Target.device_id) & (Assignment.model == ModelVersion.name)
+        )
+        .where(Target.state == FAILED)
+        .order_by(col(Rollout.id))
+    )
+    found: dict[str, dict[str, Update]] = defaultdict(dict)
+    for target, name, version, owner in session.exec(query):
+        if (owner or 0) < target.rollout_id and now - (member := target.member()).since < UNDONE_SHOWN_S:
+            found[member.device][name] = Update(version=version, state=FAILED, failure=member.failure)
+    return found

@@ -1,0 +1,115 @@
+"""Alerts, their rules, silences, webhooks and the fleet's status as operators see them."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import httpx
+from sqlalchemy import String, cast
+from sqlmodel import Session, col, func, select
+
+from jetfleet_server.devices.storage import all_labels
+from jetfleet_server.health.rules.kinds import KINDS
+from jetfleet_server.health.rules.notices import grouped
+from jetfleet_server.rollouts.views import rollout_view
+from jetfleet_server.schemas.health import (
+    AlertView,
+    FleetStatus,
+    RuleView,
+    SilenceView,
+    WebhookView,
+)
+from jetfleet_server.schemas.rollout_state import ROLLING_BACK, UNDER_WAY
+from jetfleet_server.store.tables.base import Fleet, now
+from jetfleet_server.store.tables.devices import ENROLLED, Device
+from jetfleet_server.store.tables.health import Alert, AlertRule, Delivery, Silence, Webhook
+from jetfleet_server.store.tables.rollouts import Rollout
+
+CLEARED_SHOWN = 200
+
+
+def alert_view(alert: Alert) -> AlertView:
+    kind = KINDS[alert.kind]
+    return AlertView(
+        id=alert.id,
+        device=alert.device_id,
+        kind=alert.kind,
+        subject=alert.subject,
+        title=kind.title,
+        severity=kind.severity,
+        message=alert.message,
+        remedy=kind.remedy,
+        fired_at=alert.fired_at,
+        cleared_at=alert.cleared_at,
+        silenced=alert.silenced,
+    )
+
+
+def firing_alerts(session: Session, devices: Sequence[str] | None = None) -> list[AlertView]:
+    """List the alerts that fire, the worst first."""
+    query = select(Alert).where(col(Alert.cleared_at).is_(None))
+    rows = session.exec(query if devices is None else query.where(col(Alert.device_id).in_(devices)))
+    order = list(KINDS)
+    return sorted(map(alert_view, rows), key=lambda alert: (alert.silenced, order.index(alert.kind), alert.device))
+
+
+def cleared_alerts(session: Session, devices: Sequence[str] | None = None) -> list[AlertView]:
+    query = select(Alert).where(col(Alert.cleared_at).is_not(None)).order_by(col(Alert.cleared_at).desc())
+    query = query if devices is None else query.where(col(Alert.device_id).in_(devices))
+    return [alert_view(alert) for alert in session.exec(query.limit(CLEARED_SHOWN))]
+
+
+def list_rules(session: Session) -> list[RuleView]:
+    """List each kind's default and then the rules that override it, the strongest last."""
+    own = sorted(session.exec(select(AlertRule)), key=lambda rule: (bool(rule.selector), rule.id))
+    views = []
+    for name, kind in KINDS.items():
+        views.append(RuleView(kind=name, select=None, threshold=kind.threshold, unit=kind.unit, after_s=kind.after_s))
+        views += [rule_view(rule) for rule in own if rule.kind == name]
+    return views
+
+
+def list_silences(session: Session) -> list[SilenceView]:
+    return list(map(silence_view, session.exec(select(Silence).where(Silence.until > now()).order_by(col(Silence.id)))))
+
+
+def rule_view(rule: AlertRule) -> RuleView:
+    return RuleView(select=rule.selector, unit=KINDS[rule.kind].unit, **rule.model_dump(exclude={"id", "selector"}))
+
+
+def silence_view(silence: Silence) -> SilenceView:
+    return SilenceView(select=silence.selector, **silence.model_dump(exclude={"selector"}))
+
+
+def list_webhooks(session: Session) -> list[WebhookView]:
+    waiting = dict(session.exec(select(Delivery.webhook, func.count()).group_by(col(Delivery.webhook))).all())
+    return [
+        WebhookView(
+            host=httpx.URL(row.url).host, waiting=waiting.get(row.name, 0), **row.model_dump(exclude={"secret"})
+        )
+        for row in session.exec(select(Webhook).order_by(col(Webhook.name)))
+    ]
+
+
+def fleet_status(session: Session) -> FleetStatus:
+    alerts = firing_alerts(session)
+    loud = [alert for alert in alerts if not alert.silenced]
+    serving: dict[str, Counter[int]] = defaultdict(Counter)
+    as_text = cast(col(Device.serving), String)
+    # One query for all three counts, since each pass over a large fleet's rows takes long.
+    counts = select(as_text, func.count(), func.count(col(Device.session))).where(ENROLLED).group_by(as_text)
+    alike = session.exec(counts).all()
+    for versions, devices, _ in alike:
+        for name, version in json.loads(versions).items():
+            serving[name][version] += devices
+    under_way = select(Rollout).where(col(Rollout.state).in_([*UNDER_WAY, ROLLING_BACK])).order_by(col(Rollout.id))
+    return FleetStatus(
+        held=session.get_one(Fleet, 1).held,
+        devices=sum(devices for _, devices, _ in alike),
+        online=sum(online for _, _, online in alike),
+        troubled=len({alert.device for alert in loud}),
+        silenced=len(alerts) - len(loud),
+        alerts=grouped(loud, all_labels(session)) if loud else [],
+        serving={name: dict(sorted(serving[name].items(), reverse=True)) for name in sorted(serving)},
+        rollouts=[rollout_view(session, rollout, in_full=False) for rollout in session.exec(under_way).all()],
+    )

@@ -1,0 +1,40 @@
+"""The folder through which the server and its intake process talk."""
+
+from pathlib import Path
+
+from jetfleet_protocol.encoding import Value
+from jetfleet_protocol.manifest import File, Manifest
+from jetfleet_protocol.storage import link_or_copy, sha256_of
+from jetfleet_server.intake.operator_table import Survey
+from jetfleet_server.schemas.models import PushRequest
+
+
+class Job(Value):
+    request: PushRequest
+    known_digests: tuple[str, ...] = ()
+
+
+class Outcome(Value):
+    manifest: Manifest | None = None
+    survey: Survey | None = None
+    duplicate_of: str | None = None
+    warnings: tuple[str, ...] = ()
+    cause: str = ""
+    remedy: str = ""
+
+
+class Workspace:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.job = root / "job.json"
+        self.outcome = root / "outcome.json"
+
+    def path(self, file: File) -> Path:
+        return self.root / "files" / file.sha256
+
+    def add(self, path: Path) -> File:
+        """Offer a file that was made here for keeping."""
+        file = File(name=path.name, sha256=sha256_of(path), size=path.stat().st_size)
+        if not self.path(file).exists():
+            link_or_copy(path, self.path(file))
+        return file

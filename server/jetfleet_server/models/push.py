@@ -1,0 +1,94 @@
+"""Accept a pushed model whole, or store nothing of it."""
+
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.storage import link_or_copy
+from jetfleet_server.core.config import Config
+from jetfleet_server.core.cpu_affinity import use_all_cores
+from jetfleet_server.core.errors import Conflict
+from jetfleet_server.intake.workspace import Job, Outcome, Workspace
+from jetfleet_server.models.storage import add_version, complete_version, list_versions
+from jetfleet_server.schemas.models import PushRequest
+from jetfleet_server.store.database import Database
+from jetfleet_server.store.files import Files
+from jetfleet_server.store.tables.models import ModelVersion
+
+POLL_S = 0.05
+
+
+class Push:
+    def __init__(self, config: Config, database: Database, files: Files) -> None:
+        self._config, self._database, self._files = config, database, files
+
+    def accept(self, request: PushRequest) -> tuple[ModelVersion, bool]:
+        """Run intake on a push. Return the version, and whether it is new."""
+        with self._database.keeping_files():
+            try:
+                with self._files.scratch() as scratch:
+                    return self._admit(request, Workspace(Path(scratch)))
+            finally:
+                self._files.drop_uploads(request.uploads)
+
+    def _admit(self, request: PushRequest, workspace: Workspace) -> tuple[ModelVersion, bool]:
+        for file in {file.sha256: file for file in request.uploads}.values():
+            source = self._files.find(file.sha256)
+            if source is None or source.stat().st_size != file.size:
+                raise Conflict(f"{file.name} has not been uploaded.", "Push again.")
+            link_or_copy(source, workspace.path(file))
+        with self._database.read() as session:
+            known = {version.digest: version for version in list_versions(session, request.name)}
+        whole = [
+            digest
+            for digest, version in known.items()
+            if all(self._files.has(f.sha256) for f in version.manifest().files) and version.has_files
+        ]
+        workspace.job.write_text(Job(request=request, known_digests=tuple(whole)).model_dump_json())
+        outcome = self._run_intake(workspace)
+        if outcome.duplicate_of:
+            return known[outcome.duplicate_of], False
+        if outcome.manifest is None or outcome.survey is None:
+            raise JetfleetError(outcome.cause, outcome.remedy)
+        for file in outcome.manifest.files:
+            self._files.keep(file, workspace.path(file))
+        with self._database.write() as session:
+            details = outcome.manifest, outcome.survey, list(outcome.warnings)
+            if lacking := known.get(outcome.manifest.digest):
+                return complete_version(session, lacking.id, *details), False
+            return add_version(session, *details), True
+
+    def _run_intake(self, workspace: Workspace) -> Outcome:
+        limit_mb = self._config.intake_memory_mb or (psutil.virtual_memory().total >> 20) * 3 // 4
+        deadline = time.monotonic() + self._config.intake_deadline_s
+        command = [sys.executable, "-m", "jetfleet_server.intake.main", str(workspace.root)]
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, cwd=workspace.root) as child:
+            try:
+                use_all_cores(child.pid)
+                while child.poll() is None:
+                    with suppress(psutil.NoSuchProcess):
+                        memory = psutil.Process(child.pid).memory_info()
+                        if (memory.rss - memory.shared) >> 20 > limit_mb:
+                            raise JetfleetError(
+                                f"Reading and running the model takes over {limit_mb} MiB on the server.",
+                                "Use smaller samples, or raise intake_memory_mb in server.toml.",
+                            )
+                    if time.monotonic() > deadline:
+                        raise JetfleetError(
+                            f"Reading and running the model takes over {self._config.intake_deadline_s:g} s.",
+                            "Use fewer samples, or raise intake_deadline_s in server.toml.",
+                        )
+                    time.sleep(POLL_S)
+            finally:
+                child.kill()
+        if not workspace.outcome.exists():
+            raise JetfleetError(
+                f"The process that reads the model ended with status {child.returncode}.",
+                "Check the model with onnx.checker; the server's log may say more.",
+            )
+        return Outcome.model_validate_json(workspace.outcome.read_bytes())

@@ -1,0 +1,32 @@
+"""Operator actions that add model versions."""
+
+from collections.abc import AsyncIterator, Sequence
+
+from fastapi.concurrency import contextmanager_in_threadpool
+
+from jetfleet_server.auth.actions import Action
+from jetfleet_server.devices.storage import all_reports
+from jetfleet_server.models.push import Push
+from jetfleet_server.models.views import check_view, version_view
+from jetfleet_server.schemas.models import PushRequest, PushView
+
+
+def missing_files(action: Action, digests: Sequence[str]) -> list[str]:
+    with action.audited():
+        files = action.server.files
+        return [sha256 for sha256 in digests if not (files.has(sha256) or files.has_upload(sha256))]
+
+
+async def upload_file(action: Action, sha256: str, size: int, blocks: AsyncIterator[bytes]) -> None:
+    async with contextmanager_in_threadpool(action.audited()):
+        await action.server.files.receive(sha256, size, blocks)
+
+
+def push_model(action: Action, request: PushRequest) -> PushView:
+    """Intake can take minutes, so the push opens its transaction only to add the version."""
+    server = action.server
+    with action.audited():
+        version, created = Push(server.config, server.database, server.files).accept(request)
+    with server.database.read() as session:
+        reports = all_reports(session)
+    return PushView(**dict(version_view(version, reports)), created=created, check=check_view(version, reports))

@@ -1,0 +1,1 @@
+"""Jobs, and the results that devices send."""

@@ -1,0 +1,69 @@
+"""List the results and events that devices have sent."""
+
+from typing import Any
+
+from sqlalchemy import cast
+from sqlalchemy.dialects import postgresql
+from sqlmodel import Session, col, func, select
+
+from jetfleet_server.devices.storage import get_device
+from jetfleet_server.models.storage import find_version
+from jetfleet_server.results.writer import RECORDS
+from jetfleet_server.schemas.results import RecordFilter, RecordView
+from jetfleet_server.store.database import Database
+from jetfleet_server.store.tables.results import StoredRecord
+
+RECENT_EVENTS = 20
+
+
+def list_results(database: Database, wanted: RecordFilter) -> list[RecordView]:
+    """List results for a consumer that follows them by id, so that none can appear below an id that it has seen."""
+    settled = database.settled_up_to(RECORDS.c.id)
+    with database.read() as session:
+        if wanted.device:
+            get_device(session, wanted.device, even_revoked=True)
+        if wanted.model:
+            find_version(session, wanted.model)
+        return list_records(session, "result", wanted, settled)
+
+
+def recent_events(session: Session, device_id: str) -> list[RecordView]:
+    return list_records(session, "event", RecordFilter(device=device_id, limit=RECENT_EVENTS))
+
+
+def list_records(session: Session, kind: str, wanted: RecordFilter, up_to: int | None = None) -> list[RecordView]:
+    """List records oldest first: the next ones after an id, or else the latest."""
+    body: Any = col(StoredRecord.body)
+    equal = [(col(StoredRecord.device_id), wanted.device), (col(StoredRecord.model), wanted.model)]
+    equal += [(body["job"].as_string(), wanted.job), (body["type"].as_string(), wanted.type)]
+    query = select(StoredRecord).where(StoredRecord.kind == kind, *(a == b for a, b in equal if b)).limit(wanted.limit)
+    if wanted.since:
+        query = query.where(StoredRecord.at >= wanted.since)
+    if up_to is not None:
+        query = query.where(StoredRecord.id <= up_to)
+    if wanted.label is not None or wanted.min_score is not None:
+        query = query.where(_predicts(session, wanted.label, wanted.min_score or 0))
+    if wanted.after is None:
+        rows = session.exec(query.order_by(col(StoredRecord.id).desc())).all()[::-1]
+    else:
+        rows = session.exec(query.where(StoredRecord.id > wanted.after).order_by(col(StoredRecord.id))).all()
+    return [
+        RecordView.model_validate(
+            row.body
+            | {"id": row.id, "device": row.device_id, "stream": row.stream, "sequence": row.sequence, "time": row.at}
+        )
+        for row in rows
+    ]
+
+
+def _predicts(session: Session, label: str | None, min_score: float) -> Any:
+    """Make the SQL condition for a label and score. Whatever a device has sent must not fail the query."""
+    body: Any = col(StoredRecord.body)
+    if session.get_bind().dialect.name == "sqlite":
+        each = func.json_each(body, "$.predictions").table_valued("value", "type")
+        named, score = (func.json_extract(each.c.value, f"$.{key}") for key in ("label", "score"))
+        found = select(each.c.type).where(each.c.type == "object", score >= min_score)
+        return (found if label is None else found.where(named == label)).exists()
+    path = "$.predictions[*] ? (@.score >= $score" + " && @.label == $label" * (label is not None) + ")"
+    variables = cast({"score": min_score, "label": label}, postgresql.JSONB)
+    return func.jsonb_path_exists(cast(body, postgresql.JSONB), cast(path, postgresql.JSONPATH), variables)

@@ -1,0 +1,85 @@
+"""Describe a rollout's policy and progress, for the terminal and the dashboard alike."""
+
+import statistics
+
+from jetfleet_protocol.messages import DOWNLOAD
+from jetfleet_protocol.status import FAILED, SMOKE_ONLY, ModelStatus
+from jetfleet_server.core.wording import counted, lasting
+from jetfleet_server.rollouts.rules.gates import doubt
+from jetfleet_server.schemas.rollout_policy import Policy
+from jetfleet_server.schemas.rollout_state import BACK, PAUSED, QUEUED, SOAKING, SUCCEEDED, Member, Run
+from jetfleet_server.schemas.rollouts import RolloutView
+
+
+def caveat(verdict: str) -> str:
+    return "Its check is smoke_only: without real samples it can miss wrong answers." * (verdict == SMOKE_ONLY)
+
+
+def policy_terms(policy: Policy, verdict: str) -> dict[str, object]:
+    gates = [
+        f"{policy.max_failures} may fail",
+        policy.canary_soak_s > policy.soak and f"canary soak {lasting(policy.canary_soak_s)}",
+        policy.soak and f"soak {lasting(policy.soak)}",
+        policy.min_requests and f"at least {policy.min_requests} requests",
+        f"errors up by at most {policy.gates.max_error_rate * 100:g}%",
+        f"at most {policy.gates.max_slowdown:g}x slower",
+        policy.approve and "approval between waves",
+    ]
+    return {
+        "Check": caveat(verdict) or verdict,
+        "Gates": ", ".join(gate for gate in gates if isinstance(gate, str)),
+        "Switches": ", ".join(
+            filter(None, ["once activated" * policy.stage, policy.window and f"{policy.window}, device time"])
+        ),
+    }
+
+
+def gate_readings(rollout: RolloutView) -> dict[str, str]:
+    """What the gates have seen so far."""
+    failed = rollout.counts.get(FAILED, 0)
+    readings = {"Failed": f"{failed} of {counted(failed + rollout.counts.get(SUCCEEDED, 0), 'device')} decided"}
+    statuses = (target.status for target in rollout.devices)
+    healths = [status.health for status in statuses if status and status.health and status.version == rollout.version]
+    if requests := sum(health.requests for health in healths):
+        readings["Errors"] = f"{sum(health.errors for health in healths):,} in {requests:,} requests"
+    if ratios := [times[1] / times[0] for health in healths if (times := health.latencies) and times[0] > 0]:
+        readings["Latency"] = (
+            f"{statistics.median(ratios):.2f}x the version before at the median, {max(ratios):.2f}x at worst"
+        )
+    if healths:
+        readings["Crashes"] = str(sum(health.crashes for health in healths))
+    return readings
+
+
+def in_service(status: ModelStatus | None) -> str:
+    health, figures = status.health if status else None, []
+    if health and health.requests:
+        figures.append(f"{health.errors} of {health.requests} failed")
+    if health and (times := health.latencies):
+        figures.append(f"{times[0]:.3g} to {times[1]:.3g} ms")
+    return ", ".join(figures)
+
+
+def waiting_for(policy: Policy, run: Run, member: Member, status: ModelStatus | None, online: bool, now: float) -> str:
+    if not member.open:
+        return ""
+    update = status.update if status else None
+    doing = (update.detail if update.state in ("blocked", "staged") else update.state) if update else None
+    if why := doubt(policy, member, now):
+        return f"{why}: {doing}" if doing and online else why
+    if not online:
+        return "offline"
+    if member.phase == BACK:
+        return f"going back: {doing}" if doing else "going back"
+    if member.state == SOAKING:
+        soaked = now - (member.serving_since or now) >= policy.soak_in(member.wave)
+        return "too few requests so far" if soaked and policy.min_requests else "soaking"
+    if member.state == QUEUED or member.parked:
+        if run.state == PAUSED:
+            return "paused"
+        if member.built and not run.activated:
+            return "staged"
+        if member.wave > run.wave and (member.built or not policy.builds_ahead):
+            return f"wave {member.wave + 1}"
+        return "its turn to build" if member.phase == DOWNLOAD else "its turn to download"
+    return doing or "starting"

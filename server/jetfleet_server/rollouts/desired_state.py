@@ -1,0 +1,105 @@
+"""Signing each device's desired state, and sending it until the device reports that it holds it."""
+
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+from sqlalchemy import tuple_
+from sqlmodel import Session, col, select, update
+
+from jetfleet_protocol import messages
+from jetfleet_protocol.capabilities import needs_of
+from jetfleet_protocol.errors import BadMessage
+from jetfleet_protocol.messages import Desired, Position
+from jetfleet_protocol.signing import sign
+from jetfleet_server.core.config import Config
+from jetfleet_server.devices.trust import trust_for
+from jetfleet_server.mqtt.gateway import Gateway
+from jetfleet_server.results.jobs import all_job_rows, jobs_of
+from jetfleet_server.store.authority import Authority
+from jetfleet_server.store.tables.base import Fleet
+from jetfleet_server.store.tables.devices import REACHABLE, Device
+from jetfleet_server.store.tables.models import ModelVersion
+from jetfleet_server.store.tables.rollouts import Assignment, Rollout
+
+log = logging.getLogger(__name__)
+
+AT_ONCE = 200
+FIRST_PATIENCE_S = 4.0
+LONGEST_PATIENCE_S = 300.0
+TOLD = {"rebuild", "phase", "window", "rollback"}
+
+
+class Sent(NamedTuple):
+    what: tuple[str | None, int]  # the connection and the generation
+    at: float
+    patience_s: float
+
+
+class DesiredStateSender:
+    def __init__(self, gateway: Gateway, authority: Authority, config: Config) -> None:
+        self._gateway, self._authority, self._config = gateway, authority, config
+        self._sent: dict[str, Sent] = {}
+
+    def clear_for_sending(self, session: Session) -> None:
+        """Record which documents are about to be sent.
+
+        It is committed first, so that an older database can be recognised by it.
+        """
+        due = update(Device).where(REACHABLE, col(Device.told_generation) != Device.generation)
+        session.exec(due.values(told_generation=Device.generation))
+
+    def send_due(self, session: Session) -> None:
+        now = time.monotonic()
+        lacks_it = tuple_(col(Device.held_epoch), col(Device.held_generation)) < tuple_(
+            col(Device.epoch), col(Device.generation)
+        )
+        behind = select(Device.id, Device.session, Device.generation).where(
+            REACHABLE, lacks_it, Device.told_generation == Device.generation
+        )
+        due = []
+        for name, connection, generation in session.exec(behind).all():
+            what, last, patience_s = (connection, generation), self._sent.get(name), FIRST_PATIENCE_S
+            if last and last.what == what:
+                if now - last.at < last.patience_s:
+                    continue
+                patience_s = min(LONGEST_PATIENCE_S, 2 * last.patience_s)
+            self._sent[name] = Sent(what, now, patience_s)
+            due.append(name)
+        for start in range(0, len(due), AT_ONCE):
+            for device, desired in self.documents(session, due[start : start + AT_ONCE]):
+                try:
+                    signed = sign(self._authority.key_for(device.trusted_keys), desired)
+                    self._gateway.send_encoded(device.id, Desired.kind, signed)
+                except BadMessage as error:
+                    log.error("Cannot tell %s what to run: %s", device.id, error)
+
+    def documents(self, session: Session, names: list[str]) -> Iterator[tuple[Device, Desired]]:
+        interval_s, job_rows = session.get_one(Fleet, 1).telemetry_interval_s, all_job_rows(session)
+        manifest = cache(lambda number: session.get_one(ModelVersion, number).manifest())
+        gates = cache(lambda number: session.get_one(Rollout, number).policy().gates)
+        needs = cache(lambda number: tuple(sorted(needs_of(manifest(number)))))
+        assigned = defaultdict(list)
+        rows = select(Assignment).where(col(Assignment.device_id).in_(names)).order_by(col(Assignment.model))
+        for row in session.exec(rows):
+            told: dict[str, Any] = row.model_dump(include=TOLD) | {"gates": gates(row.rollout_id)}
+            told |= {"manifest": manifest(row.version_id), "needs": needs(row.version_id), "rollout": row.rollout_id}
+            assigned[row.device_id].append(messages.Assignment(**told))
+        for device in session.exec(select(Device).where(col(Device.id).in_(names))).all():
+            jobs, reporting = jobs_of(device, job_rows)
+            yield (
+                device,
+                Desired(
+                    device=device.id,
+                    position=Position(device.epoch, device.generation),
+                    # An agent that was downgraded would ignore a setting, and so answer wrongly.
+                    models=tuple(each for each in assigned[device.id] if not device.lacks(set(each.needs))),
+                    jobs=jobs,
+                    reporting=reporting,
+                    trust=trust_for(device, self._authority, self._config),
+                    telemetry_interval_s=interval_s,
+                ),
+            )

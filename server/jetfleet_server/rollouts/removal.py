@@ -1,0 +1,107 @@
+"""Take a model off devices, and delete the files of versions that nothing uses."""
+
+import time
+from collections.abc import Sequence
+from functools import cache
+
+from sqlmodel import Session, col, delete, func, select
+
+from jetfleet_protocol.errors import JetfleetError
+from jetfleet_server.core.errors import Conflict
+from jetfleet_server.devices.rules.selectors import joined
+from jetfleet_server.devices.storage import all_devices, all_reports, select_devices
+from jetfleet_server.models.storage import find_version, list_versions
+from jetfleet_server.rollouts import preflight
+from jetfleet_server.rollouts.assignments import Assignments, standing_of
+from jetfleet_server.rollouts.late_joiners import standing_rollouts
+from jetfleet_server.rollouts.rules import commands
+from jetfleet_server.rollouts.rules.standing import is_covered
+from jetfleet_server.rollouts.storage import StoredRollout
+from jetfleet_server.schemas.rollouts import PruneRequest, PruneView, UndeployView
+from jetfleet_server.store.tables.models import ModelFile, ModelVersion
+from jetfleet_server.store.tables.rollouts import Assignment, Removal, Rollout, Target
+from jetfleet_server.store.tables.transfer import Patch
+from jetfleet_server.transfer.patches import forget_patches
+
+
+def undeploy(session: Session, reference: str, selectors: Sequence[str], who: str, dry_run: bool) -> UndeployView:
+    name = find_version(session, reference).name
+    if ":" in reference:
+        raise JetfleetError("A model is undeployed whatever its version.", f"Write just {name}.")
+    assignments = Assignments(session, name)
+    chosen = select_devices(session, selectors) if selectors else all_devices(session)
+    free = {device.id: device for device in chosen if device.id not in assignments.pins}
+    if busy := preflight.overlapping(session, name, free.keys()):
+        raise Conflict(f"Rollout {busy[0].id} of {name} is under way there.", "Cancel it or roll it back first.")
+    view = UndeployView(
+        model=name,
+        devices=[device for device in free if device in assignments.rows],
+        pinned=[device.id for device in chosen if device.id not in free and device.id in assignments.rows],
+    )
+    if dry_run:
+        return view
+    standing = standing_rollouts(session)[name]
+    for stored in (StoredRollout(session, rollout) for rollout in standing):
+        stored.save(commands.give_up(stored.turn, free.keys(), time.time()))
+        stored.rollout.standing = bool(selectors)
+        if count := len(free.keys() & stored.rows.keys()):
+            stored.note(who, f"Undeployed {name} from {count} of its devices.")
+    latest = session.exec(select(func.max(Rollout.id))).one()
+    session.add(Removal(model=name, selector=joined(selectors), after=latest or 0))
+    assignments = Assignments(session, name)
+    assignments.remove(device for device in free.values() if device.id in assignments.rows)
+    return view
+
+
+def prune(session: Session, request: PruneRequest) -> tuple[PruneView, set[str]]:
+    """Mark unused versions as pruned.
+
+    Also return the files that no version has any more, to delete after the commit.
+    """
+    versions = list_versions(session, request.model and find_version(session, request.model).name)
+    used, serving = (
+        _in_use(session),
+        {(name, s.digest) for r in all_reports(session).values() for name, s in r.models.items()},
+    )
+    unused = [
+        version
+        for version in versions
+        if sum(other.name == version.name and other.version > version.version for other in versions) >= request.keep
+        and version.id not in used
+        and (version.name, version.digest) not in serving
+    ]
+    numbers = [version.id for version in unused]
+    kept = set(session.exec(select(ModelFile.sha256).where(col(ModelFile.version_id).not_in(numbers))))
+    freed = {
+        file.sha256: file.size for version in unused for file in version.manifest().files if file.sha256 not in kept
+    }
+    view = PruneView(versions=[f"{version.name}:{version.version}" for version in unused], bytes=sum(freed.values()))
+    if request.dry_run:
+        return view, set()
+    for version in unused:
+        version.pruned = True
+    for rollout in session.exec(select(Rollout).where(col(Rollout.version_id).in_(numbers))):
+        rollout.standing = False
+    session.exec(delete(ModelFile).where(col(ModelFile.version_id).in_(numbers)))
+    return view, set(freed) | forget_patches(session, col(Patch.target).in_(freed) | col(Patch.source).in_(freed))
+
+
+def _in_use(session: Session) -> set[int | None]:
+    """Find the versions that are assigned, are a last good version, are on their way to a device, or would go to a new
+    one.
+    """
+    owns = (col(Target.rollout_id) == Assignment.rollout_id) & (col(Target.device_id) == Assignment.device_id)
+    used: set[int | None] = set()
+    of_model = cache(lambda name: Assignments(session, name))
+    for assignment, target in session.exec(select(Assignment, Target).join(Target, owns)).all():
+        good = of_model(assignment.model).last_good(target)
+        used |= {assignment.version_id, target.previous_version_id, good.previous_version_id}
+    used.update(
+        session.exec(
+            select(ModelVersion.id).join(Rollout).join(Target, col(Target.rollout_id) == Rollout.id).where(Target.open)
+        )
+    )
+    for rollouts in standing_rollouts(session).values():
+        standing = list(map(standing_of, rollouts))
+        used.update(r.version_id for r, rule in zip(rollouts, standing, strict=True) if not is_covered(rule, standing))
+    return used

@@ -1,1 +1,0 @@
-"""Pure decisions. Nothing here reads a file, a database or a clock."""

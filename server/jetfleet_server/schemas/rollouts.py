@@ -1,0 +1,142 @@
+"""Requests and answers about rollouts, pins, rebuilds, undeploying and pruning."""
+
+from datetime import datetime
+
+from pydantic import Field
+
+from jetfleet_protocol.encoding import Value
+from jetfleet_protocol.names import Name
+from jetfleet_protocol.status import Failure, ModelStatus
+from jetfleet_protocol.textfiles import Settings
+from jetfleet_server.schemas.rollout_policy import Policy
+
+
+class PruneRequest(Settings):
+    model: Name | None = None
+    keep: int = Field(default=3, ge=1)
+    dry_run: bool = False
+
+
+class PruneView(Value):
+    versions: list[str]
+    bytes: int
+
+
+class UndeployRequest(Settings):
+    select: tuple[str, ...] = Field(default=(), max_length=64)
+    dry_run: bool = False
+
+
+class UndeployView(Value):
+    model: str
+    devices: list[str]
+    pinned: list[str]  # these keep it
+
+
+class PinRequest(Settings):
+    model: str = ""  # all, NAME as it is now, or NAME:VERSION
+    allow_interface_change: bool = False
+    allow_weak_check: bool = False
+    max_error_rate: float | None = Field(default=None, ge=0, le=1)
+    max_slowdown: float | None = Field(default=None, ge=1)
+
+
+class PinView(Value):
+    rollout: int | None
+
+
+class RolloutRequest(Settings):
+    model: str
+    select: tuple[str, ...] = Field(default=(), max_length=64)
+    policy: Policy = Policy()
+    require_verified: bool = False
+    supersede: bool = False
+    allow_interface_change: bool = False
+    allow_weak_check: bool = False
+    force: bool = False
+
+
+class PlannedDevice(Value):
+    device: str
+    wave: int | None  # None for one that is pinned
+    online: bool
+    platform: str | None
+    bytes: int
+
+
+class Refusal(Value):
+    cause: str
+    remedy: str
+
+
+class PlanView(Value):
+    model: str
+    verdict: str
+    policy: Policy
+    devices: list[PlannedDevice]
+    refusals: list[Refusal]
+
+
+class RebuildRequest(Settings):
+    model: Name | None = None
+    select: tuple[str, ...] = Field(default=(), max_length=64)
+    at_once: int = Field(default=5, ge=1, le=100_000)
+
+
+class TargetView(Value):
+    device: str
+    model: str
+    state: str
+    online: bool
+    platform: str | None
+    status: ModelStatus | None
+    failure: Failure | None
+    wave: int = 1
+    waiting_for: str = ""  # empty once nothing more is expected of it
+
+
+class ProgressView(Value):
+    """What a rollout and a rebuild have in common."""
+
+    id: int
+    state: str
+    created_at: datetime
+    counts: dict[str, int]
+    devices: list[TargetView]  # empty in a listing
+    reason: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"Rebuild {self.id}"
+
+    @property
+    def stage(self) -> str:
+        return self.state.replace("_", " ")
+
+
+class NoteView(Value):
+    time: datetime
+    who: str
+    text: str
+
+
+class RolloutView(ProgressView):
+    model: str
+    version: int
+    verdict: str
+    select: str
+    policy: Policy
+    wave: int
+    waves: int
+    standing: bool
+    commands: list[str]  # those that apply now
+    finished_at: datetime | None
+    timeline: list[NoteView]
+
+    @property
+    def title(self) -> str:
+        return f"Rollout {self.id} of {self.model}:{self.version}"
+
+    @property
+    def stage(self) -> str:
+        return f"{super().stage}, wave {self.wave} of {self.waves}" if self.waves > 1 else super().stage

@@ -1,0 +1,111 @@
+"""The tables of rollouts, assignments, pins and rebuilds."""
+
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import JSON
+from sqlmodel import Field
+
+from jetfleet_protocol.messages import SERVE
+from jetfleet_server.schemas.rollout_policy import Policy
+from jetfleet_server.schemas.rollout_state import Member, Run
+from jetfleet_server.store.tables.base import RISING_IDS, Table, Utc, now
+
+
+class Rollout(Table, table=True):
+    __table_args__ = RISING_IDS
+
+    id: int = Field(default=None, primary_key=True)
+    version_id: int = Field(foreign_key="modelversion.id")
+    selector: str
+    policy_json: str
+    run_json: str
+    state: str = Field(index=True)
+    standing: bool = Field(index=True)  # devices that match later join it
+    is_pin: bool = False
+    created_at: datetime = Field(default_factory=now, sa_type=Utc)
+    finished_at: datetime | None = Field(default=None, sa_type=Utc)
+
+    def policy(self) -> Policy:
+        return Policy.model_validate_json(self.policy_json)
+
+    def run(self) -> Run:
+        return Run.model_validate_json(self.run_json)
+
+
+class Target(Table, table=True):
+    rollout_id: int = Field(primary_key=True, foreign_key="rollout.id")
+    device_id: str = Field(primary_key=True, foreign_key="device.id", index=True)
+    member_json: str = ""
+    state: str = ""  # these two repeat it, for queries
+    open: bool = Field(default=True, index=True)
+    generation: int = 0  # reports from before this document say nothing about the rollout
+    previous_version_id: int | None = None  # the last good assignment, to which a rollback returns
+    previous_rollout_id: int | None = None
+
+    @classmethod
+    def of(cls, rollout_id: int, member: Member) -> "Target":
+        target = cls(rollout_id=rollout_id, device_id=member.device)
+        target.store(member)
+        return target
+
+    def member(self) -> Member:
+        return Member.model_validate_json(self.member_json)
+
+    def store(self, member: Member) -> None:
+        self.member_json, self.state, self.open = member.model_dump_json(), member.state, member.open
+
+
+class Note(Table, table=True):
+    """One line of a rollout's timeline."""
+
+    __table_args__ = RISING_IDS
+
+    id: int = Field(default=None, primary_key=True)
+    rollout_id: int = Field(foreign_key="rollout.id", index=True)
+    at: datetime = Field(default_factory=now, sa_type=Utc)
+    who: str
+    text: str
+
+
+class Assignment(Table, table=True):
+    device_id: str = Field(primary_key=True, foreign_key="device.id")
+    model: str = Field(primary_key=True, index=True)
+    version_id: int = Field(foreign_key="modelversion.id")
+    rollout_id: int = Field(foreign_key="rollout.id", index=True)  # its owner, whose target says what it replaced
+    phase: str = SERVE
+    window: str | None = None
+    rollback: bool = False
+    rebuild: int = 0
+
+
+class Pin(Table, table=True):
+    device_id: str = Field(primary_key=True, foreign_key="device.id")
+    model: str = Field(primary_key=True)  # empty for all
+    rollout_id: int | None = Field(default=None, foreign_key="rollout.id")  # the one that may still touch it
+
+
+class Removal(Table, table=True):
+    """An undeploy. Rollouts with an id up to `after` no longer apply to the selected devices."""
+
+    id: int = Field(default=None, primary_key=True)
+    model: str
+    selector: str
+    after: int
+
+
+class Rebuild(Table, table=True):
+    __table_args__ = RISING_IDS
+
+    id: int = Field(default=None, primary_key=True)
+    at_once: int
+    created_at: datetime = Field(default_factory=now, sa_type=Utc)
+
+
+class RebuildTarget(Table, table=True):
+    rebuild_id: int = Field(primary_key=True, foreign_key="rebuild.id")
+    device_id: str = Field(primary_key=True, foreign_key="device.id")
+    model: str = Field(primary_key=True)
+    state: str = Field(index=True)
+    generation: int = 0
+    failure: dict[str, Any] | None = Field(default=None, sa_type=JSON)

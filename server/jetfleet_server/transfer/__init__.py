@@ -1,0 +1,1 @@
+"""Sending model files, patches and timing caches to devices."""
