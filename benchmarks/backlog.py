@@ -42,7 +42,7 @@ def measure(folder: Path, files: int) -> None:
     fleet = Fleet(folder)
     fleet.configure(device_upload_kb_s=10_000)
     with fleet, fleet.site(folder) as site:
-        device, books = site.device(sources={"inbox": inbox}), ResultCounts(fleet)
+        device, counts = site.device(sources={"inbox": inbox}), ResultCounts(fleet)
         site.deploy(models.answering(folder, {"scores": models.normal(1, 10)}), "--task", "classification")
         agent = psutil.Process(device.process.pid)
         with Client(device.state) as client:
@@ -54,8 +54,8 @@ def measure(folder: Path, files: int) -> None:
                 beside += latencies_ms(client, site.name, 90)
                 peak = max(peak, agent.memory_info().rss)
             seconds = time.monotonic() - began
-        wait_for(lambda: books.ask(COUNTS)[0][0] >= files)
-        results, distinct = books.ask(COUNTS)[0]
+        wait_for(lambda: counts.ask(COUNTS)[0][0] >= files)
+        results, distinct = counts.ask(COUNTS)[0]
         print(f"FIGURE {files:,} files: {results:,} results for {distinct:,} of them in {seconds:.0f} s")
         print(f"FIGURE the agent's memory: {before >> 20} MiB before, {peak >> 20} MiB at most")
         print(f"FIGURE an application alone: {summary(alone)}; beside the job: {summary(beside)}")

@@ -62,9 +62,11 @@ def test_its_agent_its_client_and_its_data_work_with_this_release(released, tmp_
         fleet.variables = {}
         fleet.start()
         assert fleet.get("results", type="inference") == before
-        site.deploy(models.scaler(tmp_path, 3), "--samples", samples, name="scaler")
+        old_cli("model", "push", models.scaler(tmp_path, 3), "--name", "scaler", "--samples", samples)
+        old_cli("rollout", "start", "scaler", "--wait")
         assert ("gates" in device.local()["capabilities"], old_application()) == (False, [2, 3, 6])
-        assert "succeeded" in old_cli("rollout", "list")
+        for listing in ("rollout list", "model list", "device show gate"):
+            assert "scaler:2" in old_cli(*listing.split())
         limited = tmp_path / "limited.toml"
         detector = models.answering(tmp_path, detectors.OUTPUTS["yolov8"])
         limited.write_text(f'model = "{detector.name}"\ntask = "yolov8"\nbox_limits = {{min_width = 8}}\n')

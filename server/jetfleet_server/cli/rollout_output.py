@@ -39,7 +39,7 @@ def whole(rollout: RolloutView, every_device: bool = False) -> RenderableType:
                 [f"{rollout.state.replace('_', ' ')}: {count_states(rollout)}", rollout.reason, next_steps(rollout)],
             )
         ),
-        **policy_terms(rollout.policy, rollout.verdict),
+        **policy_terms(rollout),
     }
     by_wave: dict[int, Counter[str]] = defaultdict(Counter)
     for target in rollout.devices:
@@ -92,7 +92,7 @@ def plan(plan: PlanView) -> RenderableType:
         "To send": f"at most {decimal(sum(device.bytes for device in plan.devices))}",
         "Pinned": some([device.device for device in plan.devices if not device.wave]),
         "No canary online": "\n".join(sorted(no_canary)) if plan.policy.in_waves else None,
-        **policy_terms(plan.policy, plan.verdict),
+        **policy_terms(plan),
     }
     return _spaced([fields(head), table(["wave", "platform", "devices", "offline", "to send", "ids"], rows)])
 

@@ -8,17 +8,18 @@ from jetfleet_server.core.wording import counted, lasting
 from jetfleet_server.rollouts.rules.gates import doubt
 from jetfleet_server.schemas.rollout_policy import Policy
 from jetfleet_server.schemas.rollout_state import BACK, PAUSED, QUEUED, SOAKING, SUCCEEDED, Member, Run
-from jetfleet_server.schemas.rollouts import RolloutView
+from jetfleet_server.schemas.rollouts import PlanView, RolloutView
 
 
 def caveat(verdict: str) -> str:
     return "Its check is smoke_only: without real samples it can miss wrong answers." * (verdict == SMOKE_ONLY)
 
 
-def policy_terms(policy: Policy, verdict: str) -> dict[str, object]:
+def policy_terms(rollout: RolloutView | PlanView) -> dict[str, object]:
+    policy, verdict = rollout.policy, rollout.verdict
     gates = [
         f"{policy.max_failures} may fail",
-        policy.canary_soak_s > policy.soak and f"canary soak {lasting(policy.canary_soak_s)}",
+        rollout.canary_soak_s > policy.soak and f"canary soak {lasting(rollout.canary_soak_s)}",
         policy.soak and f"soak {lasting(policy.soak)}",
         policy.min_requests and f"at least {policy.min_requests} requests",
         f"errors up by at most {policy.gates.max_error_rate * 100:g}%",

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 
+from pydantic_core import to_json
 from sqlmodel import Session, col, select
 
 from jetfleet_protocol.errors import JetfleetError
@@ -50,7 +51,7 @@ def begin(
     rollout = Rollout(
         version_id=version.id,
         selector=selector,
-        policy_json=policy.model_dump_json(),
+        policy_json=to_json(dict(policy)).decode(),
         run_json=turn.run.model_dump_json(),
         state=turn.run.state,
         standing=not is_pin,

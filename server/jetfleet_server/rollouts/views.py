@@ -69,6 +69,7 @@ def rollout_view(session: Session, rollout: Rollout, in_full: bool = True) -> Ro
         verdict=_verdict(manifest),
         select=rollout.selector,
         policy=policy,
+        canary_soak_s=policy.canary_soak_s,
         state=rollout.state,
         reason=run.reason,
         wave=run.wave + 1,
@@ -103,6 +104,7 @@ def plan_view(session: Session, files: Files, request: RolloutRequest) -> PlanVi
         model=manifest.reference,
         verdict=_verdict(manifest),
         policy=policy,
+        canary_soak_s=policy.canary_soak_s,
         devices=planned,
         refusals=[Refusal(cause=refusal.cause, remedy=refusal.remedy) for refusal in refusals],
     )

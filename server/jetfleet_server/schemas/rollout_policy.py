@@ -24,7 +24,8 @@ _AMOUNT = re.compile(r"(\d{1,9})|(\d{1,3}(?:\.\d{1,4})?)\s*%")
 class Policy(Settings):
     waves: tuple[str, ...] = Field(default=(), max_length=MAX_WAVES)  # running totals, as counts or percentages
     soak_s: float | None = Field(default=None, ge=0, le=YEAR_S)
-    canary_soak_s: float = Field(default=0, ge=0, le=YEAR_S)  # the least soak in the first wave
+    # The least soak in the first wave. Answers show it beside the policy, in which a client accepts no unknown field.
+    canary_soak_s: float = Field(default=0, ge=0, le=YEAR_S, exclude=True)
     max_failures: str = "0"
     max_error_rate: float | None = Field(default=None, ge=0, le=1)
     max_slowdown: float | None = Field(default=None, ge=1)

@@ -73,6 +73,7 @@ class PlanView(Value):
     model: str
     verdict: str
     policy: Policy
+    canary_soak_s: float = 0
     devices: list[PlannedDevice]
     refusals: list[Refusal]
 
@@ -126,6 +127,7 @@ class RolloutView(ProgressView):
     verdict: str
     select: str
     policy: Policy
+    canary_soak_s: float = 0
     wave: int
     waves: int
     standing: bool

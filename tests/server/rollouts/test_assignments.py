@@ -123,3 +123,14 @@ def test_nothing_is_staged_while_nothing_is_built(fleet):
     for name in "abc":
         fleet.connect(name, False)
     assert fleet.state(fleet.roll_out(2, stage=True)) == "running"
+
+
+def test_a_fleet_of_over_five_starts_with_a_canary_that_soaks(fleet):
+    for name in "xyz":
+        fleet.enrol(name)
+    fleet.tick()
+    rollout = fleet.roll_out(2)
+    assert (sorted(fleet.serving), fleet.view(rollout).canary_soak_s) == ([1] * 5 + [2], 60)
+    fleet.tick(20)
+    fleet.tick()
+    assert fleet.serving == [2] * 6
