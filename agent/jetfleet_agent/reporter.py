@@ -102,7 +102,8 @@ class Reporter:
         for name, loaded in serving.models.items() if serving else ():
             if loaded.crashes > self._crashes.setdefault(loaded.build, loaded.crashes):
                 self._crashes[loaded.build] = loaded.crashes
-                text = f"The serving process died while running {name}:{loaded.version}, and was started again."
+                ended = "hung" if loaded.hung else "died"
+                text = f"The serving process {ended} while running {name}:{loaded.version}, and was started again."
                 self._outbox.event("crashed", text, model=name, version=loaded.version)
 
     def sample(self) -> None:

@@ -28,6 +28,15 @@ _CLOSE_ON_EXEC, _TRUNCATED = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_TRUNC)
 _NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
+class PacketTooLong(BadFrame):
+    def __init__(self) -> None:
+        super().__init__(
+            "The names and shapes in a request may take {} KiB. Check the names of the model and its inputs.".format(
+                MAX_PACKET_BYTES >> 10
+            )
+        )
+
+
 class Memory:
     """A mapping of shared memory. It is unmapped when the last view of it is freed."""
 
@@ -129,5 +138,5 @@ class Channel:
         if not size:
             raise EOFError
         if flags & _TRUNCATED:
-            raise BadFrame("A packet may have {} KiB.".format(MAX_PACKET_BYTES >> 10))
+            raise PacketTooLong
         return self._packet[:size]

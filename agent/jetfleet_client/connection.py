@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any, Dict, Mapping, NamedTuple, Optional, Tuple
 
 from jetfleet_client import wire
-from jetfleet_client.channel import LATENCY, Channel, Memory, pack, tensors_in
-from jetfleet_client.errors import Unavailable, error_for
+from jetfleet_client.channel import LATENCY, MAX_PACKET_BYTES, Channel, Memory, PacketTooLong, pack, tensors_in
+from jetfleet_client.errors import BadInput, Unavailable, error_for
 from jetfleet_client.locations import short_address
 
 DISCONNECTED = "disconnected"
@@ -39,6 +39,8 @@ class Connection:
                 self.channel.socket.connect(address)
         except OSError as error:
             self.close()
+            if isinstance(error, BlockingIOError):
+                raise Unavailable("Too many connections are waiting for the serving process.", "busy") from None
             if isinstance(error, PermissionError):
                 raise Unavailable(
                     "Not allowed to use {}. Add this user to the group jetfleet and log in again.".format(path),
@@ -71,6 +73,8 @@ class Connection:
     def exchange(self, packet: bytes) -> Tuple[Reply, float]:
         """Send a request. Return the reply, and the milliseconds that the model took."""
         channel = self.channel
+        if len(packet) > MAX_PACKET_BYTES:
+            raise BadInput(str(PacketTooLong()), "bad_input")
         try:
             channel.send(packet)
             self._await_reply()

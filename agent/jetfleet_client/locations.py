@@ -24,6 +24,11 @@ def control_socket(state_dir: str) -> str:
     return os.path.join(state_dir, "run", "control.sock")
 
 
+def hang_note(state_dir: str) -> str:
+    """Return the file that the agent keeps while the serving process does not answer, for the next one to find."""
+    return os.path.join(state_dir, "run", "hung")
+
+
 def switch_lock(state_dir: str) -> str:
     return os.path.join(state_dir, "run", "switch.lock")
 

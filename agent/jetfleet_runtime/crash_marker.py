@@ -6,13 +6,16 @@ import os
 from contextlib import contextmanager, suppress
 from typing import Dict, Iterator, List, Optional
 
+from jetfleet_client.locations import hang_note
+
 RECORD_BYTES = 64
 KEPT_ENGINES = 64
 BLANK = bytes(RECORD_BYTES)
 
 
 class CrashMarker:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, state_dir: str) -> None:
+        folder = os.path.join(state_dir, "run")
         with open("/proc/sys/kernel/random/boot_id") as boot:
             self._boot = boot.read()[:8]  # a power cut is not the model's fault
         with open(os.path.join(folder, "running"), "a+b") as file:
@@ -21,9 +24,10 @@ class CrashMarker:
         self._path, self._sealed = os.path.join(folder, "crashes.json"), False
         self.crashes: Dict[str, int] = {}  # by build
         self.fatal: List[str] = []  # builds whose loading killed a process, which the next must not try too
+        self.hung: List[str] = []  # builds in which a process stayed until it was killed
         with suppress(OSError, ValueError, KeyError, TypeError), open(self._path) as stored:
             saved = json.load(stored)
-            self.crashes, self.fatal = dict(saved["crashes"]), list(saved["fatal"])
+            self.crashes, self.fatal, self.hung = dict(saved["crashes"]), list(saved["fatal"]), list(saved["hung"])
         running, loading = self._read(0), self._read(RECORD_BYTES)
         self.culprit = None if loading else running
         if loading:
@@ -31,6 +35,12 @@ class CrashMarker:
         elif running:
             count = self.crashes.pop(running, 0) + 1
             self.crashes = dict([*self.crashes.items(), (running, count)][-KEPT_ENGINES:])
+        self.culprit_hung = False
+        with suppress(OSError):
+            os.unlink(hang_note(state_dir))
+            self.culprit_hung = self.culprit is not None
+        if self.culprit and self.culprit_hung:
+            self.hung = [*self.hung, self.culprit][-KEPT_ENGINES:]
         if loading or running:
             self._save()
         self._record[:] = BLANK * 2
@@ -62,6 +72,7 @@ class CrashMarker:
         had_crashed = crashes_too and self.crashes.pop(build, 0)
         if had_crashed or build in self.fatal:
             self.fatal = [other for other in self.fatal if other != build]
+            self.hung = [other for other in self.hung if other in self.crashes]
             self._save()
 
     def _read(self, offset: int) -> Optional[str]:
@@ -70,4 +81,4 @@ class CrashMarker:
 
     def _save(self) -> None:
         with suppress(OSError), open(self._path, "w") as stored:
-            json.dump({"crashes": self.crashes, "fatal": self.fatal}, stored)
+            json.dump({"crashes": self.crashes, "fatal": self.fatal, "hung": self.hung}, stored)

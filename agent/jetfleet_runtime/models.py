@@ -50,7 +50,7 @@ class Models:
         self._active: Dict[str, Model] = {}
         self._prepared: Dict[str, Model] = {}
         self._read: Tuple[bytes, Dict[str, Entry]] = (b"", {})
-        self.crash_marker = CrashMarker(os.path.join(state_dir, "run"))
+        self.crash_marker = CrashMarker(state_dir)
         self._rest_until = time.monotonic() + REST_S
 
     def running(self, name: str) -> Tuple[Model, Runner]:
@@ -75,6 +75,7 @@ class Models:
                 cuda_graph=bool(model.runner and model.runner.uses_graph),
                 build_only=bool(model.entry.get("build_only")),
                 crashes=self.crash_marker.crashes.get(model.entry["build"], 0),
+                hung=model.entry["build"] in self.crash_marker.hung,
                 **model.record.describe(),
                 **{key: model.entry[key] for key in ("version", "engine", "build")},
             )
@@ -116,12 +117,15 @@ class Models:
             return
 
         def loaded(runner: Optional[Runner], fault: Optional[Fault]) -> None:
+            self._rest_until = min(self._rest_until, time.monotonic() + REST_S)
             if not fault:
                 self._free(self._prepared.get(name))
                 self._prepared[name] = self._model(name, entry, runner)
                 self.crash_marker.forgive(entry["build"], crashes_too=not is_current)
             done(fault)
 
+        if current and current.state == CRASHING:  # it must not come back while its successor loads
+            self._rest_until = float("inf")
         self._free(self._prepared.pop(name, None))
         self._loader.submit(partial(self._load, entry, sample), loaded)
 
@@ -154,6 +158,8 @@ class Models:
     def _load_or_explain(self, name: str, entry: Entry) -> Model:
         marker, build = self.crash_marker, entry["build"]
         resting = marker.culprit == build and time.monotonic() < self._rest_until
+        if resting and marker.culprit_hung:
+            return self._model(name, entry, None, CRASHING, "It hung in an inference.")
         if resting and marker.crashes.get(build, 0) >= CRASHES_BEFORE_REST:
             return self._model(name, entry, None, CRASHING, "It keeps killing the serving process.")
         try:

@@ -4,9 +4,9 @@ import socket
 from typing import Any, Callable, Dict, Optional, Set
 
 from jetfleet_client import wire
-from jetfleet_client.channel import LATENCY, Channel, Memory, pack, tensors_in
+from jetfleet_client.channel import LATENCY, Channel, Memory, PacketTooLong, pack, tensors_in
 from jetfleet_runtime.backend import Backend, Tensors
-from jetfleet_runtime.faults import Fault
+from jetfleet_runtime.faults import BAD_INPUT, Fault
 
 
 class Peer:
@@ -15,18 +15,27 @@ class Peer:
         self.calls: Dict[bytes, Any] = {}  # by packet; they point into the shared memory
         self.touched: Set[str] = set()
         self.waiting = False  # for a reply
+        self.goes_first = trusted or not admitted  # until it asks for an inference, which waits for its turn
         self._unlocks: Dict[Memory, Callable[[], None]] = {}
 
     def receive(self) -> bytes:
         before = self.channel.theirs
-        packet = self.channel.receive().tobytes()
+        try:
+            packet = self.channel.receive().tobytes()
+        except PacketTooLong as error:
+            self.waiting = True
+            raise Fault(BAD_INPUT, str(error)) from None
+        finally:
+            if self.channel.theirs is not before:
+                self._forget(before)
         self.waiting = True
-        if self.channel.theirs is not before:
-            self._forget(before)
         return packet
 
     def read(self, packet: bytes) -> wire.Frame:
-        header, layout = wire.parse_header(packet)
+        try:
+            header, layout = wire.parse_header(packet)
+        except wire.BadFrame as error:
+            raise Fault(BAD_INPUT, str(error)) from None
         return header, tensors_in(self.channel.theirs, layout)
 
     def room_for(self, layout: wire.Layout) -> Tensors:

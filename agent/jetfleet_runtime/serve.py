@@ -22,6 +22,9 @@ from jetfleet_runtime.probe import probe
 from jetfleet_runtime.requests import Requests
 
 MAX_CONNECTIONS = 128  # each carries one request at a time, so this bounds the queue too
+MAX_UNANSWERED = 32  # connections past the limit that are kept until they ask, to be told why they are refused
+BACKLOG = 4096
+ACCEPTED_AT_ONCE = 64
 TICK_S = 0.2
 LONGEST_SPIN_S = 0.0005
 WATCHDOG_INTERVAL_S = 5
@@ -36,8 +39,10 @@ class Server:
         self._requests = Requests(self._models, self._probed)
         self._models.sync()
         self._peers: Dict[int, Peer] = {}
-        self._poll = select.epoll()
-        self._poll.register(self._loader.bell, select.EPOLLIN)
+        # The agent's commands, finished loads, new connections and refusals wait for one inference at most.
+        self._poll, self._first = select.epoll(), select.epoll()
+        self._poll.register(self._first, select.EPOLLIN)
+        self._first.register(self._loader.bell, select.EPOLLIN)
         self._others: Dict[int, Any] = {self._loader.bell: self._loader.collect}
         self._listen(locations.inference_socket(state_dir), 0o660, trusted=False)
         self._listen(locations.control_socket(state_dir), 0o600, trusted=True)
@@ -56,10 +61,10 @@ class Server:
             if events:
                 spinning = clock() - idle_since < LONGEST_SPIN_S
                 for descriptor, _ in events:
+                    if len(events) > 1 or descriptor not in peers:
+                        self._attend_first()
                     if descriptor in peers:
                         self._attend(peers[descriptor])
-                    elif descriptor in self._others:
-                        self._others[descriptor]()
                 idle_since = clock()
             if clock() - notified > WATCHDOG_INTERVAL_S:
                 _notify_systemd("WATCHDOG=1")
@@ -68,6 +73,14 @@ class Server:
                     print("Restarting, because an engine does not finish loading.", file=sys.stderr)
                     self.stop()
 
+    def _attend_first(self) -> None:
+        for _ in range(2):  # a connection that the first pass accepts has usually sent its command already
+            for descriptor, _ in self._first.poll(0, MAX_CONNECTIONS):
+                if descriptor in self._peers:
+                    self._attend(self._peers[descriptor])
+                elif descriptor in self._others:
+                    self._others[descriptor]()
+
     def _listen(self, path: str, mode: int, trusted: bool) -> None:
         listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with suppress(FileNotFoundError):
@@ -75,30 +88,41 @@ class Server:
         with locations.short_address(path) as address:
             listener.bind(address)
         os.chmod(path, mode)
-        listener.listen(MAX_CONNECTIONS)
+        listener.listen(BACKLOG)
         listener.setblocking(False)
-        self._poll.register(listener, select.EPOLLIN)
+        self._first.register(listener, select.EPOLLIN)
         self._others[listener.fileno()] = partial(self._accept, listener, trusted)
 
     def _accept(self, listener: socket.socket, trusted: bool) -> None:
-        with suppress(OSError):
-            connection = listener.accept()[0]
-            connection.setblocking(False)  # a peer that does not read its replies is dropped, never waited for
-            others = sum(peer.trusted == trusted for peer in self._peers.values())
-            if others >= MAX_CONNECTIONS + MAX_CONNECTIONS // 4:
-                connection.close()
+        for _ in range(ACCEPTED_AT_ONCE):
+            try:
+                connection = listener.accept()[0]
+            except OSError:
                 return
-            self._poll.register(connection, select.EPOLLIN)
-            self._peers[connection.fileno()] = Peer(connection, trusted, admitted=others < MAX_CONNECTIONS)
+            connection.setblocking(False)  # a peer that does not read its replies is dropped, never waited for
+            others = [peer for peer in self._peers.values() if peer.trusted == trusted]
+            unanswered = [peer for peer in others if not peer.admitted]
+            if len(unanswered) >= MAX_UNANSWERED:
+                self._drop(unanswered[0])
+            peer = Peer(connection, trusted, admitted=len(others) - len(unanswered) < MAX_CONNECTIONS)
+            self._peers[connection.fileno()] = peer
+            self._queue_of(peer).register(connection, select.EPOLLIN)
+            if not peer.admitted:
+                self._attend(peer)
+
+    def _queue_of(self, peer: Peer) -> "select.epoll":
+        return self._first if peer.goes_first else self._poll
 
     def _attend(self, peer: Peer) -> None:
         try:
-            packet = peer.receive()
             try:
+                packet = peer.receive()
                 if not self._requests.repeat(peer, packet):
                     self._dispatch(peer, packet)
             except Fault as fault:
                 peer.refuse(fault)
+                if not peer.admitted:
+                    self._drop(peer)
                 if fault.kind == faults.GPU_FAULT:  # a faulted CUDA context stays spoilt until its process ends
                     print("Restarting: {}".format(fault), file=sys.stderr)
                     self.stop()
@@ -112,9 +136,13 @@ class Server:
     def _dispatch(self, peer: Peer, packet: bytes) -> None:
         header, tensors = peer.read(packet)
         operation = header.get("op")
-        if not peer.admitted:
+        if not peer.admitted and (operation == "infer" or not peer.trusted):
             raise Fault("busy", "The serving process already has {} connections.".format(MAX_CONNECTIONS))
         if operation == "infer":
+            if peer.goes_first:
+                self._first.unregister(peer.channel.socket)
+                self._poll.register(peer.channel.socket, select.EPOLLIN)
+                peer.goes_first = False
             self._requests.first(peer, packet, str(header.get("model")), tensors)
         elif operation == "models":
             peer.reply({"models": self._models.describe()})
@@ -155,7 +183,7 @@ class Server:
 
     def _drop(self, peer: Peer) -> None:
         descriptor = peer.channel.socket.fileno()
-        self._poll.unregister(descriptor)
+        self._queue_of(peer).unregister(descriptor)
         self._peers.pop(descriptor).close()
         # An agent that dies in mid-swap must not leave a model unloaded.
         for name in peer.touched:

@@ -23,7 +23,7 @@ def unfit(gates: Gates, health: Health | None, final: bool) -> Failure | None:
     if health.crashes:
         return Failure.of(
             kind="crashed",
-            cause="The serving process died while running it.",
+            cause="The serving process died or hung while running it.",
             remedy="`jetfleet device logs` has the serving process's last words.",
         )
     return too_many_errors(gates, health, final) or (too_slow(gates, health) if final else None)

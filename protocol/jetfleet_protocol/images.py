@@ -1,7 +1,8 @@
 """Decoding a picture, and fitting it to a model's input."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import IO
 
 import numpy as np
@@ -18,16 +19,28 @@ FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 
 def open_image(source: IO[bytes], what: str) -> Image.Image:
     """Decode to what a viewer shows: upright 8-bit RGB, with white behind anything transparent."""
+    with _opened(source, what) as image:
+        image = _eight_bit(ImageOps.exif_transpose(image))
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
+
+
+def require_image(source: IO[bytes], what: str) -> None:
+    """Judge a picture by its header alone."""
+    with _opened(source, what):
+        return
+
+
+@contextmanager
+def _opened(source: IO[bytes], what: str) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about odd EXIF data and large sizes
             image: Image.Image = Image.open(source, formats=FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has over {MAX_PIXELS // 10**6} million pixels")
-            image = _eight_bit(ImageOps.exif_transpose(image))
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            return image.convert("RGB")
+            yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else str(error)
         raise JetfleetError(

@@ -1,12 +1,15 @@
 """Named arrays as .npz files. Nothing here unpickles."""
 
 import io
+import math
 import zipfile
-from collections.abc import Container, Generator, Iterable, Mapping
+from collections.abc import Container, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from jetfleet_protocol.errors import JetfleetError
@@ -16,6 +19,7 @@ Array = NDArray[Any]
 Tensors = dict[str, Array]
 
 MAX_UNPACKED_BYTES = 1 << 30
+MAX_ARRAYS = 1024
 UNNAMED = ""
 
 
@@ -29,31 +33,71 @@ def pack(tensors: Mapping[str, Array]) -> bytes:
     return buffer.getvalue()
 
 
+def peek(source: IO[bytes], what: str) -> Tensors:
+    """Read only a file's headers. The arrays have the right names, types and shapes, hold zeros and take no memory."""
+    with _reading(what):
+        size, _ = source.seek(0, io.SEEK_END), source.seek(0)
+        is_zip, _ = source.read(2) == b"PK", source.seek(0)
+        if not is_zip:
+            return {UNNAMED: _header(source, size)}
+        with zipfile.ZipFile(source) as archive:
+            members, arrays = archive.infolist(), {}
+            if len(members) > MAX_ARRAYS:
+                raise JetfleetError(f"{what} holds over {MAX_ARRAYS} arrays.", "Save one for each of the model's.")
+            if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
+                raise JetfleetError(f"{what} unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB.", "Use fewer samples.")
+            if not members or not all(member.filename.endswith(".npy") for member in members):
+                raise ValueError("it holds something other than arrays")
+            for member in members:
+                with archive.open(member) as file:
+                    arrays[member.filename.removesuffix(".npy")] = _header(file, member.file_size)
+        return arrays
+
+
 def unpack(source: IO[bytes], what: str) -> Tensors:
     """Read an .npz, or an .npy, whose one array is named UNNAMED."""
-    try:
+    peek(source, what)
+    source.seek(0)
+    with _reading(what):
         loaded = np.load(source, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return {UNNAMED: loaded}
         with loaded:
-            if sum(member.file_size for member in loaded.zip.infolist()) > MAX_UNPACKED_BYTES:
-                raise JetfleetError(f"{what} unpacks to over {MAX_UNPACKED_BYTES >> 20} MiB.", "Use fewer samples.")
-            tensors = dict(loaded)
-        if not tensors or not all(isinstance(array, np.ndarray) for array in tensors.values()):
-            raise ValueError("it holds something other than arrays")
-        return tensors
+            return dict(loaded)
+
+
+def _header(file: IO[bytes], size: int) -> Array:
+    read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, _, dtype = read(file)
+    if dtype.hasobject:
+        raise ValueError("it holds Python objects")
+    if math.prod(shape) * dtype.itemsize > size - file.tell():
+        raise ValueError("it ends before its array does")
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
     except JetfleetError:
         raise
     except Exception as error:  # zipfile, its codecs and NumPy's header parser each have their own
-        reason = "it holds Python objects" if "pickle" in str(error) else str(error)
         raise JetfleetError(
-            f"{what} is not a readable NumPy file: {reason}.", "Save plain arrays with np.savez(path, name=array)."
+            f"{what} is not a readable NumPy file: {error}.", "Save plain arrays with np.savez(path, name=array)."
         ) from None
 
 
 def bind(tensors: Tensors, specs: Iterable[TensorSpec], what: str) -> Tensors:
-    """Give arrays the model's names and types. One array for one tensor needs no name."""
-    wanted = {spec.name: spec for spec in specs}
+    """Give arrays the model's names and types."""
+    specs = list(specs)
+    tensors = named(tensors, specs, what)
+    return {spec.name: _converted(tensors[spec.name], spec, what) for spec in specs}
+
+
+def named(tensors: Tensors, specs: Iterable[TensorSpec], what: str) -> Tensors:
+    """Give arrays the model's names. One array for one tensor needs no name."""
+    wanted = [spec.name for spec in specs]
     if len(wanted) == 1 and set(tensors) in ({UNNAMED}, {"arr_0"}):
         tensors = dict(zip(wanted, tensors.values(), strict=True))
     if set(tensors) != set(wanted):
@@ -62,7 +106,7 @@ def bind(tensors: Tensors, specs: Iterable[TensorSpec], what: str) -> Tensors:
             f"but the model has {', '.join(wanted)}.",
             "Save an .npz keyed by those names: np.savez(path, **{name: array}).",
         )
-    return {name: _converted(tensors[name], spec, what) for name, spec in wanted.items()}
+    return tensors
 
 
 def _converted(array: Array, spec: TensorSpec, what: str) -> Array:

@@ -30,7 +30,7 @@ trt = {}
 
 
 def misbehaves(how):
-    """kill, segfault, hang, noisy, overflow, unloadable, load_segfault; or build in crash_on_13 or fail_on_13."""
+    """kill, segfault, hang, noisy, overflow, unloadable, load_segfault; or a fault on the input 13."""
     try:
         with open(os.path.join(trt["root"], "misbehave")) as file:
             return file.read() == how
@@ -241,7 +241,7 @@ class Builder(Strict):
             "dla_core": config.DLA_core,
             "calibrator": calibrator and type(calibrator).__name__,
             "batches": batches,
-            "fault": next(filter(misbehaves, ("crash_on_13", "fail_on_13")), None),
+            "fault": next(filter(misbehaves, ("crash_on_13", "hang_on_13", "slow_on_13", "fail_on_13")), None),
             "pinned": [layer.name for layer in network._layers if layer._pinned],
             "timings": config._cache._content.decode(),
         }
@@ -379,7 +379,9 @@ class IExecutionContext(Strict):
         if any((array == 13).any() for array in feed.values()) and self._engine._fault:
             if self._engine._fault == "crash_on_13":
                 os.kill(os.getpid(), signal.SIGSEGV)
-            return False
+            if self._engine._fault == "fail_on_13":
+                return False
+            time.sleep(3600 if self._engine._fault == "hang_on_13" else 0.1)
         for value, array in zip(self._engine._session.get_outputs(), self._engine._session.run(None, feed)):
             array = array * np.inf if self._engine._overflows else array
             raw, allocator = (

@@ -22,11 +22,13 @@ from jetfleet_server.models.storage import add_version
 from jetfleet_server.rollouts import service
 from jetfleet_server.rollouts.desired_state import DesiredStateSender
 from jetfleet_server.rollouts.late_joiners import settle_devices
-from jetfleet_server.rollouts.runner import advance_rollouts
+from jetfleet_server.rollouts.progress import RolloutProgress
+from jetfleet_server.rollouts.runner import resume_after_restart
 from jetfleet_server.rollouts.storage import get_rollout
 from jetfleet_server.rollouts.views import rollout_view
 from jetfleet_server.schemas.rollouts import PinRequest, RolloutRequest
 from jetfleet_server.store.authority import Authority
+from jetfleet_server.store.changes import with_uncommitted
 from jetfleet_server.store.files import Files
 from jetfleet_server.store.tables.auth import OperatorToken
 from jetfleet_server.store.tables.devices import Device
@@ -42,6 +44,7 @@ class SimulatedDevice:
         self.history = [None]  # the versions that it has served
         self.failures = {}  # by version: how its build fails, or "reverted" for one that fails its requests
         self.stuck = False  # its builds never end
+        self.held = False  # an application holds the switch lock
         self._failed_work = {}
 
     def work(self, now):
@@ -109,6 +112,7 @@ class SimulatedDevice:
             local_time=datetime.fromtimestamp(now, timezone.utc),
             probation_s=86400,
             online=True,
+            switch_held=self.held,
         )
 
 
@@ -120,6 +124,7 @@ class SimulatedFleet:
         config, self.authority = Config(hosts=["a"]), Authority(home)
         self.server = Resources(config, database, self.authority, Files(home), lambda: self.wakes.append(self.now))
         self.sender = DesiredStateSender(None, self.authority, config)
+        self._progress, self._changed = RolloutProgress(), database.changes.follow()
         monkeypatch.setattr(time, "time", lambda: self.now)
         for version in range(1, 5):
             self.add_version(manifest(version))
@@ -179,8 +184,14 @@ class SimulatedFleet:
     def tick(self, seconds=1, times=6):
         for _ in range(times):
             self.now += seconds
-            self.do(lambda session: (settle_devices(session), advance_rollouts(session)))
+            self.do(self._turn)
             self.do(self._exchange)
+
+    def restart(self):
+        """Forget what the server keeps in memory."""
+        self.sender = DesiredStateSender(None, self.authority, self.server.config)
+        self._progress, self._changed = RolloutProgress(), self.database.changes.follow()
+        self.do(resume_after_restart)
 
     def view(self, rollout):
         return self.do(lambda session: rollout_view(session, get_rollout(session, rollout)))
@@ -195,8 +206,13 @@ class SimulatedFleet:
     def serving(self):
         return [device.history[-1] for device in self.devices.values()]
 
+    def _turn(self, session):
+        changed = self._changed.take()
+        settle_devices(session)
+        self._progress.advance(session, changed)
+        self.sender.clear_for_sending(session, with_uncommitted(session, changed))
+
     def _exchange(self, session):
-        self.sender.clear_for_sending(session)
         online = [device.id for device in session.exec(select(Device)) if device.reachable]
         for row, desired in self.sender.documents(session, online):
             held = self.devices[row.id].desired

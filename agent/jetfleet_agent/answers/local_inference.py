@@ -1,6 +1,7 @@
 """Run the agent's own requests on its models, and turn answers into records."""
 
 import io
+import math
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
@@ -14,7 +15,7 @@ from jetfleet_client.locations import control_socket
 from jetfleet_protocol import tensors
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.jobs import MAX_RAW_VALUES
-from jetfleet_protocol.manifest import Manifest
+from jetfleet_protocol.manifest import Manifest, format_shape
 from jetfleet_protocol.preprocessing import Placement, input_size, normalise, place
 from jetfleet_protocol.tasks import RAW, predictions
 from jetfleet_protocol.tensors import Tensors, require_finite
@@ -91,20 +92,37 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 
+def _require_small_enough(manifest: Manifest, headers: tensors.Tensors) -> None:
+    """Refuse arrays that no engine of this version takes, before a small file unpacks to more than the device has."""
+    headers = tensors.named(headers, manifest.inputs, "the input")
+    for spec in manifest.inputs:
+        shapes = [profile[spec.name].max for profile in manifest.recipe.profiles if spec.name in profile]
+        largest, array = max(shapes or [spec.shape or ()], key=math.prod), headers[spec.name]
+        if array.size > math.prod(largest):
+            raise JetfleetError(
+                f"Input {spec.name!r} is {format_shape(array.shape)}, "
+                f"and {manifest.reference} takes at most {format_shape(largest)}.",
+                "Send an array in a shape that the model was built for.",
+            )
+
+
 def prepare(manifest: Manifest, content: "bytes | Image") -> tuple[tensors.Tensors, Placement | None]:
     if isinstance(content, bytes) and tensors.is_numpy(content):
+        _require_small_enough(manifest, tensors.peek(io.BytesIO(content), "The input"))
         arrays = tensors.bind(tensors.unpack(io.BytesIO(content), "The input"), manifest.inputs, "the input")
         unbatched = {spec.name for spec in manifest.inputs if arrays[spec.name].ndim + 1 == len(spec.shape or ())}
         return {name: array[None] if name in unbatched else array for name, array in arrays.items()}, None
     from jetfleet_protocol import images  # Pillow stays unloaded on devices that never need it
 
-    image = images.open_image(io.BytesIO(content), "The input") if isinstance(content, bytes) else content
     settings, spec = manifest.task.preprocessing, manifest.inputs[0]
     if settings is None:
+        if isinstance(content, bytes):
+            images.require_image(io.BytesIO(content), "The input")
         raise JetfleetError(
             f"{manifest.reference} does not say how to prepare an image.",
             "Send an .npy or .npz, or push a version with --task.",
         )
+    image = images.open_image(io.BytesIO(content), "The input") if isinstance(content, bytes) else content
     values = normalise(images.to_pixels(image, settings), settings, spec.dtype)
     return images.feed(values, settings, manifest.inputs, manifest.recipe.smallest_batch(spec)), place(
         image.size, settings

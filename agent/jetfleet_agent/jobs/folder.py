@@ -152,7 +152,7 @@ def _decoded(content: bytes | None, name: bytes) -> "bytes | Image | JetfleetErr
             raise JetfleetError(f"It is over {MAX_FRAME_BYTES >> 20} MiB.", "Make the files smaller.")
         if not tensors.is_numpy(content):
             return images.open_image(io.BytesIO(content), "It")
-        tensors.unpack(io.BytesIO(content), "It")
+        tensors.peek(io.BytesIO(content), "It")
     except JetfleetError as error:
         return error if name.lower().endswith(FRAME_SUFFIXES) else NotAFrame(error.cause, error.remedy)
     return content

@@ -25,6 +25,7 @@ class Loaded(Value):
     bad_inputs: int = 0  # those of the errors that the request itself caused
     latency_ms: float | None = None
     crashes: int = 0  # of the serving process, while this engine was running
+    hung: bool = False  # one of those was a kill, because an inference did not end
 
 
 class Serving(Value):

@@ -36,6 +36,8 @@ def reason_to_revert(slot: Slot, assignment: Assignment, observed: Observed) -> 
     loaded = _loaded(slot, observed)
     if not (loaded and slot.last_good and abs(observed.local_time.timestamp() - slot.since) < observed.probation_s):
         return None
+    if loaded.hung:  # each hang stops every model on the device for a whole deadline
+        return failure(REVERTED, "It hung in an inference, and the serving process had to be killed.", 1)
     if loaded.crashes >= CRASHES_BEFORE_REVERTING:
         return failure(REVERTED, f"It crashed the serving process {loaded.crashes} times.", 1)
     if loaded.errors_in_a_row >= FAILURES_BEFORE_REVERTING:

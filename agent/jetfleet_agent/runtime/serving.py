@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -15,7 +16,7 @@ from jetfleet_agent.runtime.launcher import Launcher, Runtime, child_environment
 from jetfleet_agent.state.layout import Layout
 from jetfleet_client.connection import TIMED_OUT, Connection
 from jetfleet_client.errors import InferenceError
-from jetfleet_client.locations import control_socket
+from jetfleet_client.locations import control_socket, hang_note
 from jetfleet_client.wire import Frame
 
 log = logging.getLogger(__name__)
@@ -142,10 +143,16 @@ class ServingProcess:
 
     def _ask(self, operation: str, **details: Any) -> dict[str, Any]:
         asked, reply, timed_out = time.monotonic(), {}, False
+        note = Path(hang_note(str(self._layout.root)))
         try:
             with self.connect(min(ANSWER_TIMEOUT_S, self._hung_after_s)) as connection:
                 reply = connection.call({"op": operation, **details})[0]
         except InferenceError as error:
             timed_out = error.kind == TIMED_OUT
         self._silent_since = (self._silent_since or asked) if timed_out else None
+        with suppress(OSError):
+            if timed_out:
+                note.touch()
+            elif reply:
+                note.unlink()
         return reply

@@ -1,5 +1,6 @@
 """Back a running server up into one file, and restore a server from such a file."""
 
+import fcntl
 import hashlib
 import io
 import json
@@ -8,7 +9,8 @@ import re
 import shutil
 import tarfile
 import tempfile
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from sqlalchemy.exc import DatabaseError
@@ -38,7 +40,7 @@ def back_up(home: Home, destination: Path) -> int:
         raise JetfleetError(f"There is no folder {destination.parent}.", "Create it, or name another.")
     if not os.access(destination.parent, os.W_OK):
         raise JetfleetError(f"Cannot write in {destination.parent}.", "Name a file in another folder.")
-    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".jetfleet-") as scratch:
+    with _scratch(destination.parent, ".jetfleet-backup-") as scratch:
         snapshot, draft = Path(scratch, "server.db"), Path(scratch, "backup")
         with closing(open_database(home, config)) as database:
             digests, files = _snapshot(database, snapshot), open_files(home, config)
@@ -67,13 +69,33 @@ def restore(source: Path, home: Home) -> None:
             f"{home.root} is not empty.", "Stop the server and move that folder aside, or give another --dir."
         )
     home.root.mkdir(0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=home.root, prefix=".restoring") as scratch:
+    with _scratch(home.root, ".restoring") as scratch:
         (draft := Home(Path(scratch))).create()
         _unpack(source, draft.root)
         with closing(Database(draft.database)) as database, database.write() as session:
             hold(session)
         for path in sorted(draft.root.iterdir(), key=lambda path: path == draft.config):
             move_durably(path, home.root / path.name)
+
+
+@contextmanager
+def _scratch(parent: Path, prefix: str) -> Iterator[str]:
+    """Make a temporary folder, and remove those that a killed run has left. They hold the fleet's keys."""
+    for old in parent.glob(f"{prefix}*"):
+        with suppress(OSError), _locked(old):
+            shutil.rmtree(old)
+    with tempfile.TemporaryDirectory(dir=parent, prefix=prefix) as scratch, _locked(Path(scratch)):
+        yield scratch
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _snapshot(database: Database, copy: Path) -> set[str]:

@@ -16,6 +16,7 @@ from jetfleet_server.devices.disconnects import Disconnects
 from jetfleet_server.devices.requests import DeviceRequests
 from jetfleet_server.devices.revocation_list import RevocationSender
 from jetfleet_server.health.monitor import AlertMonitor
+from jetfleet_server.models.push import PushQueue
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.store.tables.auth import OperatorToken
 
@@ -37,6 +38,7 @@ class Services(Resources):
     requests: DeviceRequests
     monitor: AlertMonitor
     attempt_limiter: AttemptLimiter
+    pushes: PushQueue
 
 
 async def _services(request: Request) -> Services:

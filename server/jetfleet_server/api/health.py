@@ -30,15 +30,13 @@ Selectors = Annotated[list[str] | None, Query()]
 @prometheus.get("/metrics", response_class=Response)
 def metrics(server: Server) -> Response:
     """Return the server's and the devices' metrics in Prometheus's text format."""
-    with server.database.read() as session:
-        return Response(exposition(session, server.gateway), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(exposition(server.database, server.gateway), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/status")
 def status(server: Server) -> FleetStatus:
     """Show what needs attention, what serves, and what is rolling out."""
-    with server.database.read() as session:
-        return views.fleet_status(session)
+    return views.fleet_status(server.database)
 
 
 @router.get("/devices/{device_id}/history")

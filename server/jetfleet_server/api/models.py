@@ -1,12 +1,15 @@
 """Routes about model versions and their files."""
 
+import asyncio
+import threading
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Request
+from fastapi.concurrency import run_in_threadpool
 
 from jetfleet_protocol.names import Sha256
 from jetfleet_server.api.context import BINARY_BODY, ApiAction, Server
-from jetfleet_server.devices.storage import all_reports
+from jetfleet_server.devices.storage import all_reports, offline_ids
 from jetfleet_server.models import service, views
 from jetfleet_server.models.storage import find_version
 from jetfleet_server.schemas.models import CheckView, PushRequest, PushView, VersionView
@@ -29,9 +32,23 @@ async def upload_file(
 
 
 @router.post("/models")
-def push_model(request: PushRequest, action: ApiAction) -> PushView:
-    """Make a version from uploaded files, and say whether each platform will parse it."""
-    return service.push_model(action, request)
+async def push_model(body: PushRequest, request: Request, server: Server, action: ApiAction) -> PushView:
+    """Make a version from uploaded files, and say whether each platform will parse it.
+
+    Pushes run one at a time, eight may wait, and any more get 429. One whose client disconnects is cancelled.
+    """
+    gone = threading.Event()
+
+    async def watch_client() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        gone.set()
+
+    watching = asyncio.create_task(watch_client())
+    try:
+        return await run_in_threadpool(service.push_model, action, server.pushes, body, gone)
+    finally:
+        watching.cancel()
 
 
 @router.get("/models")
@@ -45,7 +62,7 @@ def list_models(server: Server, name: str | None = None) -> list[VersionView]:
 def show_model(reference: str, server: Server) -> VersionView:
     """Show a version. `reference` is NAME:VERSION, or NAME for its latest version."""
     with server.database.read() as session:
-        return views.version_view(find_version(session, reference), all_reports(session))
+        return views.version_view(find_version(session, reference), all_reports(session), offline_ids(session))
 
 
 @router.get("/models/{reference}/check")

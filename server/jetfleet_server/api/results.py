@@ -2,21 +2,34 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 
 from jetfleet_protocol.names import Name
 from jetfleet_server.api.context import ApiAction, Server
 from jetfleet_server.results import service, views
 from jetfleet_server.results.jobs import list_jobs
-from jetfleet_server.schemas.results import JobRequest, JobView, RecordFilter, RecordView, ReportingRequest
+from jetfleet_server.schemas.results import (
+    NEXT_AFTER_HEADER,
+    JobRequest,
+    JobView,
+    RecordFilter,
+    RecordView,
+    ReportingRequest,
+)
 
 router = APIRouter()
 
 
 @router.get("/results")
-def list_results(server: Server, wanted: Annotated[RecordFilter, Query()]) -> list[RecordView]:
-    """List the latest results that match. To follow them, give the last one's id as `after`."""
-    return views.list_results(server.database, wanted)
+def list_results(server: Server, wanted: Annotated[RecordFilter, Query()], response: Response) -> list[RecordView]:
+    """List the latest results that match.
+
+    To follow them, give the header Jetfleet-Next-After as the next request's `after`. The last result's id works
+    too, but then the records that did not match are searched again.
+    """
+    found, searched_up_to = views.list_results(server.database, wanted)
+    response.headers[NEXT_AFTER_HEADER] = str(searched_up_to)
+    return found
 
 
 @router.get("/duties")
@@ -45,6 +58,6 @@ def put_reporting(request: ReportingRequest, action: ApiAction) -> JobView:
 
 
 @router.delete("/reporting/{model}", status_code=204)
-def remove_reporting(model: Name, action: ApiAction) -> None:
-    """Have devices send only summaries of this model again."""
-    service.remove_reporting(action, model)
+def remove_reporting(model: Name, action: ApiAction, select: Annotated[list[str] | None, Query()] = None) -> None:
+    """Have devices send only summaries of this model again: all of them, or those that `select` matches now."""
+    service.remove_reporting(action, model, select or ())

@@ -1,12 +1,15 @@
 """Routes about rollouts, pins, rebuilds, undeploying and pruning."""
 
-from fastapi import APIRouter
+from typing import Annotated
+
+from fastapi import APIRouter, Query
 
 from jetfleet_server.api.context import ApiAction, RowId, Server
 from jetfleet_server.rollouts import service, views
 from jetfleet_server.rollouts.storage import get_rollout
 from jetfleet_server.schemas.rollout_state import Command
 from jetfleet_server.schemas.rollouts import (
+    Holder,
     PinRequest,
     PinView,
     PlanView,
@@ -25,7 +28,10 @@ router = APIRouter()
 
 @router.post("/rollouts")
 def start_rollout(request: RolloutRequest, action: ApiAction) -> RolloutView:
-    """Put a version on devices. Each keeps serving what it has until the new one has passed its check."""
+    """Put a version on devices. Each keeps serving what it has until the new one has passed its check.
+
+    Repeating a request answers with the rollout that it started, with `joined` set, and starts no other.
+    """
     return service.start_rollout(action, request)
 
 
@@ -89,7 +95,14 @@ def undeploy_model(name: str, request: UndeployRequest, action: ApiAction) -> Un
     return service.undeploy_model(action, name, request)
 
 
+@router.get("/models/{name}/holders")
+def list_holders(name: str, server: Server, select: Annotated[list[str] | None, Query()] = None) -> list[Holder]:
+    """List the devices that are not seen without this model, and why. An undeploy is done when none is left."""
+    with server.database.read() as session:
+        return views.holders(session, name, select or ())
+
+
 @router.post("/prunings")
-def prune_versions(request: PruneRequest, action: ApiAction) -> PruneView:
+def prune_versions(request: PruneRequest, server: Server, action: ApiAction) -> PruneView:
     """Delete versions that no device has, waits for, or would roll back to."""
-    return service.prune_versions(action, request)
+    return service.prune_versions(action, server.pushes, request)

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from contextlib import ExitStack
 
 from sqlalchemy.exc import OperationalError
 
@@ -11,8 +12,10 @@ from jetfleet_protocol.scheduling import Jumps
 from jetfleet_server.devices.revocation_list import RevocationSender
 from jetfleet_server.rollouts.desired_state import DesiredStateSender
 from jetfleet_server.rollouts.late_joiners import settle_devices
+from jetfleet_server.rollouts.progress import RolloutProgress
 from jetfleet_server.rollouts.rebuilds import advance_rebuilds
-from jetfleet_server.rollouts.runner import advance_rollouts, resume_after_restart
+from jetfleet_server.rollouts.runner import resume_after_restart
+from jetfleet_server.store.changes import EVERY_DEVICE, with_uncommitted
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.replicas import Replica
 from jetfleet_server.store.tables.base import Fleet
@@ -36,6 +39,7 @@ class Controller:
         self._woken = threading.Event()
         self._jumps, self._rarely = Jumps(), Rarely()
         self._was_away = True
+        self._rollouts, self._changed = RolloutProgress(), database.changes.follow()
 
     def wake(self) -> None:
         self._woken.set()
@@ -63,20 +67,25 @@ class Controller:
             return
         with self._database.read() as session:  # also while held: this is how a restored server gets them back
             self._revocations.send_due(session)
-        with self._database.write() as session:
-            if session.get_one(Fleet, 1).held:
-                return
-            if self._was_away:  # or its clock jumped. Neither is held against any device.
-                resume_after_restart(session)
-            settle_devices(session)
-            if advance_rollouts(session):
-                self.wake()
-            advance_rebuilds(session)
-            self._sender.clear_for_sending(session)
-            if self._jumps.happened():
-                session.rollback()
-                self._was_away = True
-                return
+        with ExitStack() as unless_committed:
+            unless_committed.callback(self._changed.add, [EVERY_DEVICE])
+            with self._database.write() as session:
+                changed = self._changed.take()
+                if session.get_one(Fleet, 1).held:
+                    return
+                if self._was_away:  # or its clock jumped. Neither is held against any device.
+                    resume_after_restart(session)
+                    changed = None
+                settle_devices(session)
+                if self._rollouts.advance(session, changed):
+                    self.wake()
+                advance_rebuilds(session)
+                self._sender.clear_for_sending(session, with_uncommitted(session, changed))
+                if self._jumps.happened():
+                    session.rollback()
+                    self._was_away = True
+                    return
+            unless_committed.pop_all()
         self._was_away = False
         with self._database.read() as session:
             self._sender.send_due(session)

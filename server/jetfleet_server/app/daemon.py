@@ -31,6 +31,7 @@ from jetfleet_server.devices.requests import DeviceRequests
 from jetfleet_server.devices.revocation_list import RevocationSender
 from jetfleet_server.devices.trust import follow_settings
 from jetfleet_server.health.monitor import AlertMonitor
+from jetfleet_server.models.push import PushQueue
 from jetfleet_server.mqtt.broker import Broker
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.results.readers import follow_readers
@@ -71,7 +72,10 @@ def run_server(home: Home, stop: threading.Event) -> None:
 
         gateway = Gateway(config, mutual_tls(home.ca, *client), replica.shards)
         gateway.on_flood = disconnects.mute
-        sender, revocations = DesiredStateSender(gateway, authority, config), RevocationSender(gateway, authority)
+        sender, revocations = (
+            DesiredStateSender(gateway, authority, config),
+            RevocationSender(gateway, authority, database.changes.follow()),
+        )
         controller = Controller(database, sender, revocations, replica, gateway.connected)
         ingest = stack.enter_context(closing(Ingest(database, authority, gateway, on_status=controller.wake)))
         ingest.on_revoked = disconnects.apply_revocations
@@ -94,6 +98,7 @@ def run_server(home: Home, stop: threading.Event) -> None:
             requests=requests,
             monitor=AlertMonitor(database, replica),
             attempt_limiter=AttemptLimiter(),
+            pushes=PushQueue(database),
         )
         stack.callback(start_scheduler(services, replica, ingest, chunks, broker).shutdown)
         app = create_app(services)

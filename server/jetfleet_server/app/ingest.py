@@ -23,6 +23,7 @@ from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.mqtt.inbox import Arrival, Inbox
 from jetfleet_server.results.writer import RecordWriter
 from jetfleet_server.store.authority import Authority
+from jetfleet_server.store.changes import EVERY_DEVICE, Detail, note_changed
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.tables.base import now
 from jetfleet_server.store.tables.devices import ONLINE, Device
@@ -64,6 +65,7 @@ class Ingest:
         }
         if rows:
             with self._database.write() as session:
+                note_changed(session, (str(row["name"]) for row in rows), Detail.TRAFFIC)
                 session.connection().execute(
                     update(Device).where(col(Device.id) == bindparam("name")).values(more), rows
                 )
@@ -73,6 +75,7 @@ class Ingest:
         cutoff = now() - timedelta(seconds=max(LEAST_SILENCE_S, 3 * telemetry_interval_s))
         with self._database.write() as session:
             silent = ONLINE & (col(Device.last_seen) < cutoff)
+            note_changed(session, session.exec(select(Device.id).where(silent)))
             session.exec(update(Device).where(silent).values(session=None))
 
     def make_up_for_outage(self) -> None:
@@ -191,6 +194,7 @@ class Ingest:
 def _forget_connections(session: Session, shards: tuple[int, ...]) -> Hello:
     """Mark devices as offline until they report again, since their last wills were missed while the link was down."""
     ours = col(Device.shard).in_(shards)
+    note_changed(session, [EVERY_DEVICE])
     session.exec(update(Device).where(ours).values(session=None))
     devices = session.exec(select(func.count()).where(ours)).one()
     return Hello(spread_s=min(600, devices / STATUSES_PER_SECOND), shards=shards if len(shards) < SHARDS else None)

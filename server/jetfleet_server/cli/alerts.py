@@ -43,7 +43,12 @@ def status(as_json: AsJson = False) -> None:
         for g in fleet.alerts
     ]
     serving = [
-        (name, ", ".join(f"version {version} on {count}" for version, count in versions.items()))
+        (
+            name,
+            ", ".join(
+                _serving(version, count, fleet.serving_offline.get(name, {})) for version, count in versions.items()
+            ),
+        )
         for name, versions in fleet.serving.items()
     ]
     rollouts = [(r.id, f"{r.model}:{r.version}", r.stage, count_states(r)) for r in fleet.rollouts]
@@ -158,6 +163,10 @@ def unsilence(number: Annotated[int, typer.Argument(metavar="ID", min=0)]) -> No
     with Api() as api:
         api.send("DELETE", "silences", number)
     say(f"Silence {number} is over.")
+
+
+def _serving(version: int, count: int, offline: dict[int, int]) -> str:
+    return f"version {version} on {count}" + (f" ({offline[version]} offline)" if version in offline else "")
 
 
 def _state(alert: AlertView) -> str:

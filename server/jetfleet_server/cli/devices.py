@@ -8,7 +8,18 @@ from rich.filesize import decimal
 from jetfleet_protocol.status import ModelStatus
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.options import AnswerLimit, AsJson, Device, Select, Wait, WaitLimit, group, share
+from jetfleet_server.cli.options import (
+    AnswerLimit,
+    AsJson,
+    Device,
+    Select,
+    Wait,
+    WaitLimit,
+    group,
+    patience_s,
+    refuse_unused,
+    share,
+)
 from jetfleet_server.cli.output import ago, clock, pairs, print_fields, print_json, print_table, say
 from jetfleet_server.cli.rollouts import finish
 from jetfleet_server.cli.tokens import parse_labels
@@ -45,7 +56,7 @@ def print_fleet(devices: list[DeviceView]) -> None:
             "\n".join([_presence(device), *(f"{f.severity}: {f.code.replace('_', ' ')}" for f in device.findings)]),
             device.platform,
             pairs(device.labels),
-            "\n".join(f"{name}:{status}" for name, status in device.models.items()),
+            "\n".join(f"{name}:{status}{_if_stale(device)}" for name, status in device.models.items()),
         )
         for device in devices
     ]
@@ -80,7 +91,8 @@ def show(device_id: Device, as_json: AsJson = False) -> None:
         "HTTP": device.local_url,
         "Events": "\n".join(f"{clock(event.time)}  {getattr(event, 'message', '')}" for event in device.events),
     }
-    print_fields(fields)
+    reported = ("Health", "Problems", "Models", "Jobs")
+    print_fields({name + _if_stale(device) * (name in reported): value for name, value in fields.items()})
 
 
 @app.command()
@@ -120,12 +132,14 @@ def pin(
         float | None, typer.Option(metavar="FACTOR", help="Against the version before. Default: 2.")
     ] = None,
     wait: Wait = False,
-    timeout: WaitLimit = 86400,
+    timeout: WaitLimit = None,
 ) -> None:
     """Keep rollouts, rollbacks and undeploying off a device."""
     allowed = {"allow_interface_change": allow_interface_change, "allow_weak_check": allow_weak_check}
     gates = {"max_error_rate": max_error_rate, "max_slowdown": max_slowdown}
-    request = validated(PinRequest, {"model": model} | allowed | gates, "Options")
+    request, limit_s = validated(PinRequest, {"model": model} | allowed | gates, "Options"), patience_s(wait, timeout)
+    if ":" not in model:
+        refuse_unused("without a version to put there", wait=wait, **allowed, **gates)
     with Api() as api:
         rollout = api.post(PinView, "devices", device_id, "pins", body=request).rollout
         say(
@@ -134,7 +148,7 @@ def pin(
             else f"{device_id} keeps {model or 'its models'} as now."
         )
         if rollout and wait:
-            finish(api, api.get(RolloutView, "rollouts", rollout), SUCCEEDED, timeout, as_json=False)
+            finish(api, api.get(RolloutView, "rollouts", rollout), SUCCEEDED, limit_s, as_json=False)
 
 
 @app.command()
@@ -195,6 +209,10 @@ def platforms(as_json: AsJson = False) -> None:
     print_table(
         ["platform", "devices", "model", "builds", "passes", "precision", "latency", "why not"], rows, NO_DEVICES
     )
+
+
+def _if_stale(device: DeviceView) -> str:
+    return "" if device.online else " (when last seen)"
 
 
 def _presence(device: DeviceView) -> str:

@@ -9,7 +9,7 @@ from jetfleet_protocol.jobs import Job, Reporting
 from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.options import AsJson, Select, duration, group, share
+from jetfleet_server.cli.options import AsJson, Select, duration, group, refuse_unused, share
 from jetfleet_server.cli.output import note, print_json, print_table, say
 from jetfleet_server.core.wording import counted, lasting, some
 from jetfleet_server.schemas.results import JobRequest, JobView, ReportingRequest
@@ -100,8 +100,9 @@ def report(
     reporting = validated(Reporting, _reporting(name, sample, min_score), "Options")
     with Api() as api:
         if off:
-            api.send("DELETE", "reporting", name)
-            say(f"Devices send only summaries of {name}.")
+            refuse_unused("with --off", sample=sample, min_score=min_score)
+            api.send("DELETE", "reporting", name, query={"select": select})
+            say(f"{'The selected devices' if select else 'Devices'} send only summaries of {name}.")
             return
         view = api.post(JobView, "reporting", body=ReportingRequest(reporting=reporting, select=tuple(select or ())))
     say(f"Single results of {name} come from {counted(len(view.devices), 'device')}: {_sent(reporting)}.")

@@ -1,24 +1,28 @@
 """`jetfleet model`."""
 
 import sys
+import time
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 from rich.filesize import decimal
 
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.https import ServerUnreachable
 from jetfleet_protocol.manifest import TensorSpec, format_shape
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.jobs import report
-from jetfleet_server.cli.options import AsJson, Select, group
+from jetfleet_server.cli.options import AsJson, Select, Wait, WaitLimit, group, patience_s, refuse_unused
 from jetfleet_server.cli.output import ago, clock, note, print_fields, print_json, print_table, say
 from jetfleet_server.cli.push import push
+from jetfleet_server.cli.waiting import LONGEST_PAUSE_S, by_reason
 from jetfleet_server.core.wording import counted, some
 from jetfleet_server.intake.forecast import NO
 from jetfleet_server.models import descriptions
 from jetfleet_server.schemas.models import CheckView, VersionView
-from jetfleet_server.schemas.rollouts import PruneRequest, PruneView, UndeployRequest, UndeployView
+from jetfleet_server.schemas.rollouts import Holder, PruneRequest, PruneView, UndeployRequest, UndeployView
 
 app = group("Push, look at and remove model versions.")
 app.command()(push)
@@ -45,7 +49,7 @@ def list_models(
             decimal(v.size),
             v.manifest.task.kind,
             descriptions.evidence(v.manifest.proof),
-            len(v.devices),
+            f"{len(v.devices)} ({len(v.offline)} offline)" if v.offline else len(v.devices),
             ago(v.created_at),
         )
         for v in every
@@ -81,14 +85,14 @@ def show(reference: Reference, as_json: AsJson = False) -> None:
             "Inputs": _tensors(manifest.inputs),
             "Outputs": _tensors(manifest.outputs),
             "Profiles": "\n".join(profiles),
-            "Check": descriptions.evidence(manifest.proof),
+            "Check": descriptions.evidence(manifest.proof) + _passed_on(len(version.devices)),
             "Tolerance": "\n".join(map(descriptions.comparator_text, manifest.proof.comparators)),
             "Warnings": "\n".join(version.warnings),
         }
     )
     rows = [
         (
-            device,
+            f"{device} (offline; when last seen)" if device in version.offline else device,
             s.precision,
             s.verdict,
             descriptions.errors_text(s),
@@ -140,9 +144,14 @@ def undeploy(
     select: Select = None,
     dry_run: DryRun = False,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
+    wait: Wait = False,
+    timeout: WaitLimit = None,
     as_json: AsJson = False,
 ) -> None:
     """Stop serving a model, also on devices that enrol later. Its versions stay, and a rollout brings it back."""
+    limit_s = patience_s(wait, timeout)
+    if dry_run:
+        refuse_unused("with --dry-run", wait=wait)
     with Api() as api:
 
         def ask(dry_run: bool) -> UndeployView:
@@ -151,13 +160,37 @@ def undeploy(
 
         if sys.stdin.isatty() and not (yes or dry_run):
             typer.confirm(f"Stop serving {name} on {counted(len(ask(True).devices), 'device')}?", abort=True, err=True)
-        done = ask(dry_run)
-    if as_json:
-        print_json(done)
-        return
-    say(f"{'Would undeploy' if dry_run else 'Undeployed'} {done.model} from {some(done.devices) or 'no device'}.")
-    if done.pinned:
-        say(f"It stays on {some(done.pinned)}, pinned.")
+        done, tell = ask(dry_run), note if as_json else say
+        if as_json:
+            print_json(done)
+        tell(f"{'Would take' if dry_run else 'Taking'} {done.model} off {some(done.devices) or 'no device'}.")
+        if done.pinned:
+            tell(f"It stays on {some(done.pinned)}, pinned.")
+        if limit_s is not None:
+            _await_removal(api, done.model, select, limit_s)
+            tell(f"Undeployed {done.model}: no selected device serves it.")
+        elif done.devices and not dry_run:
+            note("Each device stops serving it when it gets the word. Repeat this with --wait to see that it has.")
+
+
+def _await_removal(api: Api, name: str, select: list[str] | None, limit_s: float) -> None:
+    started, shown = time.monotonic(), list[str]()
+    left = api.get(list[Holder], "models", name, "holders", select=select)
+    while any(holder.expected_to_go for holder in left) and (waited_s := time.monotonic() - started) < limit_s:
+        if shown != (lines := by_reason("Waiting", ((holder.device, holder.why) for holder in left))):
+            note("\n".join(shown := lines))
+        time.sleep(min(LONGEST_PAUSE_S, 0.1 + waited_s / 20))
+        with suppress(ServerUnreachable):
+            left = api.get(list[Holder], "models", name, "holders", select=select)
+    if left:
+        lines = by_reason("Not there", ((holder.device, holder.why) for holder in left))
+        raise JetfleetError("\n".join([f"{name} may still be serving on {counted(len(left), 'device')}.", *lines]))
+
+
+def _passed_on(devices: int) -> str:
+    return (
+        f"; passed on the {counted(devices, 'device')} below" if devices else "; each device runs it before it serves"
+    )
 
 
 @app.command()

@@ -13,7 +13,7 @@ from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.storage import write_atomically
 from jetfleet_protocol.textfiles import read_text, validated
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.options import AsJson, duration, group
+from jetfleet_server.cli.options import AsJson, duration, group, refuse_unused
 from jetfleet_server.cli.output import clock, note, print_json, print_table, say
 from jetfleet_server.core.operator_config import OperatorConfig, login_path
 from jetfleet_server.schemas.auth import AuditView, OperatorRequest, OperatorView, Role
@@ -102,6 +102,8 @@ def login(
     """Save a server's address, CA and token in the file that JETFLEET_CONFIG names."""
     if not (ca or fingerprint):
         raise JetfleetError("Nothing says which server to trust.", "Add --fingerprint or --ca.")
+    if ca:
+        refuse_unused("with --ca", fingerprint=fingerprint)
     path, token = login_path().absolute(), token or typer.prompt("Token", hide_input=True)
     config = validated(OperatorConfig, {"url": url, "ca": path.with_suffix(".ca.crt"), "token": token}, "Options")
     certificate = read_text(ca) if ca else fetch_ca(config.url, (fingerprint or "").replace(":", "").strip().lower())

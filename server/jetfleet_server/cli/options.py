@@ -41,6 +41,22 @@ def duration(help: str, default: str, panel: str | None = None, flag: str | None
     return typer.Option(*flags, parser=seconds, metavar="TIME", help=help, show_default=default, rich_help_panel=panel)
 
 
+def refuse_unused(why: str, **flags: object) -> None:
+    """Refuse the flags that were given, since they would have no effect."""
+    if given := [
+        f"--{name.replace('_', '-')}" for name, value in flags.items() if value is not None and value is not False
+    ]:
+        raise typer.BadParameter(f"{', '.join(given)} would have no effect {why}.")
+
+
+def patience_s(wait: bool, timeout_s: float | None) -> float | None:
+    """Return how long to wait, or None for not at all."""
+    if not wait:
+        refuse_unused("without --wait", timeout=timeout_s)
+        return None
+    return 86400 if timeout_s is None else timeout_s
+
+
 def group(help: str) -> typer.Typer:
     return typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, help=help, context_settings=HELP_FLAGS)
 
@@ -51,7 +67,7 @@ Select = Annotated[
     typer.Option(metavar="SELECTOR", help="As in site=berlin, 'site in (a,b)', id!=x or 'jetpack>=6'. All must hold."),
 ]
 Wait = Annotated[bool, typer.Option("--wait", help="Show progress, and exit 0 only on success.")]
-WaitLimit = Annotated[float, duration("Stop waiting after this long. The work itself goes on.", "24h")]
+WaitLimit = Annotated[float | None, duration("Stop waiting after this long. The work itself goes on.", "24h")]
 AnswerLimit = Annotated[float, duration("How long the device has to answer.", "60s")]
 Device = Annotated[str, typer.Argument(metavar="DEVICE", help="A device's id.")]
 

@@ -8,10 +8,10 @@ from rich.filesize import decimal
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Activation, Color, Layout, Precision, Resize
-from jetfleet_protocol.tasks import TASKS
+from jetfleet_protocol.tasks import CLASSIFICATION, RAW, TASKS
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.options import AsJson
+from jetfleet_server.cli.options import AsJson, refuse_unused
 from jetfleet_server.cli.output import note, print_json, say
 from jetfleet_server.cli.uploads import Uploads
 from jetfleet_server.modelfiles.description import Description, describe_version
@@ -94,6 +94,7 @@ def push(
         "labels": labels,
     }
     name, model, description, ignored = describe_version(flags, config)
+    _refuse_unused_flags(description, flags)
     if ignored:
         note(f"Ignored in {description.deepstream_config}: {', '.join(ignored)}.")
     uploads, request = gather(name, model, description)
@@ -102,6 +103,15 @@ def push(
     for warning in (*pushed.warnings, *forecast_lines(pushed.check)):
         note(f"warning: {warning}")
     print_json(pushed) if as_json else _tell(pushed)
+
+
+def _refuse_unused_flags(description: Description, flags: dict[str, Any]) -> None:
+    task, resize = description.settings.task, description.settings.resize
+    of_boxes = ("overlap", "max_per_class")
+    unused = {RAW: ("threshold", "max_results", "activation", *of_boxes), CLASSIFICATION: of_boxes}
+    refuse_unused(f"with --task {task}", **{name: flags[name] for name in unused.get(task, ("activation",))})
+    if resize in ("stretch", "crop") or (resize is None and "yolo" not in task and task != "efficient-nms"):
+        refuse_unused("without --resize letterbox", pad=flags["pad"])
 
 
 def gather(name: str, model: Path, description: Description) -> tuple[Uploads, PushRequest]:

@@ -9,14 +9,15 @@ from datetime import datetime, timedelta, timezone
 from typing import Annotated, Any, Literal
 
 import typer
+from pydantic import TypeAdapter
 
 from jetfleet_protocol.program import printable
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.options import AsJson, duration
+from jetfleet_server.cli.options import AsJson, duration, refuse_unused
 from jetfleet_server.cli.output import clock, print_json, print_table, say
 from jetfleet_server.results.descriptions import result_model, result_text
-from jetfleet_server.schemas.results import RecordFilter, RecordView
+from jetfleet_server.schemas.results import NEXT_AFTER_HEADER, RecordFilter, RecordView
 
 FOLLOW_INTERVAL_S = 1
 PAGE = 1000
@@ -47,6 +48,8 @@ def results(
     as_json: AsJson = False,
 ) -> None:
     """List what devices have reported: single results, and summaries of requests and jobs."""
+    if form:
+        refuse_unused("with --format", json=as_json)
     start = None if since is None else datetime.now(timezone.utc) - timedelta(seconds=min(since, 1e9))
     everything = form is not None and limit is None and not follow
     given = {"device": device, "model": model, "job": job, "type": kind, "label": label, "min_score": min_score}
@@ -72,11 +75,12 @@ def results(
 
 def _fetch(api: Api, wanted: RecordFilter, follow: bool) -> Iterator[RecordView]:
     while True:
-        page = api.get(list[RecordView], "results", **wanted.model_dump(mode="json"))
+        response = api.send("GET", "results", query=wanted.model_dump(mode="json"))
+        page = TypeAdapter(list[RecordView]).validate_json(response.content)
         yield from page
         if not (follow or (wanted.after is not None and len(page) == wanted.limit)):
             return
-        wanted = wanted.model_copy(update={"after": page[-1].id if page else wanted.after or 0, "limit": PAGE})
+        wanted = wanted.model_copy(update={"after": int(response.headers[NEXT_AFTER_HEADER]), "limit": PAGE})
         time.sleep(0 if len(page) == PAGE else FOLLOW_INTERVAL_S)
 
 

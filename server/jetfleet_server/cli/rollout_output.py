@@ -89,6 +89,7 @@ def plan(plan: PlanView) -> RenderableType:
     }
     head = {
         "Would roll out": f"{plan.model} to {counted(sum(map(len, groups.values())), 'device')}",
+        "Would only join": plan.joins and f"rollout {plan.joins}, which was started with the same settings",
         "To send": f"at most {decimal(sum(device.bytes for device in plan.devices))}",
         "Pinned": some([device.device for device in plan.devices if not device.wave]),
         "No canary online": "\n".join(sorted(no_canary)) if plan.policy.in_waves else None,
@@ -98,7 +99,7 @@ def plan(plan: PlanView) -> RenderableType:
 
 
 def _row(rollout: RolloutView, target: TargetView) -> tuple[object, ...]:
-    status = target.status if target.status and target.status.version == rollout.version else None
+    status = target.status if target.online and target.status and target.status.version == rollout.version else None
     return (
         target.device,
         target.wave,

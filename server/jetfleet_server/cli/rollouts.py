@@ -7,16 +7,27 @@ import typer
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.textfiles import validated
-from jetfleet_server.cli import rollout_output as pictures
+from jetfleet_server.cli import rollout_output
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.models import Reference
-from jetfleet_server.cli.options import AsJson, Select, Wait, WaitLimit, duration, group, share
+from jetfleet_server.cli.options import (
+    AsJson,
+    Select,
+    Wait,
+    WaitLimit,
+    duration,
+    group,
+    patience_s,
+    refuse_unused,
+    share,
+)
 from jetfleet_server.cli.output import ago, note, print_json, print_picture, print_table, say
-from jetfleet_server.cli.waiting import conclude, count_states, follow, progress
+from jetfleet_server.cli.waiting import conclude, count_states, explain, follow, progress
 from jetfleet_server.core.wording import counted
 from jetfleet_server.rollouts.descriptions import caveat
 from jetfleet_server.schemas.rollout_policy import Policy
 from jetfleet_server.schemas.rollout_state import (
+    CANCELLED,
     PAUSED,
     ROLLED_BACK,
     ROLLING_BACK,
@@ -85,7 +96,7 @@ def start(
     force: Annotated[bool, _option(OVERRIDES, "--force", help="Even where `model check` says no.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")] = False,
     wait: Wait = False,
-    timeout: WaitLimit = 86400,
+    timeout: WaitLimit = None,
     as_json: AsJson = False,
 ) -> None:
     """Put a version on devices. Each keeps serving what it has until the new one has passed its check."""
@@ -116,29 +127,38 @@ def start(
         "force": force,
     }
     values = {"model": reference, "select": select or (), "policy": policy, "require_verified": require_verified}
-    request = validated(RolloutRequest, values | overrides, "Options")
+    request, limit_s = validated(RolloutRequest, values | overrides, "Options"), patience_s(wait, timeout)
+    if dry_run:
+        refuse_unused("with --dry-run", wait=wait)
     with Api() as api:
         if dry_run:
             _show_plan(api.post(PlanView, "rollout-plans", body=request), as_json)
             return
         rollout = api.post(RolloutView, "rollouts", body=request)
         in_waves = f" in {rollout.waves} waves" if rollout.waves > 1 else ""
-        (note if as_json else say)(f"{rollout.title} started, to {counted(len(rollout.devices), 'device')}{in_waves}.")
+        started = f"started, to {counted(len(rollout.devices), 'device')}{in_waves}"
+        joined = f"was already started with these settings, and its state is {rollout.stage}"
+        (note if as_json else say)(f"{rollout.title} {joined if rollout.joined else started}.")
         if warning := caveat(rollout.verdict):
             note(f"warning: {warning}")
-        finish(api, rollout, SUCCEEDED if wait else None, timeout, as_json)
+        finish(api, rollout, SUCCEEDED, limit_s, as_json)
 
 
-def finish(api: Api, rollout: RolloutView, goal: str | None, timeout_s: float, as_json: bool) -> None:
-    """Wait for the goal, if there is one. A pause ends the wait, since it needs a person."""
-    if goal:
-        states, refresh = MOVING - {PAUSED, goal}, partial(api.get, RolloutView, "rollouts", rollout.id)
-        rollout = follow(rollout, refresh, states, timeout_s, pictures.summary, pictures.next_steps)
-    conclude(rollout, goal, as_json, pictures.next_steps(rollout))
+def finish(api: Api, rollout: RolloutView, goal: str, limit_s: float | None, as_json: bool) -> None:
+    """Wait for the goal, if there is a limit. A pause ends the wait, since it needs a person."""
+
+    def goes_on(view: RolloutView) -> bool:
+        follows = view.state == goal and any(t.shortfall and t.online and t.waiting_for for t in view.devices)
+        return view.state in MOVING - {PAUSED, goal} or (follows and goal in (PAUSED, CANCELLED))
+
+    if limit_s is not None:
+        refresh = partial(api.get, RolloutView, "rollouts", rollout.id)
+        rollout = follow(rollout, refresh, goes_on, limit_s, rollout_output.summary, rollout_output.next_steps)
+    conclude(rollout, None if limit_s is None else goal, as_json, rollout_output.next_steps(rollout))
 
 
 def _show_plan(plan: PlanView, as_json: bool) -> None:
-    print_json(plan) if as_json else print_picture(pictures.plan(plan))
+    print_json(plan) if as_json else print_picture(rollout_output.plan(plan))
     if plan.refusals:
         lines = [str(JetfleetError(refusal.cause, refusal.remedy)) for refusal in plan.refusals]
         raise JetfleetError("\n".join(["The rollout would be refused.", *lines]))
@@ -178,31 +198,35 @@ def show(
     with Api() as api:
         rollout = api.get(RolloutView, "rollouts", rollout_id)
         if watch:
-            rollout = follow(rollout, lambda: api.get(RolloutView, "rollouts", rollout_id), MOVING, 1e9, pictures.whole)
-    print_json(rollout) if as_json else print_picture(pictures.whole(rollout, every_device))
+            refresh = partial(api.get, RolloutView, "rollouts", rollout_id)
+            picture = partial(rollout_output.whole, every_device=every_device)
+            rollout = follow(rollout, refresh, lambda view: view.state in MOVING, 1e9, picture)
+    print_json(rollout) if as_json else print_picture(rollout_output.whole(rollout, every_device))
 
 
 @app.command("wait")
 def wait_for(
     rollout_id: RolloutId,
     staged: Annotated[bool, typer.Option("--staged", help="Only until it is ready to be activated.")] = False,
-    timeout: WaitLimit = 86400,
+    timeout: WaitLimit = None,
     as_json: AsJson = False,
 ) -> None:
     """Wait, and exit 0 only if it succeeds."""
     with Api() as api:
-        finish(api, api.get(RolloutView, "rollouts", rollout_id), STAGED if staged else SUCCEEDED, timeout, as_json)
+        rollout = api.get(RolloutView, "rollouts", rollout_id)
+        finish(api, rollout, STAGED if staged else SUCCEEDED, patience_s(True, timeout), as_json)
 
 
 def _add_command(name: str, help: str) -> None:
-    def run(rollout_id: RolloutId, wait: Wait = False, timeout: WaitLimit = 86400, as_json: AsJson = False) -> None:
+    def run(rollout_id: RolloutId, wait: Wait = False, timeout: WaitLimit = None, as_json: AsJson = False) -> None:
+        limit_s = patience_s(wait, timeout)
         with Api() as api:
             rollout = api.post(RolloutView, "rollouts", rollout_id, name)
-            (note if as_json else say)(
-                f"{rollout.title} is {rollout.state.replace('_', ' ')}: {count_states(rollout)}."
-            )
-            goal = {"rollback": ROLLED_BACK, "pause": None, "cancel": None}.get(name, SUCCEEDED)
-            finish(api, rollout, goal if wait else None, timeout, as_json)
+            lines = [f"{rollout.title} is {rollout.state.replace('_', ' ')}: {count_states(rollout)}."]
+            lines += [explain(rollout)] * (name in ("rollback", "cancel") and not wait)
+            (note if as_json else say)("\n".join(filter(None, lines)))
+            goal = {"rollback": ROLLED_BACK, "pause": PAUSED, "cancel": CANCELLED}.get(name, SUCCEEDED)
+            finish(api, rollout, goal, limit_s, as_json)
 
     app.command(name, help=help)(run)
 
@@ -216,14 +240,16 @@ def rebuild(
     select: Select = None,
     at_once: Annotated[int, typer.Option(min=1, help="How many devices build at the same time.")] = 5,
     wait: Wait = False,
-    timeout: WaitLimit = 86400,
+    timeout: WaitLimit = None,
     as_json: AsJson = False,
 ) -> None:
     """Build engines afresh while the old ones serve. Offline devices do it when they return."""
     request = validated(RebuildRequest, {"model": name, "select": select or (), "at_once": at_once}, "Options")
+    limit_s = patience_s(wait, timeout)
     with Api() as api:
         view = api.post(ProgressView, "rebuilds", body=request)
         (note if as_json else say)(f"{view.title} started, of {counted(len(view.devices), 'engine')}.")
-        if wait:
-            view = follow(view, lambda: api.get(ProgressView, "rebuilds", view.id), {RUNNING}, timeout, progress)
+        if limit_s is not None:
+            refresh = partial(api.get, ProgressView, "rebuilds", view.id)
+            view = follow(view, refresh, lambda now: now.state == RUNNING, limit_s, progress)
     conclude(view, SUCCEEDED if wait else None, as_json)

@@ -1,7 +1,10 @@
 """`jetfleet server` and `jetfleet demo`."""
 
 import shlex
+import signal
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -66,7 +69,9 @@ def backup(file: Annotated[Path, typer.Argument(help="The tar file to make.")], 
     with needing_server_extra():
         from jetfleet_server.admin.backup import back_up
 
-    say(f"Wrote {file}, {decimal(back_up(Home(folder), file))}. It holds the fleet's keys: keep it secret.")
+    with _cleaning_up_on_signals():
+        size = back_up(Home(folder), file)
+    say(f"Wrote {file}, {decimal(size)}. It holds the fleet's keys: keep it secret.")
 
 
 @app.command()
@@ -76,7 +81,8 @@ def restore(file: Annotated[Path, typer.Argument(help="From `server backup`.")],
         from jetfleet_server.admin.backup import restore as restore_from
         from jetfleet_server.app.initialise import renew_admin
 
-    restore_from(file, home := Home(folder))
+    with _cleaning_up_on_signals():
+        restore_from(file, home := Home(folder))
     renew_admin(home, load_config(home))
     say(f"Restored into {home.root}; admin's new token is in {home.operator}.")
     say("Start the server, let the devices connect, and run `jetfleet recovery show`.")
@@ -116,3 +122,14 @@ def demo(
         from jetfleet_server.demo.tour import run_demo
 
     run_demo(folder, devices, exit_after_tour)
+
+
+@contextmanager
+def _cleaning_up_on_signals() -> Iterator[None]:
+    """End on SIGTERM or SIGHUP as on Ctrl-C, so that temporary files are removed."""
+    before = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGTERM, signal.SIGHUP)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

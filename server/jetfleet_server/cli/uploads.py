@@ -13,10 +13,13 @@ from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.output import console
 from jetfleet_server.modelfiles.formats import require_onnx
 from jetfleet_server.modelfiles.weights import weight_files
-from jetfleet_server.schemas.models import MAX_FILE_BYTES, MAX_SAMPLES, PushRequest, PushView
+from jetfleet_server.schemas.models import MAX_FILE_BYTES, MAX_SAMPLES, NOT_UPLOADED, PushRequest, PushView
 
 # Annotations, and what file managers leave.
 CLUTTER = (".txt", ".xml", ".json", ".csv", ".yaml", ".yml", ".md", ".cache", ".db", ".ini")
+
+
+MAX_ATTEMPTS = 10
 
 
 class Uploads:
@@ -68,6 +71,16 @@ class Uploads:
         return tuple(self.add(path / name, name.encode(errors="replace").decode()[-255:].lstrip("/")) for name in found)
 
     def push(self, api: Api, request: PushRequest) -> PushView:
+        """Upload and push. Another push that shares a file may drop it in between, and it is then sent again."""
+        for _ in range(MAX_ATTEMPTS - 1):
+            try:
+                return self._push_once(api, request)
+            except JetfleetError as error:
+                if not error.cause.endswith(NOT_UPLOADED):
+                    raise
+        return self._push_once(api, request)
+
+    def _push_once(self, api: Api, request: PushRequest) -> PushView:
         missing = api.call("POST", list[str], "files", "missing", json=list(self.paths))
         terminal = console(stderr=True)
         columns = (TextColumn("{task.description}"), BarColumn(), DownloadColumn(), TransferSpeedColumn())

@@ -3,7 +3,7 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from rich.console import Group, RenderableType
@@ -15,7 +15,7 @@ from jetfleet_protocol.https import ServerUnreachable
 from jetfleet_protocol.status import Failure
 from jetfleet_server.cli.output import console, note, print_json, say, table
 from jetfleet_server.core.wording import counted, some
-from jetfleet_server.schemas.rollout_state import RUNNING, SUCCEEDED
+from jetfleet_server.schemas.rollout_state import RUNNING, STAGED, SUCCEEDED
 from jetfleet_server.schemas.rollouts import ProgressView, TargetView
 
 C = TypeVar("C", bound=ProgressView)
@@ -28,31 +28,32 @@ UNREACHABLE = "The server does not answer; still trying."
 def follow(
     view: C,
     refresh: Callable[[], C],
-    states: Set[str],
+    goes_on: Callable[[C], bool],
     timeout_s: float,
     picture: Callable[[C], RenderableType],
     hint: Callable[[C], str] = lambda _: "",
 ) -> C:
-    """Poll while the state is one of `states` and there is time. A server that restarts meanwhile is waited for."""
+    """Poll while it goes on and there is time. A server that restarts meanwhile is waited for."""
     started, terminal, told = time.monotonic(), console(stderr=True), ""
     with Live(console=terminal, transient=True, auto_refresh=False) as live:
-        while view.state in states and (waited := time.monotonic() - started) < timeout_s:
+        while goes_on(view) and (waited := time.monotonic() - started) < timeout_s:
             time.sleep(min(LONGEST_PAUSE_S, 0.1 + waited / 20))
             try:
                 view = refresh()
-                headline = f"{view.stage}: {count_states(view)}"
+                headline = "\n".join([f"{view.stage}: {count_states(view)}", *_shortfalls(view)])
             except ServerUnreachable:
                 headline = UNREACHABLE
             if terminal.is_terminal:
                 live.update(Group(picture(view), *[headline] * (headline == UNREACHABLE)), refresh=True)
-            elif headline != told and view.state in states:
+            elif headline != told and goes_on(view):
                 note("\n".join(filter(None, [told := headline, hint(view)])))
-    if view.state in states and timeout_s:
+    if goes_on(view) and timeout_s:
         note(f"Stopped waiting after {timeout_s:g} s.")
     return view
 
 
 def conclude(view: ProgressView, goal: str | None, as_json: bool, advice: str = "") -> None:
+    """Report how a wait has ended. It is a success only if the devices are seen in the state that was waited for."""
     if as_json:
         print_json(view)
     if goal is None:
@@ -60,11 +61,34 @@ def conclude(view: ProgressView, goal: str | None, as_json: bool, advice: str = 
     state = view.state.replace("_", " ")
     if view.state != goal:
         state = "still running, and goes on without this command" if view.state == RUNNING else state
+        state = "staged, so its devices do not serve it yet" if view.state == STAGED else state
         headline = f"{view.title} {'' if state == 'failed' else 'is '}{state}: {count_states(view)}."
         raise JetfleetError("\n".join(filter(None, [headline, view.reason, explain(view), advice])))
-    done = counted(len({target.device for target in view.devices if target.state == SUCCEEDED}), "device")
-    outcome = f"succeeded on {done}" if goal == SUCCEEDED else f"is {state}"
-    (note if as_json else say)("\n".join(filter(None, [f"{view.title} {outcome}.", explain(view)])))
+    if short := {target.device for target in view.devices if target.shortfall}:
+        headline = f"{view.title} is marked as {state}, but that is not seen on {counted(len(short), 'device')}."
+        raise JetfleetError(f"{headline}\n{explain(view)}")
+    done = {target.device for target in view.devices if target.state == SUCCEEDED}
+    if goal == SUCCEEDED and not done:
+        raise JetfleetError(f"{view.title} has since been undone on every device.\n{explain(view)}")
+    outcome = f"succeeded on {counted(len(done), 'device')}" if goal == SUCCEEDED else f"is {state}"
+    outcome += ". It is built and checked, and does not serve until it is activated" * (goal == STAGED)
+    (note if as_json else say)("\n".join(filter(None, [f"{view.title} {outcome}.", explain(view), advice])))
+
+
+def by_reason(title: str, reasons: Iterable[tuple[str, str]]) -> list[str]:
+    """Make one line for each reason, from pairs of a device and its reason."""
+    devices = defaultdict(list)
+    for device, why in (pair for pair in reasons if pair[1]):
+        devices[why].append(device)
+    return [f"{title} ({why}): {some(names)}" for why, names in devices.items()]
+
+
+def left_out(view: ProgressView) -> list[str]:
+    return by_reason("Left alone", ((t.device, t.left_out) for t in view.devices if not t.shortfall))
+
+
+def _shortfalls(view: ProgressView) -> list[str]:
+    return by_reason("Not there", ((target.device, target.shortfall) for target in view.devices))
 
 
 def count_states(view: ProgressView) -> str:
@@ -78,14 +102,13 @@ def activity(target: TargetView) -> str:
 def explain(view: ProgressView) -> str:
     """Describe the failures by cause and platform, each once with its remedy, and then what is still awaited."""
     failed: dict[tuple[str, str | None], list[tuple[str, Failure]]] = defaultdict(list)
-    waiting: dict[str, list[str]] = defaultdict(list)
+
     for target in view.devices:
         update = target.status.update if target.status and target.waiting_for else None
         if failure := target.failure or (update and update.failure):
             # Each device measures slightly different figures for the same fault.
             failed[re.sub(r"\d[\d.e+-]*", "", failure.cause), target.platform].append((target.device, failure))
-        if target.waiting_for:
-            waiting[target.waiting_for].append(target.device)
+
     lines = []
     for (_, platform), cases in failed.items():
         devices, failure = [device for device, _ in cases], cases[0][1]
@@ -94,7 +117,8 @@ def explain(view: ProgressView) -> str:
             f"  {failure.cause}",
             f"  {failure.remedy}",
         ]
-    return "\n".join([*lines, *(f"Still pending ({why}): {some(devices)}" for why, devices in waiting.items())])
+    pending = by_reason("Still pending", ((t.device, t.waiting_for) for t in view.devices if not t.shortfall))
+    return "\n".join([*lines, *_shortfalls(view), *pending, *left_out(view)])
 
 
 def progress(view: ProgressView) -> RenderableType:

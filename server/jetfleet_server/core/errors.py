@@ -23,5 +23,9 @@ class TooMany(JetfleetError):
     status = 429
 
 
+class ClientGone(JetfleetError):
+    status = 499  # only the audit log sees it
+
+
 class Unreachable(JetfleetError):
     status = 503

@@ -10,11 +10,9 @@ from jetfleet_protocol.textfiles import validated
 from jetfleet_server.api.context import RowId, Server
 from jetfleet_server.dashboard.rendering import page
 from jetfleet_server.dashboard.sign_in import FormAction
-from jetfleet_server.devices.storage import all_labels
 from jetfleet_server.health import service
 from jetfleet_server.health.rules.kinds import KINDS
-from jetfleet_server.health.rules.notices import grouped
-from jetfleet_server.health.views import cleared_alerts, firing_alerts, list_rules, list_silences
+from jetfleet_server.health.views import alert_groups, cleared_alerts, firing_alerts, list_rules, list_silences
 from jetfleet_server.schemas.health import SilenceRequest
 
 router = APIRouter()
@@ -25,7 +23,7 @@ Text = Annotated[str, Form()]
 @router.get("/alerts")
 def alerts_page(request: Request, server: Server) -> Response:
     with server.database.read() as session:
-        firing, labels = firing_alerts(session), all_labels(session)
+        firing = firing_alerts(session)
         lists = {
             "cleared": cleared_alerts(session),
             "silences": list_silences(session),
@@ -34,8 +32,8 @@ def alerts_page(request: Request, server: Server) -> Response:
     loud, by_kind = [alert for alert in firing if not alert.silenced], defaultdict(list)
     for alert in loud:
         by_kind[alert.kind].append(alert)
-    hushed = grouped([alert for alert in firing if alert.silenced], labels)
-    return page(request, "alerts", groups=grouped(loud, labels), by_kind=by_kind, hushed=hushed, kinds=KINDS, **lists)
+    groups, hushed = (alert_groups(server.database, each) for each in (loud, [a for a in firing if a.silenced]))
+    return page(request, "alerts", groups=groups, by_kind=by_kind, hushed=hushed, kinds=KINDS, **lists)
 
 
 @router.post("/silences", status_code=303)

@@ -14,7 +14,7 @@ from jetfleet_server.dashboard.search import SHOW, Listing, listing
 from jetfleet_server.dashboard.sign_in import SignedIn
 from jetfleet_server.devices import service
 from jetfleet_server.devices.storage import get_device
-from jetfleet_server.devices.views import device_detail, device_view
+from jetfleet_server.devices.views import device_detail
 from jetfleet_server.health.history import history
 from jetfleet_server.health.rules.kinds import KINDS
 from jetfleet_server.health.views import firing_alerts, fleet_status
@@ -33,14 +33,13 @@ RANGES = {0.1: "6 min", 1: "1 hour", 24: "1 day", 168: "1 week", 720: "30 days"}
 def overview(
     request: Request, server: Server, q: str = "", show: str = "", at: Annotated[int, Query(ge=1)] = 1
 ) -> Response:
+    try:
+        listed, problem = listing(server.database, q, show, at), None
+    except JetfleetError as error:
+        listed, problem = Listing(), str(error)
+    rows, fleet = listed.devices, fleet_status(server.database)
     with server.database.read() as session:
-        try:
-            listed, problem = listing(session, q, show, at), None
-        except JetfleetError as error:
-            listed, problem = Listing(), str(error)
-        rows = [device_view(device) for device in listed.devices]
         alerts = firing_alerts(session, [device.id for device in rows])
-        fleet = fleet_status(session)
     by_device = defaultdict(list)
     for alert in alerts:
         by_device[alert.device].append(alert)

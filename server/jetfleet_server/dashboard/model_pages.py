@@ -1,6 +1,6 @@
 """Models and rollouts."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
@@ -10,9 +10,7 @@ from jetfleet_server.dashboard.rendering import page
 from jetfleet_server.dashboard.sign_in import FormAction
 from jetfleet_server.devices.views import platform_views
 from jetfleet_server.models.views import version_views
-from jetfleet_server.rollouts import service
-from jetfleet_server.rollouts.storage import get_rollout
-from jetfleet_server.rollouts.views import latest_rollouts, rollout_view
+from jetfleet_server.rollouts import service, views
 from jetfleet_server.schemas.rollout_state import Command
 
 router = APIRouter()
@@ -36,22 +34,13 @@ def models_page(request: Request, server: Server) -> Response:
 @router.get("/rollouts")
 def rollouts_page(request: Request, server: Server) -> Response:
     with server.database.read() as session:
-        return page(request, "rollouts", rollouts=latest_rollouts(session, SHOWN_ROLLOUTS))
+        return page(request, "rollouts", rollouts=views.latest_rollouts(session, SHOWN_ROLLOUTS))
 
 
 @router.get("/rollouts/{rollout_id}")
 def rollout_page(request: Request, server: Server, rollout_id: RowId, state: str = "") -> Response:
-    with server.database.read() as session:
-        rollout = rollout_view(session, get_rollout(session, rollout_id))
-    waves: dict[int, Counter[str]] = defaultdict(Counter)
-    for target in rollout.devices:
-        waves[target.wave][target.state] += 1
-    wanted = (target for target in rollout.devices if state in ("", target.state))
-    targets = sorted(
-        wanted, key=lambda t: (not t.failure, not t.waiting_for or t.state == "queued", not t.online, t.wave)
-    )
-    shown = {"targets": targets[:SHOWN_TARGETS], "more": len(targets[SHOWN_TARGETS:]), "state": state}
-    return page(request, "rollout", rollout=rollout, waves=sorted(waves.items()), **shown)
+    shown = views.rollout_page(server.database, rollout_id, state, SHOWN_TARGETS)
+    return page(request, "rollout", state=state, **shown._asdict())
 
 
 @router.post("/rollouts/{rollout_id}/{command}", status_code=303)

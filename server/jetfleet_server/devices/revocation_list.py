@@ -9,6 +9,7 @@ from jetfleet_protocol.messages import Revocations
 from jetfleet_protocol.signing import public_key_text, short_digest, sign
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.store.authority import Authority
+from jetfleet_server.store.changes import Follower, Ids, among, united
 from jetfleet_server.store.tables.devices import ONLINE, Device, Revocation
 
 FIRST_PATIENCE_S, LONGEST_PATIENCE_S = 4.0, 3600.0
@@ -23,19 +24,26 @@ class Sent(NamedTuple):
 
 
 class RevocationSender:
-    def __init__(self, gateway: Gateway, authority: Authority) -> None:
+    def __init__(self, gateway: Gateway, authority: Authority, changed: Follower) -> None:
+        self._changed, self._count = changed, -1
+        self._behind: Ids = None  # the devices that may lack the list
         self._gateway, self._authority = gateway, authority
         self._signed: tuple[int, dict[str, bytes]] = (-1, {})  # for so many entries, by key
         self._sent: dict[str, Sent] = {}
 
     def send_due(self, session: Session) -> None:
+        self._behind = united(self._behind, self._changed.take())
         count, signed = self._lists(session)
+        if count != self._count:
+            self._count, self._behind = count, None
         digests, now, room = {key: short_digest(each) for key, each in signed.items()}, time.monotonic(), BYTES_A_TURN
         newest = digests[public_key_text(self._authority.signing_key)]
         # An agent that keeps no list reports none, and SQL's NULL differs from nothing.
         differs = col(Device.revocations).not_in([newest] if count else [newest, ""])
         query = select(Device.id, Device.session, Device.trusted_keys, Device.revocations).where(ONLINE, differs)
-        for name, connection, trusted, held in session.exec(query).all():
+        rows = session.exec(query.where(among(Device.id, self._behind))).all()
+        self._behind = {row[0] for row in rows}
+        for name, connection, trusted, held in rows:
             key = public_key_text(self._authority.key_for(trusted))
             what, last = (connection, digests[key]), self._sent.get(name)
             repeat = last if last and last.what == what else None

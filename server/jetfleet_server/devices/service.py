@@ -39,7 +39,8 @@ def label_device(action: Action, device_id: str, changes: Mapping[str, str | Non
     """Set the labels that have a value, and remove those whose value is None."""
     with action.transaction() as session:
         device = get_device(session, device_id)
-        device.labels = checked_labels({key: value for key, value in {**device.labels, **changes}.items() if value})
+        labels = {key: value for key, value in {**device.labels, **changes}.items() if value}
+        device.labels = checked_labels(labels, before=device.labels)
         device.unsettled = True
     return device_view(device)
 

@@ -10,9 +10,9 @@ from jetfleet_protocol.messages import Report
 from jetfleet_protocol.program import has_control_characters
 from jetfleet_protocol.status import ModelStatus
 from jetfleet_server.core.errors import NotFound
-from jetfleet_server.devices.rules.selectors import RESERVED, Facts, facts_of, matching_ids
+from jetfleet_server.devices.rules.selectors import RESERVED, Facts, facts_of, is_selectable, matching_ids
 from jetfleet_server.schemas.devices import MAX_LABELS
-from jetfleet_server.store.tables.devices import ENROLLED, Device
+from jetfleet_server.store.tables.devices import ENROLLED, ONLINE, Device
 
 
 def get_device(session: Session, device_id: str, even_revoked: bool = False) -> Device:
@@ -34,6 +34,10 @@ def all_devices(session: Session) -> list[Device]:
 def all_reports(session: Session) -> dict[str, Report]:
     rows = session.exec(select(Device.id, Device.report_json).where(ENROLLED).order_by(col(Device.id)))
     return {device: Report.model_validate_json(report) for device, report in rows if report}
+
+
+def offline_ids(session: Session) -> set[str]:
+    return set(session.exec(select(Device.id).where(~ONLINE)))
 
 
 def all_labels(session: Session) -> dict[str, Mapping[str, str]]:
@@ -74,7 +78,8 @@ def page_of_devices(
     return session.exec(query.where(col(Device.id).in_(ids[:limit]))).all()
 
 
-def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
+def checked_labels(labels: Mapping[str, str], before: Mapping[str, str] = {}) -> dict[str, str]:
+    """Refuse labels that cannot be used. Those that a device had `before` may stay as they are."""
     if len(labels) > MAX_LABELS:
         raise JetfleetError(f"A device may have at most {MAX_LABELS} labels.", "Remove some with KEY-.")
     for key, value in labels.items():
@@ -83,6 +88,11 @@ def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
         if "," in value or has_control_characters(value):
             raise JetfleetError(
                 f"The value of {key} holds a comma or a control character.", "Give each label on its own, without them."
+            )
+        if value != before.get(key) and not is_selectable(key, value):
+            raise JetfleetError(
+                f"The selector {key}={value} would not match that value.",
+                "Do not start it with =, or pad it with spaces.",
             )
     return dict(labels)
 

@@ -2,21 +2,26 @@
 
 import re
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from sqlmodel import Session, col, func, select
 
+from jetfleet_protocol.messages import Report
 from jetfleet_protocol.program import installed_version
 from jetfleet_protocol.status import SERVING
 from jetfleet_protocol.telemetry import Telemetry
-from jetfleet_server.devices.storage import all_labels
-from jetfleet_server.health.monitor import fresh_sample
-from jetfleet_server.health.views import firing_alerts, list_webhooks
+from jetfleet_server.health.monitor import fresh_until
+from jetfleet_server.health.views import firing_alerts, fleet_totals, list_webhooks
 from jetfleet_server.mqtt.gateway import Gateway
+from jetfleet_server.store.changes import Detail, Ids, among
+from jetfleet_server.store.database import Database
+from jetfleet_server.store.summaries import Entry
 from jetfleet_server.store.tables.base import Fleet
 from jetfleet_server.store.tables.devices import ENROLLED, Device
 from jetfleet_server.store.tables.rollouts import Rollout
@@ -55,11 +60,48 @@ class _Readings(Collector):
         return families.values()
 
 
-def exposition(session: Session, gateway: Gateway) -> bytes:
+class _Lines(NamedTuple):
+    """One device's lines of text, each under the header of its metric."""
+
+    always: dict[bytes, bytes]
+    of_sample: dict[bytes, bytes]
+    fresh_until: float
+
+
+def exposition(database: Database, gateway: Gateway) -> bytes:
+    """A device's lines are kept as text, and are written again only when it has changed."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_Readings(_of_fleet(session, gateway)))
-    return generate_latest(registry)
+    with fleet_totals(database) as fleet:
+        names = label_names({key[1] for key in fleet.totals if key[0] == "label"})
+    with database.read() as session:
+        registry.register(_Readings(list(_of_fleet(session, gateway))))
+
+    def load(session: Session, ids: Ids) -> Iterator[Entry]:
+        interval_s = session.get_one(Fleet, 1).telemetry_interval_s
+        for row in session.exec(select(Device).where(ENROLLED, among(Device.id, ids)).execution_options(yield_per=200)):
+            report, until = row.report(), fresh_until(row, interval_s)
+            sample = _of_sample(row, report) if until else ()
+            yield Entry(row.id, value=_Lines(_text(row, _of_device(row, report, names)), _text(row, sample), until))
+
+    by_header, now = defaultdict(list), time.time()
+    with database.summary(("metrics", *names.items()), load, Detail.TRAFFIC) as summary:
+        for lines in (entry.value for entry in summary.entries.values()):
+            for header, text in (*lines.always.items(), *(lines.of_sample.items() if now < lines.fresh_until else ())):
+                by_header[header].append(text)
+    return b"".join([generate_latest(registry), *(header + b"".join(texts) for header, texts in by_header.items())])
+
+
+def _text(device: Device, readings: Iterable[Reading]) -> dict[bytes, bytes]:
+    own = ((name, value, {"device": device.id, **labels}) for name, value, labels in readings)
+    parts = re.split(rb"(?m)^(# HELP .*\n# TYPE .*\n)", generate_latest(_Readings(own)))
+    return {_shared(header): text for header, text in zip(parts[1::2], parts[2::2], strict=True)}
+
+
+@cache
+def _shared(header: bytes) -> bytes:
+    """Keep one copy of a header for the whole fleet."""
+    return header
 
 
 def _of_fleet(session: Session, gateway: Gateway) -> Iterator[Reading]:
@@ -73,11 +115,6 @@ def _of_fleet(session: Session, gateway: Gateway) -> Iterator[Reading]:
     for alert in firing_alerts(session):
         labels = alert.model_dump(include={"device", "kind", "subject", "severity"})
         yield "alert_firing", 1, labels | {"silenced": str(alert.silenced).lower()}
-    interval_s, now = session.get_one(Fleet, 1).telemetry_interval_s, time.time()
-    names = label_names({key for labels in all_labels(session).values() for key in labels})
-    for device in session.exec(select(Device).where(ENROLLED).execution_options(yield_per=200)):
-        for name, value, more in _of_device(device, fresh_sample(device, interval_s, now), names):
-            yield name, value, {"device": device.id, **more}
 
 
 def label_names(keys: set[str]) -> dict[str, str]:
@@ -93,10 +130,9 @@ def label_names(keys: set[str]) -> dict[str, str]:
     return {key: f"label_{name}" for key, name in names.items()}
 
 
-def _of_device(device: Device, sample: Telemetry | None, names: Mapping[str, str]) -> Iterator[Reading]:
-    report = device.report()
+def _of_device(device: Device, report: Report | None, names: Mapping[str, str]) -> Iterator[Reading]:
     info = dict(device.platform_facts)
-    info |= {names[key]: value for key, value in device.labels.items()}
+    info |= {names[key]: value for key, value in device.labels.items() if key in names}
     yield "device_info", 1, info
     yield "device_online", device.online, {}
     yield "device_last_seen_timestamp_seconds", device.last_seen.timestamp() if device.last_seen else None, {}
@@ -106,8 +142,10 @@ def _of_device(device: Device, sample: Telemetry | None, names: Mapping[str, str
     for name, status in report.models.items() if report and device.online else ():
         yield "model_serving", status.state == SERVING, {"model": name}
         yield "model_version", status.version if status.engine else None, {"model": name}
-    if sample is None:
-        return
+
+
+def _of_sample(device: Device, report: Report | None) -> Iterator[Reading]:
+    sample = Telemetry.model_validate(device.telemetry)
     yield "device_telemetry_info", 1, {"source": sample.source or "", "power_mode": sample.power_mode or ""}
     for field, (name, factor) in SENSORS.items():
         yield f"device_{name}", (value := getattr(sample, field)) and round(value * factor, 6), {}
@@ -115,6 +153,8 @@ def _of_device(device: Device, sample: Telemetry | None, names: Mapping[str, str
     for name, track in device.vitals().tracks.items():
         yield "model_requests_total", track.requests, {"model": name}
         yield "model_errors_total", track.errors, {"model": name}
-    for name, load in sample.models.items():
+    engines = {name: (status.engine or "")[:8] for name, status in report.models.items()} if report else {}
+    # After a switch, the sample still holds the latency of the version before.
+    for name, load in ((name, load) for name, load in sample.models.items() if load.engine == engines.get(name)):
         yield "model_latency_median_seconds", load.p50_ms and load.p50_ms / 1000, {"model": name}
         yield "model_latency_p99_seconds", load.p99_ms and load.p99_ms / 1000, {"model": name}

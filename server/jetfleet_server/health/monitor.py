@@ -3,9 +3,9 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Set
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlmodel import Session, col, select, update
 
@@ -14,9 +14,10 @@ from jetfleet_protocol.status import FAILED, Update
 from jetfleet_protocol.telemetry import Telemetry
 from jetfleet_server.devices.rules.selectors import Facts, matches, parse
 from jetfleet_server.devices.storage import facts
-from jetfleet_server.health.rules.conditions import Key, Observed, Wanted, examine
-from jetfleet_server.health.rules.kinds import Rule, checked_kind, limits_for
+from jetfleet_server.health.rules.conditions import Key, Observed, Verdict, Wanted, examine
+from jetfleet_server.health.rules.kinds import Limit, Rule, checked_kind, limits_for
 from jetfleet_server.health.rules.timing import changes
+from jetfleet_server.store.changes import Detail, Ids, among, note_changed, united
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.replicas import Replica
 from jetfleet_server.store.tables.base import Fleet, now
@@ -27,6 +28,16 @@ from jetfleet_server.store.tables.rollouts import Assignment, Rollout, Target
 
 REST_FACTOR = 15  # in a large fleet a round is slow, and takes at most a sixteenth of the time
 MAX_MESSAGE_CHARS = 600
+SWEEP_S = 30  # some alerts clear with time alone, so the devices that have one are read this often
+
+
+class Waiting(NamedTuple):
+    """A device with a condition that has not yet lasted long enough, as it was last judged."""
+
+    verdict: Verdict
+    firing: Set[Key]
+    limits: Mapping[str, Limit]
+    waited_s: dict[Key, float]
 
 
 class AlertMonitor:
@@ -34,7 +45,9 @@ class AlertMonitor:
 
     def __init__(self, database: Database, replica: Replica) -> None:
         self._database, self._replica = database, replica
-        self._waiting: dict[str, dict[Key, float]] = {}
+        self._waiting: dict[str, Waiting] = {}
+        self._changed, self._swept_at = database.changes.follow(Detail.TELEMETRY), time.monotonic()
+        self._settings: object = None  # the rules and silences of the last check
         self._lock = threading.Lock()
         self._rests_until = self._judged_at = time.monotonic()
 
@@ -46,34 +59,60 @@ class AlertMonitor:
     def check(self) -> None:
         with self._lock:
             if not self._replica.leads:
-                self._waiting, self._judged_at = {}, time.monotonic()
+                self._waiting, self._judged_at, self._settings = {}, time.monotonic(), None
                 return
-            with self._database.read() as session:
-                fired, changed, waiting = self._judge(session)
-            if fired or changed:
-                with self._database.write() as session:
-                    session.add_all(fired)
-                    for number, values in changed.items():
-                        session.exec(update(Alert).where(col(Alert.id) == number).values(values))
+            with self._changed.taking() as ids:
+                with self._database.read() as session:
+                    fired, changed, waiting = self._judge(session, ids)
+                if fired or changed:
+                    with self._database.write() as session:
+                        session.add_all(fired)
+                        for (number, device), values in changed.items():
+                            session.exec(update(Alert).where(col(Alert.id) == number).values(values))
+                            note_changed(session, [device])
             self._waiting = waiting
 
-    def _judge(self, session: Session) -> tuple[list[Alert], dict[int, dict[str, Any]], dict[str, dict[Key, float]]]:
+    def _count_down(self, elapsed_s: float) -> tuple[dict[str, Waiting], set[str]]:
+        """Let time pass for the waiting devices without reading them. Also return those whose wait has ended."""
+        waiting, due = {}, set()
+        for device, last in self._waiting.items():
+            fire, clear, waited_s = changes(last.verdict, last.firing, last.waited_s, last.limits, elapsed_s)
+            if fire or clear:
+                due.add(device)
+            elif waited_s:
+                waiting[device] = last._replace(waited_s=waited_s)
+        return waiting, due
+
+    def _judge(
+        self, session: Session, ids: Ids
+    ) -> tuple[list[Alert], dict[tuple[int, str], dict[str, Any]], dict[str, Waiting]]:
         rules = [
             Rule(row.kind, parse(row.selector), row.threshold, row.after_s, row.off)
             for row in session.exec(select(AlertRule).order_by(col(AlertRule.id)))
         ]
         silences = [(s.kind, parse(s.selector)) for s in session.exec(select(Silence).where(Silence.until > now()))]
-        firing: dict[str, dict[Key, Alert]] = defaultdict(dict)
-        for alert in session.exec(select(Alert).where(col(Alert.cleared_at).is_(None))):
-            firing[alert.device_id][Key(checked_kind(alert.kind), alert.subject)] = alert
-        fired, changed, waiting, clock = [], {}, {}, time.time()
         elapsed_s, self._judged_at = time.monotonic() - self._judged_at, time.monotonic()
-        for device, known, observed in observe_fleet(session, clock):
+        waiting, due = self._count_down(elapsed_s)
+        ids = united(ids, due) if self._settings == (rules, silences) else None
+        self._settings, fires = (rules, silences), col(Alert.cleared_at).is_(None)
+        if self._judged_at - self._swept_at > SWEEP_S:
+            ids, self._swept_at = united(ids, set(session.exec(select(Alert.device_id).where(fires)))), self._judged_at
+        if ids is not None and not ids:
+            return [], {}, waiting
+        firing: dict[str, dict[Key, Alert]] = defaultdict(dict)
+        for alert in session.exec(select(Alert).where(fires, among(Alert.device_id, ids))):
+            firing[alert.device_id][Key(checked_kind(alert.kind), alert.subject)] = alert
+        fired, changed, clock = [], {}, time.time()
+        for device in ids or ():
+            waiting.pop(device, None)
+        for device, known, observed in observe_fleet(session, ids, clock):
             limits, own = limits_for(known, rules), firing.pop(device, {})
             verdict = examine(observed, limits, own.keys(), clock)
-            fire, clear, waiting[device] = changes(
-                verdict, own.keys(), self._waiting.get(device, {}), limits, elapsed_s
-            )
+            before = self._waiting[device].waited_s if device in self._waiting else {}
+            fire, clear, waited_s = changes(verdict, own.keys(), before, limits, elapsed_s)
+            waiting.pop(device, None)
+            if waited_s:
+                waiting[device] = Waiting(verdict, {*own, *fire} - {*clear}, limits, waited_s)
             for key in (*fire, *own):
                 values: dict[str, Any] = {
                     "message": (verdict.found.get(key) or own[key].message)[:MAX_MESSAGE_CHARS],
@@ -83,9 +122,9 @@ class AlertMonitor:
                 if key not in own:
                     fired.append(Alert(device_id=device, kind=key.kind, subject=key.subject, **values))
                 elif any(getattr(own[key], name) != value for name, value in values.items()):
-                    changed[own[key].id] = values
+                    changed[own[key].id, device] = values
         for own in firing.values():  # of devices that were revoked during the last round
-            changed |= {alert.id: {"cleared_at": now()} for alert in own.values()}
+            changed |= {(alert.id, alert.device_id): {"cleared_at": now()} for alert in own.values()}
         return fired, changed, waiting
 
 
@@ -93,36 +132,31 @@ UNDONE_SHOWN_S = 86400
 LEAST_FRESHNESS_S = 120
 
 
-def fresh_sample(device: Device, interval_s: float, now: float) -> Telemetry | None:
-    """Return the latest sample if it is recent. After an outage old samples arrive first, and must not raise alerts."""
-    taken = device.telemetry.get("time")
-    if (
-        device.online
-        and taken
-        and now - datetime.fromisoformat(taken).timestamp() < max(LEAST_FRESHNESS_S, 3 * interval_s)
-    ):
-        return Telemetry.model_validate(device.telemetry)
-    return None
+def fresh_until(device: Device, interval_s: float) -> float:
+    """Return until when its latest sample counts as current. After an outage, old samples arrive first."""
+    if not (device.online and (taken := device.telemetry.get("time"))):
+        return 0
+    return datetime.fromisoformat(taken).timestamp() + max(LEAST_FRESHNESS_S, 3 * interval_s)
 
 
-def observe_fleet(session: Session, now: float) -> Iterator[tuple[str, Facts, Observed]]:
+def observe_fleet(session: Session, ids: Ids, now: float) -> Iterator[tuple[str, Facts, Observed]]:
     interval_s = session.get_one(Fleet, 1).telemetry_interval_s
     assigned: dict[str, dict[str, Wanted]] = defaultdict(dict)
     free_to_switch = col(Assignment.phase).in_([TRIAL, SERVE]) & col(Assignment.window).is_(None)
     query = select(Assignment.device_id, ModelVersion.name, ModelVersion.version, ModelVersion.digest).join(
         ModelVersion
     )
-    for device_id, name, version, digest in session.exec(query.where(free_to_switch)):
+    for device_id, name, version, digest in session.exec(query.where(free_to_switch, among(Assignment.device_id, ids))):
         assigned[device_id][name] = Wanted(version, digest)
-    undone = _undone(session, now)
-    for device in session.exec(select(Device).where(ENROLLED).execution_options(yield_per=200)):
+    undone = _undone(session, ids, now)
+    for device in session.exec(select(Device).where(ENROLLED, among(Device.id, ids)).execution_options(yield_per=200)):
         observed = Observed(
             online=device.online,
             report=device.report(),
             ahead=device.ahead,
             faults={code: (text, at) for code, (text, at) in device.faults.items()},
             last_seen=device.last_seen,
-            sample=fresh_sample(device, interval_s, now),
+            sample=Telemetry.model_validate(device.telemetry) if now < fresh_until(device, interval_s) else None,
             vitals=device.vitals(),
             assigned=assigned[device.id],
             undone=undone[device.id],
@@ -131,7 +165,7 @@ def observe_fleet(session: Session, now: float) -> Iterator[tuple[str, Facts, Ob
         yield device.id, facts(device), observed
 
 
-def _undone(session: Session, now: float) -> dict[str, dict[str, Update]]:
+def _undone(session: Session, ids: Ids, now: float) -> dict[str, dict[str, Update]]:
     """Find the last day's failures that a rollback has hidden, until a later rollout has the device."""
     query = (
         select(Target, ModelVersion.name, ModelVersion.version, Assignment.rollout_id)
@@ -140,7 +174,7 @@ def _undone(session: Session, now: float) -> dict[str, dict[str, Update]]:
         .outerjoin(
             Assignment, (col(Assignment.device_id) == Target.device_id) & (Assignment.model == ModelVersion.name)
         )
-        .where(Target.state == FAILED)
+        .where(Target.state == FAILED, among(Target.device_id, ids))
         .order_by(col(Rollout.id))
     )
     found: dict[str, dict[str, Update]] = defaultdict(dict)

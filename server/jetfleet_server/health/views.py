@@ -1,18 +1,17 @@
 """Alerts, their rules, silences, webhooks and the fleet's status as operators see them."""
 
-import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 
 import httpx
-from sqlalchemy import String, cast
 from sqlmodel import Session, col, func, select
 
-from jetfleet_server.devices.storage import all_labels
 from jetfleet_server.health.rules.kinds import KINDS
 from jetfleet_server.health.rules.notices import grouped
 from jetfleet_server.rollouts.views import rollout_view
 from jetfleet_server.schemas.health import (
+    AlertGroup,
     AlertView,
     FleetStatus,
     RuleView,
@@ -20,8 +19,11 @@ from jetfleet_server.schemas.health import (
     WebhookView,
 )
 from jetfleet_server.schemas.rollout_state import ROLLING_BACK, UNDER_WAY
+from jetfleet_server.store.changes import Ids, among
+from jetfleet_server.store.database import Database
+from jetfleet_server.store.summaries import Entry, Summary
 from jetfleet_server.store.tables.base import Fleet, now
-from jetfleet_server.store.tables.devices import ENROLLED, Device
+from jetfleet_server.store.tables.devices import ENROLLED, ONLINE, Device
 from jetfleet_server.store.tables.health import Alert, AlertRule, Delivery, Silence, Webhook
 from jetfleet_server.store.tables.rollouts import Rollout
 
@@ -91,25 +93,49 @@ def list_webhooks(session: Session) -> list[WebhookView]:
     ]
 
 
-def fleet_status(session: Session) -> FleetStatus:
-    alerts = firing_alerts(session)
+def fleet_totals(database: Database) -> AbstractContextManager[Summary]:
+    """Count the devices: in all, online, by the versions that they serve, and by label. Each entry holds its labels."""
+
+    def load(session: Session, ids: Ids) -> Iterator[Entry]:
+        rows = select(Device.id, Device.labels, Device.serving, ONLINE).where(ENROLLED, among(Device.id, ids))
+        for device, labels, serving, online in session.exec(rows):
+            keys: list[tuple[object, ...]] = [("devices", online), *(("label", key) for key in labels)]
+            keys += [("serving", name, version, online) for name, version in serving.items()]
+            yield Entry(device, counts=dict.fromkeys(keys, 1), value=labels)
+
+    return database.summary("totals", load)
+
+
+def alert_groups(database: Database, alerts: Sequence[AlertView]) -> list[AlertGroup]:
+    if not alerts:
+        return []
+    with fleet_totals(database) as fleet:
+        labels = {device: entry.value for device, entry in fleet.entries.items()}
+    return grouped(alerts, labels)
+
+
+def fleet_status(database: Database) -> FleetStatus:
+    with database.read() as session:
+        alerts, held = firing_alerts(session), session.get_one(Fleet, 1).held
+        moving = select(Rollout).where(col(Rollout.state).in_([*UNDER_WAY, ROLLING_BACK])).order_by(col(Rollout.id))
+        rollouts = [rollout_view(session, rollout, in_full=False) for rollout in session.exec(moving).all()]
+    with fleet_totals(database) as fleet:
+        totals = fleet.totals.copy()
+    serving, offline = defaultdict[str, Counter[int]](Counter), defaultdict[str, Counter[int]](Counter)
+    for key in sorted((key for key in totals if key[0] == "serving"), key=lambda key: (key[1], -key[2])):
+        _, name, version, online = key
+        serving[name][version] += totals[key]
+        if not online:
+            offline[name][version] = totals[key]
     loud = [alert for alert in alerts if not alert.silenced]
-    serving: dict[str, Counter[int]] = defaultdict(Counter)
-    as_text = cast(col(Device.serving), String)
-    # One query for all three counts, since each pass over a large fleet's rows takes long.
-    counts = select(as_text, func.count(), func.count(col(Device.session))).where(ENROLLED).group_by(as_text)
-    alike = session.exec(counts).all()
-    for versions, devices, _ in alike:
-        for name, version in json.loads(versions).items():
-            serving[name][version] += devices
-    under_way = select(Rollout).where(col(Rollout.state).in_([*UNDER_WAY, ROLLING_BACK])).order_by(col(Rollout.id))
     return FleetStatus(
-        held=session.get_one(Fleet, 1).held,
-        devices=sum(devices for _, devices, _ in alike),
-        online=sum(online for _, _, online in alike),
+        held=held,
+        devices=totals["devices", True] + totals["devices", False],
+        online=totals["devices", True],
         troubled=len({alert.device for alert in loud}),
         silenced=len(alerts) - len(loud),
-        alerts=grouped(loud, all_labels(session)) if loud else [],
-        serving={name: dict(sorted(serving[name].items(), reverse=True)) for name in sorted(serving)},
-        rollouts=[rollout_view(session, rollout, in_full=False) for rollout in session.exec(under_way).all()],
+        alerts=alert_groups(database, loud),
+        serving={name: dict(versions) for name, versions in serving.items()},
+        serving_offline={name: dict(versions) for name, versions in offline.items()},
+        rollouts=rollouts,
     )

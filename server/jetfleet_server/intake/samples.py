@@ -9,7 +9,7 @@ from PIL import Image
 
 from jetfleet_protocol import tensors
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.images import feed, open_image, to_pixels
+from jetfleet_protocol.images import feed, open_image, require_image, to_pixels
 from jetfleet_protocol.manifest import Preprocessing, Profile, Shape, ShapeRange, TensorSpec, format_shape
 from jetfleet_protocol.preprocessing import normalise
 from jetfleet_protocol.tensors import Array, Tensors
@@ -41,16 +41,25 @@ def load_samples(
 ) -> list[Sample]:
     samples: list[Sample] = []
     for name, path in files:
-        if arrays := _read_arrays(name, path, inputs):
+        if headers := _read_headers(name, path, inputs):
+            # The headers are cut first, so that a file of the wrong shape or size is never unpacked.
+            count = len(_cut(name, headers, inputs, ranges, alone=len(files) == 1))
+            size = sum(headers[given.name].size * np.dtype(given.dtype).itemsize for given in inputs)
+            _require_within_limits(len(samples) + count, size)
+            arrays = _read_arrays(name, path, inputs)
             samples += [Sample(name, part) for part in _cut(name, arrays, inputs, ranges, alone=len(files) == 1)]
         else:
             samples.append(_read_picture(name, path, inputs, ranges, preprocessing))
-        if len(samples) > MAX_SAMPLES or sum(a.nbytes for s in samples for a in s.arrays.values()) > MAX_SAMPLE_BYTES:
-            raise JetfleetError(
-                f"There are over {MAX_SAMPLES} samples, or over {MAX_SAMPLE_BYTES >> 30} GiB of them.",
-                "Every device downloads them; eight are enough for the check.",
-            )
+        _require_within_limits(len(samples), sum(a.nbytes for s in samples for a in s.arrays.values()))
     return samples
+
+
+def _require_within_limits(count: int, size: int) -> None:
+    if count > MAX_SAMPLES or size > MAX_SAMPLE_BYTES:
+        raise JetfleetError(
+            f"There are over {MAX_SAMPLES} samples, or over {MAX_SAMPLE_BYTES >> 30} GiB of them.",
+            "Every device downloads them; eight are enough for the check.",
+        )
 
 
 def usual_shape(files: Sequence[tuple[str, Path]], inputs: Sequence[Input], ranges: Ranges) -> Shape | None:
@@ -59,8 +68,8 @@ def usual_shape(files: Sequence[tuple[str, Path]], inputs: Sequence[Input], rang
     if first in ranges:
         return ranges[first][0].opt
     for name, path in files:
-        if arrays := _read_arrays(name, path, inputs):
-            return _cut(name, arrays, inputs, ranges, alone=True)[0][first].shape
+        if headers := _read_headers(name, path, inputs):
+            return _cut(name, headers, inputs, ranges, alone=True)[0][first].shape
     return None
 
 
@@ -109,6 +118,9 @@ def load_expected(
     expected = []
     for (name, path), count in zip(files, counts, strict=True):
         with path.open("rb") as file:
+            headers = tensors.named(tensors.peek(file, name), outputs, name)
+            for spec in outputs:
+                _share_out(name, headers[spec.name], spec, count)
             arrays = tensors.bind(tensors.unpack(file, name), outputs, name)
         parts = {spec.name: _share_out(name, arrays[spec.name], spec, count) for spec in outputs}
         expected += [{output: pieces[index] for output, pieces in parts.items()} for index in range(count)]
@@ -118,7 +130,7 @@ def load_expected(
 def _share_out(name: str, array: Array, spec: TensorSpec, count: int) -> list[Array]:
     rank = array.ndim if spec.shape is None else len(spec.shape)
     if array.ndim == rank + 1:
-        pieces = [np.asarray(piece) for piece in array]
+        pieces = [np.asarray(piece) for piece in array[: count + 1]]
     elif count == 1:
         pieces = [array[None] if array.ndim + 1 == rank else array]
     else:
@@ -132,15 +144,22 @@ def _share_out(name: str, array: Array, spec: TensorSpec, count: int) -> list[Ar
     return pieces
 
 
-def _read_arrays(name: str, path: Path, inputs: Sequence[Input]) -> Tensors | None:
+def _read_headers(name: str, path: Path, inputs: Sequence[Input]) -> Tensors | None:
     with path.open("rb") as file:
         if not tensors.is_numpy(file.read(8)):
             return None
-        file.seek(0)
+        headers = tensors.named(tensors.peek(file, name), [given.spec for given in inputs], name)
+    if empty := [tensor for tensor, array in headers.items() if not array.size]:
+        raise JetfleetError(f"{empty[0]!r} in {name} is empty.", "Use real inputs.")
+    return headers
+
+
+def _read_arrays(name: str, path: Path, inputs: Sequence[Input]) -> Tensors:
+    with path.open("rb") as file:
         arrays = tensors.bind(tensors.unpack(file, name), [given.spec for given in inputs], name)
     for tensor, array in arrays.items():
-        if not array.size or not np.isfinite(array).all():
-            raise JetfleetError(f"{tensor!r} in {name} is empty, or holds NaN or infinity.", "Use real inputs.")
+        if not np.isfinite(array).all():
+            raise JetfleetError(f"{tensor!r} in {name} holds NaN or infinity.", "Use real inputs.")
     return arrays
 
 
@@ -148,13 +167,13 @@ def _read_picture(
     name: str, path: Path, inputs: Sequence[Input], ranges: Ranges, preprocessing: Preprocessing | None
 ) -> Sample:
     with path.open("rb") as file:
-        image = open_image(file, name)
-    if preprocessing is None:
-        raise JetfleetError(
-            f"{name} is an image, and nothing says how to turn it into the model's input.",
-            "Add --task, or give the samples as .npz.",
-        )
-    return _picture(name, image, inputs, ranges, preprocessing)
+        if preprocessing:
+            return _picture(name, open_image(file, name), inputs, ranges, preprocessing)
+        require_image(file, name)
+    raise JetfleetError(
+        f"{name} is an image, and nothing says how to turn it into the model's input.",
+        "Add --task, or give the samples as .npz.",
+    )
 
 
 def _picture(name: str, image: Image.Image, inputs: Sequence[Input], ranges: Ranges, settings: Preprocessing) -> Sample:
@@ -183,17 +202,18 @@ def _pieces(name: str, array: Array, given: Input, ranges: Ranges, alone: bool) 
     stays_whole = not alone and any(limits.admits(array.shape) for limits in ranges.get(given.name, ()))
     pieces = [array]
     if array.ndim == rank + 1:
-        pieces = [np.asarray(piece) for piece in array]
+        pieces = [np.asarray(piece) for piece in array[: MAX_SAMPLES + 1]]
     elif array.ndim == rank - 1:
         pieces = [array[None]]
     elif array.ndim == rank and batched and len(array) % batch == 0 and not stays_whole:
-        pieces = np.split(array, len(array) // batch)
+        pieces = [array[start : start + batch] for start in range(0, len(array), batch)[: MAX_SAMPLES + 1]]
     if not _fits(pieces[0].shape, given.shape):
         channels_last = array.ndim > 2 and rank > 2 and array.shape[-1] == given.shape[-3] != given.shape[-1]
         raise JetfleetError(
             f"{given.name!r} in {name} is {format_shape(array.shape)}, not {format_shape(given.shape)}.",
             "Move the channels before height and width." if channels_last else "Prepare the samples in that shape.",
         )
+    _require_within_limits(len(pieces), 0)
     return pieces
 
 

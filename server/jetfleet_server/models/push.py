@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -12,10 +14,10 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.storage import link_or_copy
 from jetfleet_server.core.config import Config
 from jetfleet_server.core.cpu_affinity import use_all_cores
-from jetfleet_server.core.errors import Conflict
+from jetfleet_server.core.errors import ClientGone, Conflict, TooMany
 from jetfleet_server.intake.workspace import Job, Outcome, Workspace
 from jetfleet_server.models.storage import add_version, complete_version, list_versions
-from jetfleet_server.schemas.models import PushRequest
+from jetfleet_server.schemas.models import NOT_UPLOADED, PushRequest
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.files import Files
 from jetfleet_server.store.tables.models import ModelVersion
@@ -23,25 +25,65 @@ from jetfleet_server.store.tables.models import ModelVersion
 POLL_S = 0.05
 
 
-class Push:
-    def __init__(self, config: Config, database: Database, files: Files) -> None:
-        self._config, self._database, self._files = config, database, files
+MAX_WAITING = 8
 
-    def accept(self, request: PushRequest) -> tuple[ModelVersion, bool]:
+
+class PushQueue:
+    """Lets one push or pruning run at a time. Few may wait, since each takes a thread from the other requests."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._places, self._running = threading.BoundedSemaphore(1 + MAX_WAITING), threading.Lock()
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        if not self._places.acquire(blocking=False):
+            raise TooMany(f"{MAX_WAITING} pushes are already waiting.", "Try again when some have ended.")
+        try:
+            yield
+        finally:
+            self._places.release()
+
+    @contextmanager
+    def turn(self, keep_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """`keep_waiting` raises to give up."""
+        while not self._running.acquire(timeout=POLL_S):
+            keep_waiting()
+        try:
+            with self._database.keeping_files():
+                yield
+        finally:
+            self._running.release()
+
+
+class Push:
+    def __init__(self, config: Config, database: Database, files: Files, client_gone: threading.Event) -> None:
+        self._config, self._database, self._files, self._client_gone = config, database, files, client_gone
+
+    def accept(self, queue: PushQueue, request: PushRequest) -> tuple[ModelVersion, bool]:
         """Run intake on a push. Return the version, and whether it is new."""
-        with self._database.keeping_files():
+        with queue.place(), self._files.scratch() as scratch:
+            # Before it waits, since an earlier push that shares one of the uploads drops it when it ends.
+            self._link_uploads(request, workspace := Workspace(Path(scratch)))
             try:
-                with self._files.scratch() as scratch:
-                    return self._admit(request, Workspace(Path(scratch)))
+                with queue.turn(self._require_client):
+                    return self._admit(request, workspace)
             finally:
                 self._files.drop_uploads(request.uploads)
 
-    def _admit(self, request: PushRequest, workspace: Workspace) -> tuple[ModelVersion, bool]:
+    def _require_client(self) -> None:
+        if self._client_gone.is_set():
+            raise ClientGone("The client disconnected, so its push was cancelled.")
+
+    def _link_uploads(self, request: PushRequest, workspace: Workspace) -> None:
         for file in {file.sha256: file for file in request.uploads}.values():
-            source = self._files.find(file.sha256)
-            if source is None or source.stat().st_size != file.size:
-                raise Conflict(f"{file.name} has not been uploaded.", "Push again.")
-            link_or_copy(source, workspace.path(file))
+            with suppress(FileNotFoundError):
+                if (source := self._files.find(file.sha256)) and source.stat().st_size == file.size:
+                    link_or_copy(source, workspace.path(file))
+                    continue
+            raise Conflict(f"{file.name} {NOT_UPLOADED}", "Push again.")
+
+    def _admit(self, request: PushRequest, workspace: Workspace) -> tuple[ModelVersion, bool]:
         with self._database.read() as session:
             known = {version.digest: version for version in list_versions(session, request.name)}
         whole = [
@@ -71,6 +113,7 @@ class Push:
             try:
                 use_all_cores(child.pid)
                 while child.poll() is None:
+                    self._require_client()
                     with suppress(psutil.NoSuchProcess):
                         memory = psutil.Process(child.pid).memory_info()
                         if (memory.rss - memory.shared) >> 20 > limit_mb:

@@ -1,12 +1,13 @@
 """Operator actions that add model versions."""
 
+import threading
 from collections.abc import AsyncIterator, Sequence
 
 from fastapi.concurrency import contextmanager_in_threadpool
 
 from jetfleet_server.auth.actions import Action
-from jetfleet_server.devices.storage import all_reports
-from jetfleet_server.models.push import Push
+from jetfleet_server.devices.storage import all_reports, offline_ids
+from jetfleet_server.models.push import Push, PushQueue
 from jetfleet_server.models.views import check_view, version_view
 from jetfleet_server.schemas.models import PushRequest, PushView
 
@@ -22,11 +23,12 @@ async def upload_file(action: Action, sha256: str, size: int, blocks: AsyncItera
         await action.server.files.receive(sha256, size, blocks)
 
 
-def push_model(action: Action, request: PushRequest) -> PushView:
+def push_model(action: Action, queue: PushQueue, request: PushRequest, client_gone: threading.Event) -> PushView:
     """Intake can take minutes, so the push opens its transaction only to add the version."""
     server = action.server
     with action.audited():
-        version, created = Push(server.config, server.database, server.files).accept(request)
+        version, created = Push(server.config, server.database, server.files, client_gone).accept(queue, request)
     with server.database.read() as session:
-        reports = all_reports(session)
-    return PushView(**dict(version_view(version, reports)), created=created, check=check_view(version, reports))
+        reports, offline = all_reports(session), offline_ids(session)
+    view = version_view(version, reports, offline)
+    return PushView(**dict(view), created=created, check=check_view(version, reports))

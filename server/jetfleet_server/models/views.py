@@ -1,12 +1,12 @@
 """Model versions as operators see them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from sqlmodel import Session
 
 from jetfleet_protocol.messages import Report
 from jetfleet_protocol.status import SERVING
-from jetfleet_server.devices.storage import all_reports
+from jetfleet_server.devices.storage import all_reports, offline_ids
 from jetfleet_server.intake.forecast import forecasts, forecasts_by_jetpack
 from jetfleet_server.models.storage import find_version, list_versions
 from jetfleet_server.schemas.models import CheckView, VersionView
@@ -15,8 +15,9 @@ from jetfleet_server.store.tables.models import ModelVersion
 
 def version_views(session: Session, name: str | None = None) -> list[VersionView]:
     """List every version, or those of one model, which must exist."""
-    reports = all_reports(session)
-    return [version_view(row, reports) for row in list_versions(session, name and find_version(session, name).name)]
+    reports, offline = all_reports(session), offline_ids(session)
+    versions = list_versions(session, name and find_version(session, name).name)
+    return [version_view(version, reports, offline) for version in versions]
 
 
 def check_view(version: ModelVersion, reports: Mapping[str, Report]) -> CheckView:
@@ -25,9 +26,10 @@ def check_view(version: ModelVersion, reports: Mapping[str, Report]) -> CheckVie
     return CheckView(model=manifest.reference, fleet=fleet, jetpacks=forecasts_by_jetpack(manifest, survey))
 
 
-def version_view(version: ModelVersion, reports: Mapping[str, Report]) -> VersionView:
+def version_view(version: ModelVersion, reports: Mapping[str, Report], offline: Set[str]) -> VersionView:
     manifest = version.manifest()
     statuses = ((device, report.models.get(version.name)) for device, report in reports.items())
+    serving = {d: s for d, s in statuses if s and s.state == SERVING and s.digest == version.digest}
     return VersionView(
         name=version.name,
         version=version.version,
@@ -37,9 +39,6 @@ def version_view(version: ModelVersion, reports: Mapping[str, Report]) -> Versio
         created_at=version.created_at,
         warnings=version.warnings,
         manifest=manifest,
-        devices={
-            d: status
-            for d, status in statuses
-            if status and status.state == SERVING and status.digest == version.digest
-        },
+        devices=serving,
+        offline=sorted(serving.keys() & offline),
     )

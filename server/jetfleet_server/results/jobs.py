@@ -46,12 +46,19 @@ def store_job(session: Session, spec: Job | Reporting, selectors: Sequence[str])
     return _view(row, devices)
 
 
-def delete_job(session: Session, kind: str, name: str) -> None:
+def delete_job(session: Session, kind: str, name: str, selectors: Sequence[str] = ()) -> None:
+    """Delete a job or a request for single results. With selectors, end it only on the devices that match now."""
     if not (row := session.get(JobRow, (kind, name))):
         what = f"There is no job {name!r}." if kind == JOB else f"{name} has no single results turned on."
         raise NotFound(what, "`jetfleet job list` shows what there is.")
-    _tell(session, row)
-    session.delete(row)
+    if not selectors:
+        _tell(session, row)
+        session.delete(row)
+        return
+    devices = _holders(row, select_devices(session, selectors))
+    row.adopted = row.adopted | dict.fromkeys(device.id for device in devices)
+    for device in devices:
+        device.generation += 1
 
 
 def list_jobs(session: Session) -> list[JobView]:

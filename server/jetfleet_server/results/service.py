@@ -23,6 +23,6 @@ def put_reporting(action: Action, reporting: Reporting, selectors: Sequence[str]
         return store_job(session, reporting, selectors)
 
 
-def remove_reporting(action: Action, model: str) -> None:
+def remove_reporting(action: Action, model: str, selectors: Sequence[str]) -> None:
     with action.transaction() as session:
-        delete_job(session, REPORTING, model)
+        delete_job(session, REPORTING, model, selectors)

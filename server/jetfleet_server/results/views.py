@@ -16,15 +16,18 @@ from jetfleet_server.store.tables.results import StoredRecord
 RECENT_EVENTS = 20
 
 
-def list_results(database: Database, wanted: RecordFilter) -> list[RecordView]:
-    """List results for a consumer that follows them by id, so that none can appear below an id that it has seen."""
+def list_results(database: Database, wanted: RecordFilter) -> tuple[list[RecordView], int]:
+    """List results, and return the id up to which they were searched. None can appear below that later."""
     settled = database.settled_up_to(RECORDS.c.id)
     with database.read() as session:
         if wanted.device:
             get_device(session, wanted.device, even_revoked=True)
         if wanted.model:
             find_version(session, wanted.model)
-        return list_records(session, "result", wanted, settled)
+        last = settled if settled is not None else session.exec(select(func.max(StoredRecord.id))).one() or 0
+        found = list_records(session, "result", wanted, last)
+    is_cut = wanted.after is not None and len(found) == wanted.limit
+    return found, found[-1].id if is_cut else max(last, wanted.after or 0)
 
 
 def recent_events(session: Session, device_id: str) -> list[RecordView]:

@@ -13,6 +13,7 @@ from sqlmodel import Session, func
 from jetfleet_protocol.messages import Record, Records
 from jetfleet_protocol.telemetry import TELEMETRY, Telemetry
 from jetfleet_server.schemas.vitals import Vitals
+from jetfleet_server.store.changes import Detail, note_changed
 from jetfleet_server.store.tables import SCHEMA
 from jetfleet_server.store.tables.base import now
 from jetfleet_server.store.tables.devices import ENROLLED
@@ -25,6 +26,7 @@ class RecordWriter:
     """Gathers the batches of one transaction, and then stores them together."""
 
     def __init__(self, session: Session, names: Collection[str]) -> None:
+        self._session = session
         self._connection, self._now, device = session.connection(), now(), DEVICES.c
         known = select(
             *(device[name] for name in ("id", "session", "vitals_json", "records_dropped", "bytes_up", "bytes_down")),
@@ -66,6 +68,9 @@ class RecordWriter:
             self._connection.execute(insert(RECORDS), self._rows)
         if self._heard:
             self._store_streams()
+        note_changed(self._session, self._changes, Detail.TRAFFIC)
+        sampled = (name for name, changes in self._changes.items() if changes.keys() & {"telemetry", "dropped_at"})
+        note_changed(self._session, sampled, Detail.TELEMETRY)
         alike: dict[frozenset[str], list[dict[str, Any]]] = {}
         for name, changes in self._changes.items():
             (up, down), before = traffic.get(name, (0, 0)), self.devices[name]

@@ -1,25 +1,29 @@
 """Write what a rollout has decided into devices' assignments, and read how the devices are doing with them."""
 
+import time
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
 
-from sqlalchemy import Select
+from sqlalchemy import ColumnElement
 from sqlmodel import Session, col, select
 
 from jetfleet_protocol.messages import SERVE
 from jetfleet_protocol.status import FAILED, SERVING, ModelStatus
 from jetfleet_server.devices.rules.selectors import parse
 from jetfleet_server.devices.storage import facts
+from jetfleet_server.rollouts.rules.members import withdrawn
 from jetfleet_server.rollouts.rules.standing import Standing
 from jetfleet_server.schemas.rollout_state import (
     BACK,
     CANCELLED,
+    PENDING,
+    QUEUED,
     ROLLED_BACK,
     ROLLING_BACK,
     SKIPPED,
     SUCCEEDED,
     Member,
+    MemberState,
     Observation,
 )
 from jetfleet_server.store.tables.devices import Device
@@ -32,11 +36,10 @@ EVERY_MODEL = ""
 class Assignments:
     """The assignments of one model, for the length of one transaction."""
 
-    def __init__(self, session: Session, model: str, only: Select[Any] | None = None) -> None:
-        """`only` selects the ids of the devices that matter."""
+    def __init__(self, session: Session, model: str, *only: ColumnElement[bool]) -> None:
+        """`only` limits the assignments that are read."""
         self._session, self._model = session, model
-        rows = select(Assignment).where(Assignment.model == model)
-        rows = rows if only is None else rows.where(col(Assignment.device_id).in_(only))
+        rows = select(Assignment).where(Assignment.model == model, *only)
         self.rows = {row.device_id: row for row in session.exec(rows)}
         pins = session.exec(select(Pin).where(col(Pin.model).in_([model, EVERY_MODEL])))
         self.pins = {pin.device_id: pin for pin in sorted(pins, key=lambda pin: pin.model)}
@@ -107,6 +110,28 @@ class Assignments:
             self._set(device, rollout.version_id, rollout.id, phase, rollout.policy().window)
         target.generation = device.generation
         return new
+
+    def withdraw_undone(self, device: Device) -> None:
+        """Take a rolled-back version off a device that the rollback could not reach.
+
+        It was pinned then, or a later rollout had taken it and has not yet replaced the version.
+        """
+        if not (row := self.rows.get(device.id)):
+            return
+        undone = target = self._target(row.rollout_id, device.id)
+        member, earlier = target.member(), target.previous_rollout_id
+        unproven = member.state == SKIPPED and self._rollout(row.rollout_id).state == CANCELLED
+        if not (unproven or self._is_undone(row.rollout_id)):
+            waits = member.state in (PENDING, FAILED) and target.previous_version_id != row.version_id
+            if not (waits and earlier and self._is_undone(earlier)):
+                return
+            afresh = {"phase": None, "downloaded": False, "built": False, "switching": False}
+            target.store(member.but(QUEUED if member.state == PENDING else FAILED, **afresh))
+            undone = self._target(earlier, device.id)
+        self._restore(undone, device)
+        state: MemberState = CANCELLED if unproven else ROLLING_BACK
+        undone.store(withdrawn(undone.member().but(phase=SERVE, offline_since=None), state, time.time()))
+        undone.generation = device.generation
 
     def remove(self, devices: Iterable[Device]) -> None:
         for device in devices:

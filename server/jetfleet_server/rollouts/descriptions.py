@@ -1,6 +1,9 @@
 """Describe a rollout's policy and progress, for the terminal and the dashboard alike."""
 
 import statistics
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
 from jetfleet_protocol.messages import DOWNLOAD
 from jetfleet_protocol.status import FAILED, SMOKE_ONLY, ModelStatus
@@ -27,7 +30,7 @@ def policy_terms(rollout: RolloutView | PlanView) -> dict[str, object]:
         policy.approve and "approval between waves",
     ]
     return {
-        "Check": caveat(verdict) or verdict,
+        "Check": caveat(verdict) or "against real samples, on each device before it switches",
         "Gates": ", ".join(gate for gate in gates if isinstance(gate, str)),
         "Switches": ", ".join(
             filter(None, ["once activated" * policy.stage, policy.window and f"{policy.window}, device time"])
@@ -35,20 +38,29 @@ def policy_terms(rollout: RolloutView | PlanView) -> dict[str, object]:
     }
 
 
-def gate_readings(rollout: RolloutView) -> dict[str, str]:
-    """What the gates have seen so far."""
-    failed = rollout.counts.get(FAILED, 0)
-    readings = {"Failed": f"{failed} of {counted(failed + rollout.counts.get(SUCCEEDED, 0), 'device')} decided"}
-    statuses = (target.status for target in rollout.devices)
-    healths = [status.health for status in statuses if status and status.health and status.version == rollout.version]
-    if requests := sum(health.requests for health in healths):
-        readings["Errors"] = f"{sum(health.errors for health in healths):,} in {requests:,} requests"
-    if ratios := [times[1] / times[0] for health in healths if (times := health.latencies) and times[0] > 0]:
+def gate_figures(status: ModelStatus | None, digest: str) -> dict[tuple[Any, ...], int]:
+    """Return what one online device adds to the gates' readings, if it serves this version."""
+    if not (status and status.digest == digest and (health := status.health)):
+        return {}
+    figures: dict[tuple[Any, ...], int] = {("devices",): 1, ("requests",): health.requests}
+    figures |= {("errors",): health.errors, ("crashes",): health.crashes}
+    if (times := health.latencies) and times[0] > 0:
+        figures["slowdown", round(times[1] / times[0], 2)] = 1
+    return figures
+
+
+def gate_readings(counts: Mapping[str, int], figures: Counter[Any]) -> dict[str, str]:
+    """Describe what the gates have seen so far, from the sum of `gate_figures`."""
+    failed = counts.get(FAILED, 0)
+    readings = {"Failed": f"{failed} of {counted(failed + counts.get(SUCCEEDED, 0), 'device')} decided"}
+    if requests := figures["requests",]:
+        readings["Errors"] = f"{figures['errors',]:,} in {requests:,} requests"
+    if ratios := list(Counter({key[1]: n for key, n in figures.items() if key[0] == "slowdown"}).elements()):
         readings["Latency"] = (
             f"{statistics.median(ratios):.2f}x the version before at the median, {max(ratios):.2f}x at worst"
         )
-    if healths:
-        readings["Crashes"] = str(sum(health.crashes for health in healths))
+    if figures["devices",]:
+        readings["Crashes"] = str(figures["crashes",])
     return readings
 
 

@@ -20,6 +20,7 @@ from jetfleet_server.devices.trust import trust_for
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.results.jobs import all_job_rows, jobs_of
 from jetfleet_server.store.authority import Authority
+from jetfleet_server.store.changes import Ids, among, united
 from jetfleet_server.store.tables.base import Fleet
 from jetfleet_server.store.tables.devices import REACHABLE, Device
 from jetfleet_server.store.tables.models import ModelVersion
@@ -43,14 +44,18 @@ class DesiredStateSender:
     def __init__(self, gateway: Gateway, authority: Authority, config: Config) -> None:
         self._gateway, self._authority, self._config = gateway, authority, config
         self._sent: dict[str, Sent] = {}
+        self._behind: Ids = None  # the devices that may lack their document
 
-    def clear_for_sending(self, session: Session) -> None:
+    def clear_for_sending(self, session: Session, changed: Ids) -> None:
         """Record which documents are about to be sent.
 
         It is committed first, so that an older database can be recognised by it.
         """
         due = update(Device).where(REACHABLE, col(Device.told_generation) != Device.generation)
-        session.exec(due.values(told_generation=Device.generation))
+        self._behind = united(self._behind, changed)
+        due = due.where(among(Device.id, changed)).execution_options(synchronize_session=False)
+        if changed is None or changed:
+            session.exec(due.values(told_generation=Device.generation))
 
     def send_due(self, session: Session) -> None:
         now = time.monotonic()
@@ -60,8 +65,9 @@ class DesiredStateSender:
         behind = select(Device.id, Device.session, Device.generation).where(
             REACHABLE, lacks_it, Device.told_generation == Device.generation
         )
-        due = []
-        for name, connection, generation in session.exec(behind).all():
+        due, rows = [], session.exec(behind.where(among(Device.id, self._behind))).all()
+        self._behind = {row[0] for row in rows}
+        for name, connection, generation in rows:
             what, last, patience_s = (connection, generation), self._sent.get(name), FIRST_PATIENCE_S
             if last and last.what == what:
                 if now - last.at < last.patience_s:

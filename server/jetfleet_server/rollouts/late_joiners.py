@@ -18,7 +18,7 @@ from jetfleet_server.schemas.rollout_state import PENDING, QUEUED, SKIPPED, SUCC
 from jetfleet_server.store.tables.devices import ENROLLED, Device
 from jetfleet_server.store.tables.models import ModelVersion
 from jetfleet_server.store.tables.results import JobRow
-from jetfleet_server.store.tables.rollouts import Removal, Rollout, Target
+from jetfleet_server.store.tables.rollouts import Assignment, Removal, Rollout, Target
 
 ONE_DEVICE = re.compile(r"id=[\w.-]+")
 
@@ -49,7 +49,7 @@ class _Model:
     def __init__(self, session: Session, name: str, rollouts: list[Rollout]) -> None:
         self._session, self._assignments = (
             session,
-            Assignments(session, name, select(Device.id).where(Device.unsettled)),
+            Assignments(session, name, col(Assignment.device_id).in_(select(Device.id).where(Device.unsettled))),
         )
         self._rollouts = [(rollout, standing_of(rollout)) for rollout in rollouts]
         self._needs = {r.id: needs_of(session.get_one(ModelVersion, r.version_id).manifest()) for r in rollouts}
@@ -74,6 +74,7 @@ class _Model:
     def settle(self, device: Device) -> None:
         if device.id in self._assignments.pins:
             return
+        self._assignments.withdraw_undone(device)
         known, claim = facts(device), self._assignments.claim(device)
         targets = {rollout.id: self._session.get(Target, (rollout.id, device.id)) for rollout, _ in self._rollouts}
         untried = [rule for _, rule in self._rollouts if getattr(targets[rule.id], "state", None) != FAILED]

@@ -17,8 +17,9 @@ from jetfleet_server.rollouts.late_joiners import standing_rollouts
 from jetfleet_server.rollouts.rules import commands
 from jetfleet_server.rollouts.rules.standing import is_covered
 from jetfleet_server.rollouts.storage import StoredRollout
+from jetfleet_server.schemas.rollout_state import UNDECIDED
 from jetfleet_server.schemas.rollouts import PruneRequest, PruneView, UndeployView
-from jetfleet_server.store.tables.models import ModelFile, ModelVersion
+from jetfleet_server.store.tables.models import ModelFile
 from jetfleet_server.store.tables.rollouts import Assignment, Removal, Rollout, Target
 from jetfleet_server.store.tables.transfer import Patch
 from jetfleet_server.transfer.patches import forget_patches
@@ -96,11 +97,8 @@ def _in_use(session: Session) -> set[int | None]:
     for assignment, target in session.exec(select(Assignment, Target).join(Target, owns)).all():
         good = of_model(assignment.model).last_good(target)
         used |= {assignment.version_id, target.previous_version_id, good.previous_version_id}
-    used.update(
-        session.exec(
-            select(ModelVersion.id).join(Rollout).join(Target, col(Target.rollout_id) == Rollout.id).where(Target.open)
-        )
-    )
+    awaited = select(Rollout.version_id).join(Target, col(Target.rollout_id) == Rollout.id)
+    used.update(session.exec(awaited.where(Target.open, col(Target.state).in_(UNDECIDED))))
     for rollouts in standing_rollouts(session).values():
         standing = list(map(standing_of, rollouts))
         used.update(r.version_id for r, rule in zip(rollouts, standing, strict=True) if not is_covered(rule, standing))

@@ -1,4 +1,4 @@
-"""Start rollouts, apply commands to them, and advance them by one turn."""
+"""Start rollouts, and apply commands to them."""
 
 import time
 from collections.abc import Sequence
@@ -7,16 +7,28 @@ from pydantic_core import to_json
 from sqlmodel import Session, col, select
 
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.status import FAILED
 from jetfleet_server.core.errors import Conflict
-from jetfleet_server.devices.rules.selectors import joined
+from jetfleet_server.core.wording import some
+from jetfleet_server.devices.rules.selectors import joined, parse
 from jetfleet_server.devices.storage import select_devices
 from jetfleet_server.models.storage import find_version
 from jetfleet_server.rollouts import preflight
 from jetfleet_server.rollouts.assignments import Assignments
+from jetfleet_server.rollouts.late_joiners import settle_devices
 from jetfleet_server.rollouts.rules import commands, turns, waves
 from jetfleet_server.rollouts.storage import StoredRollout, get_rollout
-from jetfleet_server.schemas.rollout_policy import Policy
-from jetfleet_server.schemas.rollout_state import ROLLING_BACK, UNDER_WAY, Command, Turn
+from jetfleet_server.schemas.rollout_policy import MOST_WITHOUT_CANARY, Policy
+from jetfleet_server.schemas.rollout_state import (
+    BACK,
+    QUEUED,
+    ROLLING_BACK,
+    SUCCEEDED,
+    UNDECIDED,
+    UNDER_WAY,
+    Command,
+    Turn,
+)
 from jetfleet_server.schemas.rollouts import RolloutRequest
 from jetfleet_server.store.files import Files
 from jetfleet_server.store.tables.base import Fleet
@@ -25,16 +37,40 @@ from jetfleet_server.store.tables.models import ModelVersion
 from jetfleet_server.store.tables.rollouts import Rollout, Target
 
 DONE = {"pause": "Paused", "resume": "Resumed", "approve": "Approved", "activate": "Activated", "cancel": "Cancelled"}
-HEARTBEAT_S = 30
 
 
-def start_rollout(session: Session, files: Files, request: RolloutRequest, who: str) -> Rollout:
+def start_rollout(session: Session, files: Files, request: RolloutRequest, who: str) -> tuple[Rollout, bool]:
+    """Start a rollout, or join the one that the same request has started. Also return whether it is new."""
     version, devices = find_version(session, request.model), select_devices(session, request.select)
+    if same := repeated(session, request, version, devices):
+        return same, False
     policy = request.policy.for_fleet(len(devices))
     turn = first_turn(session, version, devices, policy)
     if refusals := preflight.refusals(session, files, request, version, devices, turn):
         raise refusals[0]
-    return begin(session, version, joined(request.select), policy, turn, who)
+    return begin(session, version, joined(request.select), policy, turn, who), True
+
+
+def repeated(
+    session: Session, request: RolloutRequest, version: ModelVersion, devices: Sequence[Device]
+) -> Rollout | None:
+    """Find the rollout that this request repeats, unless anything has since changed what it gave the devices."""
+    query = select(Rollout).where(Rollout.version_id == version.id, Rollout.standing).order_by(col(Rollout.id).desc())
+    terms = set(parse(joined(request.select)))
+    policies = [request.policy.for_fleet(size) for size in (1, MOST_WITHOUT_CANARY + 1)]  # the fleet may have grown
+    same = next((r for r in session.exec(query) if set(parse(r.selector)) == terms and r.policy() in policies), None)
+    if same is None:
+        return None
+    assignments = Assignments(session, version.name)
+    states = dict(session.exec(select(Target.device_id, Target.state).where(Target.rollout_id == same.id)).all())
+    if request.supersede and same.state == SUCCEEDED and FAILED in states.values():
+        return None  # that is how the failed devices are tried again
+    for device in (device.id for device in devices if device.id not in assignments.pins):
+        owner = assignments.rows[device].rollout_id if device in assignments.rows else 0
+        if owner > same.id or (owner < same.id and states.get(device, QUEUED) not in (QUEUED, FAILED)):
+            return None
+    later = preflight.overlapping(session, version.name, {device.id for device in devices})
+    return None if any(other.id > same.id for other in later) else same
 
 
 def first_turn(session: Session, version: ModelVersion, devices: Sequence[Device], policy: Policy) -> Turn:
@@ -69,7 +105,7 @@ def begin(
     session.get_one(Fleet, 1).last_turn = time.time()
     stored.note(who, "Started, to pin the device." if is_pin else "Started.")
     if not is_pin:
-        _take_turn(stored)
+        _take_turn(session, stored)
     return rollout
 
 
@@ -86,26 +122,30 @@ def command_rollout(session: Session, rollout_id: int, name: Command, who: str) 
     except JetfleetError as error:
         raise Conflict(error.cause, error.remedy) from None
     session.get_one(Fleet, 1).last_turn = time.time()
+    untouched = stored.turn.run.state not in UNDER_WAY and turn.members == stored.turn.members
     stored.save(turn, who, f"{DONE.get(name, 'Asked for a rollback')}.")
-    _take_turn(stored)
+    if name == "rollback":
+        settle_devices(session)
+        stored = StoredRollout(session, stored.rollout)
+        if untouched:
+            _require_effect(stored)
+    _take_turn(session, stored)
     return stored.rollout
 
 
-def advance_rollouts(session: Session) -> bool:
-    """Give each active rollout a turn, and return whether any changed.
-
-    A finished one counts while a late device is online.
-    """
-    stragglers = select(Target.rollout_id).join(Device).where(Target.open, ONLINE)
-    due = col(Rollout.state).in_([*UNDER_WAY, ROLLING_BACK]) | col(Rollout.id).in_(stragglers)
-    rollouts, fleet = (
-        session.exec(select(Rollout).where(due).order_by(col(Rollout.id))).all(),
-        session.get_one(Fleet, 1),
-    )
-    changed = [_take_turn(StoredRollout(session, rollout)) for rollout in rollouts]
-    if rollouts and (any(changed) or abs(time.time() - fleet.last_turn) > HEARTBEAT_S):
-        fleet.last_turn = time.time()
-    return any(changed)
+def save_turn(session: Session, stored: StoredRollout, turn: Turn) -> None:
+    """Store a turn. Once a rollout succeeds, offline devices wait for it alone, and no longer for older ones."""
+    succeeds = turn.run.state == SUCCEEDED != stored.turn.run.state
+    stored.save(turn)
+    if not succeeds:
+        return
+    waiting = select(Target.device_id).where(Target.rollout_id == stored.rollout.id, col(Target.state).in_(UNDECIDED))
+    query = select(Rollout, Target.device_id).join(ModelVersion).join(Target, col(Target.rollout_id) == Rollout.id)
+    query = query.join(Device).where(ModelVersion.name == stored.version.name, Rollout.id < stored.rollout.id, ~ONLINE)
+    rows = session.exec(query.where(col(Target.state).in_(UNDECIDED), col(Device.id).in_(waiting))).all()
+    for older in {rollout.id: rollout for rollout, _ in rows}.values():
+        earlier = StoredRollout(session, older)
+        earlier.save(commands.give_up(earlier.turn, {name for r, name in rows if r is older}, time.time()))
 
 
 def resume_after_restart(session: Session) -> None:
@@ -117,8 +157,23 @@ def resume_after_restart(session: Session) -> None:
     fleet.last_turn = time.time()
 
 
-def _take_turn(stored: StoredRollout) -> bool:
-    return stored.save(turns.advance(stored.policy, stored.version.digest, stored.turn, stored.seen(), time.time()))
+def _take_turn(session: Session, stored: StoredRollout) -> None:
+    save_turn(
+        session, stored, turns.advance(stored.policy, stored.version.digest, stored.turn, stored.seen(), time.time())
+    )
+
+
+def _require_effect(stored: StoredRollout) -> None:
+    """Refuse a rollback that changes nothing, because later rollouts have all of the devices."""
+    rows, number = stored.assignments.rows, stored.rollout.id
+    owners = {rows[name].rollout_id for name in stored.rows if name in rows}
+    later = sorted(str(owner) for owner in owners if owner > number)
+    if later and number not in owners and not any(member.phase == BACK for member in stored.turn.members):
+        raise Conflict(
+            f"Rollout {number} has no devices left, so rolling it back would change nothing: "
+            f"rollout {some(later)} has taken them.",
+            "Roll that back first, or start a rollout of the version that you want.",
+        )
 
 
 def _require_unpruned(session: Session, targets: Sequence[Target]) -> None:

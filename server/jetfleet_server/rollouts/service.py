@@ -2,6 +2,7 @@
 
 from jetfleet_server.auth.actions import Action
 from jetfleet_server.devices.storage import get_device
+from jetfleet_server.models.push import PushQueue
 from jetfleet_server.rollouts import pins, rebuilds, removal, runner
 from jetfleet_server.rollouts.views import plan_view, rebuild_view, rollout_view
 from jetfleet_server.schemas.rollout_state import Command
@@ -27,7 +28,8 @@ def plan_rollout(action: Action, request: RolloutRequest) -> PlanView:
 
 def start_rollout(action: Action, request: RolloutRequest) -> RolloutView:
     with action.transaction() as session:
-        return rollout_view(session, runner.start_rollout(session, action.server.files, request, action.who))
+        rollout, is_new = runner.start_rollout(session, action.server.files, request, action.who)
+        return rollout_view(session, rollout).model_copy(update={"joined": not is_new})
 
 
 def command_rollout(action: Action, rollout_id: int, command: Command) -> RolloutView:
@@ -56,9 +58,9 @@ def undeploy_model(action: Action, name: str, request: UndeployRequest) -> Undep
         return removal.undeploy(session, name, request.select, action.who, request.dry_run)
 
 
-def prune_versions(action: Action, request: PruneRequest) -> PruneView:
+def prune_versions(action: Action, pushes: PushQueue, request: PruneRequest) -> PruneView:
     """Delete the files only after the commit, and while no push can be counting on them."""
-    with action.audited(), action.server.database.keeping_files():
+    with action.audited(), pushes.place(), pushes.turn():
         with action.server.database.write() as session:
             view, orphans = removal.prune(session, request)
         action.server.files.drop(orphans)

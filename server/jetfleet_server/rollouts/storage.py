@@ -12,6 +12,8 @@ from jetfleet_server.core.wording import some
 from jetfleet_server.rollouts.assignments import Assignments
 from jetfleet_server.schemas.rollout_state import (
     BACK,
+    CANCELLED,
+    ROLLING_BACK,
     SUCCEEDED,
     UNDER_WAY,
     Member,
@@ -19,10 +21,11 @@ from jetfleet_server.schemas.rollout_state import (
     Run,
     Turn,
 )
+from jetfleet_server.store.changes import Ids, among
 from jetfleet_server.store.tables.base import now
 from jetfleet_server.store.tables.devices import Device
 from jetfleet_server.store.tables.models import ModelVersion
-from jetfleet_server.store.tables.rollouts import Note, Rollout, Target
+from jetfleet_server.store.tables.rollouts import Assignment, Note, Rollout, Target
 
 SERVER = "jetfleet"
 USED_OF_DEVICE = (
@@ -32,12 +35,16 @@ USED_OF_DEVICE = (
 
 
 class StoredRollout:
-    def __init__(self, session: Session, rollout: Rollout) -> None:
+    def __init__(self, session: Session, rollout: Rollout, only: Ids = None) -> None:
+        """With `only`, it holds at least those devices. The rules need all of a rollout's members."""
+        self._only = only
         self._session, self.rollout, self.policy = session, rollout, rollout.policy()
         self.version = session.get_one(ModelVersion, rollout.version_id)
-        self.assignments = Assignments(session, self.version.name)
+        self.assignments = Assignments(session, self.version.name, among(Assignment.device_id, only))
         query = select(Target, Device).join(Device).where(Target.rollout_id == rollout.id).order_by(col(Device.id))
-        query = query.options(load_only(*(getattr(Device, name) for name in USED_OF_DEVICE)))
+        query = query.where(among(Target.device_id, only)).options(
+            load_only(*(getattr(Device, name) for name in USED_OF_DEVICE))
+        )
         self.rows = {device.id: (target, device) for target, device in session.exec(query)}
         self.turn = Turn(rollout.run(), [target.member() for target, _ in self.rows.values()])
 
@@ -61,6 +68,7 @@ class StoredRollout:
                 if new.state == FAILED != old.state:
                     failed.append(new)
                     device.unsettled = True  # if it has no model, an older rollout may have one for it
+                device.unsettled |= new.state == CANCELLED and old.phase is None  # it may be owed an older version
             members.append(new)
         self._note_failures(failed)
         if turn.run != self.turn.run:
@@ -80,9 +88,10 @@ class StoredRollout:
             select(Target, Rollout)
             .join(Rollout, col(Rollout.id) == Target.rollout_id)
             .join(ModelVersion)
-            .where(Target.open, ModelVersion.name == self.version.name, Rollout.id < self.rollout.id)
+            .where(col(Target.open).is_not(False) if self._only is not None else col(Target.open))  # picks the index
+            .where(ModelVersion.name == self.version.name, Rollout.id < self.rollout.id)
         )
-        engaged = set()
+        query, engaged = query.where(among(Target.device_id, self._only)), set()
         for target, earlier in self._session.exec(query):
             if target.device_id in self.rows and (member := target.member()).awaited(earlier.policy(), time.time()):
                 leaving = member.phase == BACK and (member.switching or member.serving_since is not None)
@@ -99,6 +108,13 @@ class StoredRollout:
     def _save_run(self, run: Run, who: str, did: str) -> None:
         old, rollout = self.turn.run, self.rollout
         rollout.state, rollout.run_json = run.state, run.model_dump_json()
+        if run.state == ROLLING_BACK != old.state:  # those that a later rollout has taken may still serve this version
+            members = select(Target.device_id).where(Target.rollout_id == rollout.id)
+            taken = select(Assignment.device_id).where(
+                Assignment.model == self.version.name, Assignment.rollout_id > rollout.id
+            )
+            for device in self._session.exec(select(Device).where(col(Device.id).in_(members.intersect(taken)))):
+                device.unsettled = True
         rollout.standing &= run.state in (*UNDER_WAY, SUCCEEDED)
         rollout.finished_at = (
             None if run.state in UNDER_WAY else now() if run.state != old.state else rollout.finished_at

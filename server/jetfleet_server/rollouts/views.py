@@ -1,26 +1,33 @@
 """Rollouts, their plans and rebuilds as operators see them."""
 
+import itertools
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from sqlmodel import Session, col, func, select
 
 from jetfleet_protocol.capabilities import needs_of
 from jetfleet_protocol.manifest import Manifest
-from jetfleet_protocol.status import SMOKE_ONLY, VERIFIED, Failure
+from jetfleet_protocol.status import SMOKE_ONLY, VERIFIED, Failure, ModelStatus
 from jetfleet_server.core.errors import NotFound
 from jetfleet_server.devices.storage import (
+    all_devices,
     select_devices,
 )
 from jetfleet_server.models.storage import find_version, list_versions
 from jetfleet_server.rollouts import preflight
-from jetfleet_server.rollouts.descriptions import waiting_for
+from jetfleet_server.rollouts.assignments import Assignments
+from jetfleet_server.rollouts.descriptions import gate_figures, gate_readings, waiting_for
 from jetfleet_server.rollouts.rebuilds import overall, rebuild_members
 from jetfleet_server.rollouts.rules.commands import available
-from jetfleet_server.rollouts.runner import first_turn
+from jetfleet_server.rollouts.rules.shortfalls import Situation, left_out, shortfall, still_there
+from jetfleet_server.rollouts.runner import first_turn, repeated
+from jetfleet_server.rollouts.storage import get_rollout
 from jetfleet_server.schemas.rollout_state import BACK, PENDING, QUEUED, SKIPPED
 from jetfleet_server.schemas.rollouts import (
+    Holder,
     NoteView,
     PlannedDevice,
     PlanView,
@@ -30,10 +37,13 @@ from jetfleet_server.schemas.rollouts import (
     RolloutView,
     TargetView,
 )
+from jetfleet_server.store.changes import Ids, among
+from jetfleet_server.store.database import Database
 from jetfleet_server.store.files import Files
+from jetfleet_server.store.summaries import Entry
 from jetfleet_server.store.tables.devices import Device
 from jetfleet_server.store.tables.models import ModelVersion
-from jetfleet_server.store.tables.rollouts import Note, Rebuild, RebuildTarget, Rollout, Target
+from jetfleet_server.store.tables.rollouts import Assignment, Note, Rebuild, RebuildTarget, Rollout, Target
 
 UPGRADE_FIRST = "its agent must be upgraded first"
 
@@ -44,13 +54,65 @@ def latest_rollouts(session: Session, limit: int | None = None) -> list[RolloutV
     return [rollout_view(session, rollout, in_full=False) for rollout in rows]
 
 
-def rollout_view(session: Session, rollout: Rollout, in_full: bool = True) -> RolloutView:
+class RolloutPage(NamedTuple):
+    rollout: RolloutView  # with only the devices that are shown
+    waves: list[tuple[int, Counter[str]]]
+    readings: dict[str, str]
+    more: int
+
+
+def rollout_page(database: Database, rollout_id: int, state: str, limit: int) -> RolloutPage:
+    """Return a rollout's totals and its first devices in one state, or in any. Failures come first."""
+    with database.read() as session:
+        version = session.get_one(ModelVersion, get_rollout(session, rollout_id).version_id)
+
+    def load(session: Session, ids: Ids) -> Iterator[Entry]:
+        query = select(Target, Device).join(Device).where(Target.rollout_id == rollout_id, among(Target.device_id, ids))
+        for target, device in session.exec(query.execution_options(yield_per=200)):
+            member, report = target.member(), device.report() if device.online else None
+            rank = (not member.failure, not member.open or member.state == QUEUED, not device.online, member.wave)
+            figures = gate_figures(report.models.get(version.name) if report else None, version.digest)
+            yield Entry(device.id, rank, figures | {("wave", member.wave + 1, member.state): 1}, member.state)
+
+    with database.summary(("rollout", rollout_id), load) as summary:
+        wanted = (place[-1] for place in summary.order if state in ("", summary.entries[place[-1]].value))
+        totals, waves = summary.totals.copy(), defaultdict[int, Counter[str]](Counter)
+        for key in (key for key in totals if key[0] == "wave"):
+            waves[key[1]][key[2]] = totals[key]
+        counts = sum(waves.values(), Counter[str]())
+        found = counts[state] if state else counts.total()
+        shown = list(itertools.islice(wanted, min(limit, found)))
+    with database.read() as session:
+        view = rollout_view(session, get_rollout(session, rollout_id), only=set(shown), counts=counts)
+    view.devices.sort(key=lambda target: shown.index(target.device))
+    return RolloutPage(view, sorted(waves.items()), gate_readings(counts, totals), found - len(shown))
+
+
+def holders(session: Session, model: str, selectors: Sequence[str]) -> list[Holder]:
+    """List the selected devices that are not seen without a model, as after an undeploy."""
+    assignments, found = Assignments(session, find_version(session, model).name), []
+    for device in select_devices(session, selectors) if selectors else all_devices(session):
+        if why := still_there(situation := _situation(assignments, device, assignments.status(device))):
+            found.append(Holder(device=device.id, why=why, expected_to_go=situation.online and not situation.owner))
+    return found
+
+
+def _situation(assignments: Assignments, device: Device, status: ModelStatus | None, rollout: int = 0) -> Situation:
+    row, pin = assignments.rows.get(device.id), assignments.pins.get(device.id)
+    pinned = pin is not None and pin.rollout_id != rollout
+    return Situation(device.reachable, device.holds(device.generation), status, pinned, row.rollout_id if row else None)
+
+
+def rollout_view(
+    session: Session, rollout: Rollout, in_full: bool = True, only: Ids = None, counts: Mapping[str, int] | None = None
+) -> RolloutView:
     version, run, policy = session.get_one(ModelVersion, rollout.version_id), rollout.run(), rollout.policy()
     of_it = col(Target.rollout_id) == rollout.id
-    counts = session.exec(select(Target.state, func.count()).where(of_it).group_by(col(Target.state))).all()
-    rows = (
-        session.exec(select(Target, Device).join(Device).where(of_it).order_by(col(Device.id))).all() if in_full else []
-    )
+    by_state = select(Target.state, func.count()).where(of_it).group_by(col(Target.state))
+    counts = dict(session.exec(by_state).all()) if counts is None else counts
+    members = select(Target, Device).join(Device).where(of_it, among(Target.device_id, only))
+    rows = session.exec(members.order_by(col(Device.id))).all() if in_full else []
+    assignments = Assignments(session, version.name, among(Assignment.device_id, only)) if rows else None
     notes = (
         session.exec(select(Note).where(Note.rollout_id == rollout.id).order_by(col(Note.id))).all() if in_full else []
     )
@@ -61,7 +123,12 @@ def rollout_view(session: Session, rollout: Rollout, in_full: bool = True) -> Ro
         detail = waiting_for(policy, run, member, view.status, view.online, time.time())
         if member.open and member.phase != BACK and device.lacks(needs):
             detail = UPGRADE_FIRST
-        devices.append(view.model_copy(update={"wave": member.wave + 1, "waiting_for": detail}))
+        more = {"wave": member.wave + 1, "waiting_for": detail}
+        if assignments and not device.revoked_at:
+            situation = _situation(assignments, device, view.status, rollout.id)
+            more["shortfall"] = shortfall(rollout.id, version.digest, run.state, member, situation)
+            more["left_out"] = left_out(rollout.id, situation)
+        devices.append(view.model_copy(update=more))
     return RolloutView(
         id=rollout.id,
         model=version.name,
@@ -99,12 +166,14 @@ def plan_view(session: Session, files: Files, request: RolloutRequest) -> PlanVi
         )
         for device in devices
     ]
-    refusals = preflight.refusals(session, files, request, version, devices, turn)
+    same = repeated(session, request, version, devices)
+    refusals = [] if same else preflight.refusals(session, files, request, version, devices, turn)
     return PlanView(
         model=manifest.reference,
         verdict=_verdict(manifest),
         policy=policy,
         canary_soak_s=policy.canary_soak_s,
+        joins=same.id if same else None,
         devices=planned,
         refusals=[Refusal(cause=refusal.cause, remedy=refusal.remedy) for refusal in refusals],
     )

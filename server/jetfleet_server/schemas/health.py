@@ -108,4 +108,5 @@ class FleetStatus(Value):
     silenced: int
     alerts: list[AlertGroup]
     serving: dict[str, dict[int, int]]  # devices by model and version, as last reported
+    serving_offline: dict[str, dict[int, int]] = Field(default_factory=dict)  # how many of those are offline now
     rollouts: list[RolloutView]  # those under way

@@ -15,6 +15,7 @@ from jetfleet_server.modelfiles.version_settings import VersionSettings
 MAX_FILE_BYTES = 64 << 30
 MAX_MODEL_FILES = 2000
 MAX_SAMPLES = 512
+NOT_UPLOADED = "has not been uploaded."
 
 
 class PushRequest(Settings):
@@ -40,7 +41,8 @@ class VersionView(Value):
     created_at: datetime
     warnings: list[str]
     manifest: Manifest
-    devices: dict[str, ModelStatus]  # those that serve it
+    devices: dict[str, ModelStatus]  # those that served it when they last reported
+    offline: list[str] = Field(default_factory=list)  # those of them that are offline now
 
 
 class Obstacle(Value):

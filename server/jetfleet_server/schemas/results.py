@@ -9,6 +9,8 @@ from jetfleet_protocol.jobs import Job, JobStatus, Reporting
 from jetfleet_protocol.names import Name
 from jetfleet_protocol.textfiles import Settings
 
+NEXT_AFTER_HEADER = "Jetfleet-Next-After"
+
 
 class RecordView(Value):
     """A result or an event. The device's own fields stand beside these."""

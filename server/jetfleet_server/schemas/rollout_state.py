@@ -92,11 +92,13 @@ class Member(Value):
     def absent(self, policy: Policy, now: float) -> bool:
         return self.offline_since is not None and now - self.offline_since >= policy.offline_grace_s
 
-    def overdue(self, policy: Policy, now: float) -> bool:
+    def deadline(self, policy: Policy) -> float:
         waits = WINDOW_WAIT_S if policy.window and self.built else 0
-        extra = policy.soak_in(self.wave) if self.state == SOAKING else waits
+        return self.since + policy.deadline_s + (policy.soak_in(self.wave) if self.state == SOAKING else waits)
+
+    def overdue(self, policy: Policy, now: float) -> bool:
         started = self.open and self.state != QUEUED and not self.parked
-        return started and (self.offline_since or now) - self.since > policy.deadline_s + extra
+        return started and (self.offline_since or now) > self.deadline(policy)
 
     def awaited(self, policy: Policy, now: float) -> bool:
         return self.open and not (self.excused or self.absent(policy, now) or self.overdue(policy, now))

@@ -33,6 +33,14 @@ class UndeployView(Value):
     pinned: list[str]  # these keep it
 
 
+class Holder(Value):
+    """A device that is not seen without a model."""
+
+    device: str
+    why: str
+    expected_to_go: bool
+
+
 class PinRequest(Settings):
     model: str = ""  # all, NAME as it is now, or NAME:VERSION
     allow_interface_change: bool = False
@@ -74,6 +82,7 @@ class PlanView(Value):
     verdict: str
     policy: Policy
     canary_soak_s: float = 0
+    joins: int | None = None  # the rollout that the request repeats
     devices: list[PlannedDevice]
     refusals: list[Refusal]
 
@@ -94,6 +103,8 @@ class TargetView(Value):
     failure: Failure | None
     wave: int = 1
     waiting_for: str = ""  # empty once nothing more is expected of it
+    shortfall: str = ""  # why it is not seen in the state that its rollout names
+    left_out: str = ""  # why its rollout leaves it alone
 
 
 class ProgressView(Value):
@@ -134,6 +145,7 @@ class RolloutView(ProgressView):
     commands: list[str]  # those that apply now
     finished_at: datetime | None
     timeline: list[NoteView]
+    joined: bool = False  # in the answer to a start that repeats an earlier one
 
     @property
     def title(self) -> str:

@@ -1,7 +1,7 @@
 """Opening the database, bringing its schema up to date, and transactions on it."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,9 +13,12 @@ from sqlalchemy.exc import DatabaseError
 from sqlmodel import Session
 
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_server.store.changes import Changes, Detail, NotingSession
 from jetfleet_server.store.engines import FILES_LOCK, WRITERS_LOCK, postgres_engine, sqlite_engine
+from jetfleet_server.store.summaries import Load, Summary
 
 MIGRATIONS = Path(__file__).parent / "migrations"
+KEPT_SUMMARIES = 16
 
 
 class Database:
@@ -24,7 +27,10 @@ class Database:
     def __init__(self, place: Path | str) -> None:
         self.is_shared = isinstance(place, str)
         self.engine = postgres_engine(place) if isinstance(place, str) else sqlite_engine(place)
-        self._writer, self._keeper = threading.Lock(), threading.Lock()
+        self._writer = threading.Lock()
+        self.changes = Changes(sees_every_writer=not self.is_shared)
+        self._summaries: dict[Hashable, Summary] = {}  # the latest to be used comes last
+        self._summaries_lock = threading.Lock()
         # Under the lock, a PostgreSQL writer must see what the one before it committed.
         options = {"isolation_level": "READ COMMITTED"} if self.is_shared else {"writes": True}
         self._for_writing = self.engine.execution_options(**options)
@@ -51,11 +57,26 @@ class Database:
 
         With `only_records`, it locks only the devices' rows.
         """
-        with self._writer, Session(self._for_writing, expire_on_commit=False) as session, session.begin():
-            if self.is_shared:
-                lock = func.pg_advisory_xact_lock_shared if only_records else func.pg_advisory_xact_lock
-                session.connection().execute(select(lock(*WRITERS_LOCK)))
-            yield session
+        with self._writer, NotingSession(self._for_writing, expire_on_commit=False) as session:
+            with session.begin():
+                if self.is_shared:
+                    lock = func.pg_advisory_xact_lock_shared if only_records else func.pg_advisory_xact_lock
+                    session.connection().execute(select(lock(*WRITERS_LOCK)))
+                yield session
+            self.changes.publish(session)
+
+    @contextmanager
+    def summary(self, key: Hashable, load: Load, detail: Detail = Detail.STATE) -> Iterator[Summary]:
+        """Bring the summary of that key up to date, and hold it still. The first use of a key reads every device."""
+        with self._summaries_lock:
+            summary = self._summaries.pop(key, None) or Summary(self.changes.follow(detail))
+            self._summaries = dict(list(self._summaries.items())[1 - KEPT_SUMMARIES :]) | {key: summary}
+        with summary.lock:
+            with summary.changed.taking() as ids:
+                if ids is None or ids:
+                    with self.read() as session:
+                        summary.update(ids, load(session, ids))
+            yield summary
 
     def settled_up_to(self, ids: ColumnElement[int]) -> int | None:
         """Return the id up to which all rows are committed. On PostgreSQL a lower id can commit after a higher one."""
@@ -66,8 +87,8 @@ class Database:
 
     @contextmanager
     def keeping_files(self) -> Iterator[None]:
-        """Allow one push or pruning at a time, so that no file is deleted while a push counts on it."""
-        with self._keeper, self._for_writing.connect() as connection:
+        """Keep other replicas from pushing or pruning, so that no file is deleted while a push counts on it."""
+        with self._for_writing.connect() as connection:
             if self.is_shared:
                 connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
                 connection.execute(select(func.pg_advisory_xact_lock(*FILES_LOCK)))

@@ -34,7 +34,7 @@ def claim(fleet, name, position):
 
 def test_time_without_the_broker_is_held_against_no_device(fleet):
     linked = threading.Event()
-    revocations = RevocationSender(None, fleet.authority)
+    revocations = RevocationSender(None, fleet.authority, fleet.database.changes.follow())
     controller = Controller(fleet.database, fleet.sender, revocations, Replica(fleet.database, False), linked)
 
     def state_after(seconds):

@@ -31,6 +31,7 @@ SESSION = [
     ("operator", "rollout start m --dry-run", "m:1 to 2 devices"),
     ("operator+", "device revoke {spare}", "is revoked"),
     ("operator", "rollout start m --wait", "succeeded on 1 device"),
+    ("operator", "rollout start m --wait", "Rollout 1 of m:1 was already started with these settings"),
     ("operator", "infer {device} m {samples}", "m:1 on {device} answered"),
     ("operator", "model push {second} --name m --samples {samples}", "Pushed m:2"),
     ("operator", "rollout start m:2 --stage", "Rollout 2 of m:2 started"),
@@ -71,7 +72,7 @@ SESSION = [
     ("admin+", "operator create ci", "jfo_"),
     ("admin+", "operator revoke ci", "is revoked"),
     ("admin+", "operator list", "revoked"),
-    ("operator", "model undeploy m --yes", "Undeployed m from {device}"),
+    ("operator", "model undeploy m --yes --wait", "Undeployed m: no selected device serves it"),
     ("operator", "model prune --keep 2", "Every version is in use, or among its model's latest 2"),
     ("viewer", "recovery show", "The server is at work"),
     ("admin+", "recovery adopt", "0 ahead of it"),
@@ -162,6 +163,21 @@ def test_the_commands_that_work_on_the_servers_folder(server, monkeypatch):
     monkeypatch.setattr("jetfleet_server.cli.server.start_logging", lambda: None)
     for line, expected in ON_THE_SERVER:
         assert expected in said(server, line, expected.startswith("error")), line
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "rollout start m --timeout 1m",
+        "rollout start m --dry-run --wait",
+        "rollout pause 1 --timeout 1m",
+        "model undeploy m --dry-run --wait",
+        "results --format csv --json",
+        "device pin a m --max-slowdown 3",
+    ],
+)
+def test_a_flag_that_would_be_ignored_is_wrong_usage(server, line):
+    assert line.rpartition("--")[2].split()[0] in server[0].cli(*line.split(), status=2).stderr
 
 
 def test_no_command_is_left_out():

@@ -19,7 +19,7 @@ EVERYONE = ["worst", "gone", "warm", "justleft", "cured", "hushed", *SPARES]
     scope="module",
     params=["sqlite", pytest.param("postgres", marks=[pytest.mark.slow, pytest.mark.xdist_group("search")])],
 )
-def session(request, tmp_path_factory):
+def database(request, tmp_path_factory):
     with ExitStack() as stack:
         if request.param == "postgres":
             place = stack.enter_context(Postgres()).new_database()
@@ -46,7 +46,7 @@ def session(request, tmp_path_factory):
                 ("stolen", "not_serving", {}),
             ):
                 writing.add(Alert(device_id=device, kind=kind, subject="", message="", **state))
-        yield stack.enter_context(database.read())
+        yield database
 
 
 @pytest.mark.parametrize(
@@ -65,9 +65,9 @@ def session(request, tmp_path_factory):
         ("stolen", "", []),
     ],
 )
-def test_the_pages_together_list_each_wanted_device_once_and_the_worst_first(session, query, show, expected):
-    first = listing(session, query, show, 1)
-    pages = [listing(session, query, show, at) for at in range(1, first.pages + 1)]
+def test_the_pages_together_list_each_wanted_device_once_and_the_worst_first(database, query, show, expected):
+    first = listing(database, query, show, 1)
+    pages = [listing(database, query, show, at) for at in range(1, first.pages + 1)]
     assert [device.id for page in pages for device in page.devices] == expected
     assert (first.found, len(first.devices)) == (len(expected), min(len(expected), PAGE_ROWS))
-    assert listing(session, query, show, 10**30) == pages[-1]
+    assert listing(database, query, show, 10**30) == pages[-1]

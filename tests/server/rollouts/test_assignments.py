@@ -72,19 +72,21 @@ def test_a_cancelled_version_stays_neither_where_it_was_pinned_nor_where_it_fail
     assert fleet.serving == [1, 1, 1]
 
 
-@pytest.mark.parametrize("pruned_first", [False, True])
-def test_pruning_never_makes_a_rollback_undeploy(fleet, pruned_first):
-    second, third = fleet.roll_out(2), fleet.roll_out(3)
-    if pruned_first:
-        assert fleet.do(prune, PruneRequest(keep=1))[0].versions == ["m:1"]
+def test_pruning_keeps_what_a_rollback_past_a_rolled_back_version_needs(fleet):
+    second, third = fleet.roll_out(2), fleet.roll_out(3, select=["id=a"])
     fleet.command(second, "rollback")
     assert fleet.do(prune, PruneRequest(keep=1))[0].versions == []
-    if pruned_first:
-        with pytest.raises(Conflict, match=r"m:1.*has been pruned"):
-            fleet.command(third, "rollback")
-    else:
-        fleet.command(third, "rollback")
-    assert fleet.serving == [3 if pruned_first else 1] * 3
+    fleet.command(third, "rollback")
+    assert fleet.serving == [1] * 3
+
+
+def test_pruning_never_makes_a_rollback_undeploy(fleet):
+    second, third = fleet.roll_out(2), fleet.roll_out(3)
+    assert fleet.do(prune, PruneRequest(keep=1))[0].versions == ["m:1"]
+    fleet.command(third, "rollback")
+    with pytest.raises(Conflict, match=r"m:1.*has been pruned"):
+        fleet.command(second, "rollback")
+    assert fleet.serving == [2] * 3
 
 
 def test_undeploying_reaches_devices_that_match_or_are_unpinned_later(fleet):

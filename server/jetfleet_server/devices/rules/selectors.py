@@ -4,6 +4,7 @@ import fnmatch
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from jetfleet_protocol.errors import JetfleetError
@@ -93,6 +94,13 @@ def _checked(term: Term) -> Term:
 
 def matches(terms: Iterable[Term], facts: Facts) -> bool:
     return all(term.holds(facts) for term in terms)
+
+
+def is_selectable(key: str, value: str) -> bool:
+    """Say whether the selector KEY=VALUE matches a device with that label."""
+    with suppress(JetfleetError):
+        return matches(parse(f"{key}={value}"), {key: value})
+    return False
 
 
 def joined(selectors: Sequence[str]) -> str:

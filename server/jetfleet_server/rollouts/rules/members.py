@@ -93,7 +93,9 @@ def _soak(policy: Policy, member: Member, status: ModelStatus, now: float) -> Me
     final = over and member.phase == SERVE
     if failure := None if member.unchanged else unfit(policy.gates, status.health, final):
         return _failed(member, failure, now, in_service=True)
-    return member.but(state=SUCCEEDED) if final else member.but(phase=SERVE if over else TRIAL)
+    if final:
+        return member.but(state=SUCCEEDED)
+    return member if member.phase == (phase := SERVE if over else TRIAL) else member.but(phase=phase)
 
 
 def _failed(member: Member, failure: Failure, now: float, in_service: bool) -> Member:

@@ -1,5 +1,6 @@
 """Advance a rollout by one turn."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from typing_extensions import assert_never
@@ -53,6 +54,18 @@ def advance(policy: Policy, digest: str, turn: Turn, seen: Mapping[str, Observat
         case _:
             assert_never(run.state)
     return Turn(run, permit(policy, run, members, seen, now))
+
+
+def next_due(policy: Policy, turn: Turn, now: float) -> float:
+    """Return when time alone can next change a rollout: a grace period, a soak or a deadline ends."""
+    moments = [turn.run.since + policy.deadline_s, turn.run.since + OPERATOR_PATIENCE_S]
+    for member in (member for member in turn.members if member.open):
+        moments.append(member.deadline(policy))
+        if member.offline_since is not None:
+            moments.append(member.offline_since + policy.offline_grace_s)
+        if member.serving_since is not None:
+            moments.append(member.serving_since + policy.soak_in(member.wave))
+    return min((moment for moment in moments if moment >= now), default=math.inf)
 
 
 def roll_back(run: Run, members: Sequence[Member], seen: Mapping[str, Observation], now: float, reason: str) -> Turn:

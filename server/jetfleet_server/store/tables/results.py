@@ -18,7 +18,7 @@ class JobRow(Table, table=True):
     name: str = Field(primary_key=True)
     selector: str
     spec_json: str
-    # By device: what it kept after a restore in place of the above. None is nothing.
+    # By device: what it has in place of the above, after a restore or being turned off alone. None is nothing.
     adopted: dict[str, str | None] = Field(default_factory=dict, sa_type=JSON)
 
 
