@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import multiprocessing
+import random
 import sqlite3
 import ssl
 import statistics
@@ -18,11 +19,13 @@ import psutil
 
 from benchmarks.big_model import peak_mb
 from benchmarks.swarm import Simulated, Swarm
+from jetfleet_protocol.status import Health
 from tests.support import models
 from tests.support.fleet import Fleet
 
 TELEMETRY_INTERVAL_S = 300
 FLUSH_S = 10  # as an agent commits its single results
+PAGES = ("/", "/?q=gate-001", "/alerts", "/devices/gate-00001", "/rollouts", "/rollouts/2", "/models", "/metrics")
 RESULT = {
     "type": "inference",
     "model": "detector",
@@ -68,9 +71,50 @@ class Measurements:
     def roll_out(self, folder: Path) -> None:
         self.fleet.cli("model", "push", models.scaler(folder), "--name", "detector")
         with self.timed("rollout"):
-            self.fleet.post("rollouts", model="detector")
+            self.fleet.post("rollouts", model="detector", policy={"waves": ["100%"]})
             self.until(lambda: self.ask("SELECT state = 'succeeded' FROM rollout") == 1)
         assert self.ask("SELECT count(*) FROM target WHERE state = 'succeeded'") == self.count
+
+    def single_changes(self, folder: Path, changes: int = 100) -> None:
+        """Change one device at a time while a rollout to all is in its soak, and read the pages after each change."""
+        self.fleet.cli("model", "push", models.scaler(folder, 3), "--name", "detector")
+        self.fleet.post("rollouts", model="detector", policy={"waves": ["100%"], "soak_s": 86400})
+        self.until(lambda: self.ask("SELECT count(*) FROM target WHERE state = 'soaking'") == self.count)
+        self.until(self.all_online)
+
+        def count_requests(device: Simulated) -> None:
+            status = device.report.models["detector"]
+            health = Health(requests=random.randrange(1, 10**6), errors=0, crashes=0, best_ms=1)
+            device.change(models={"detector": status.model_copy(update={"health": health})})
+
+        def unplug(device: Simulated) -> None:
+            device.unplugged = True
+
+        for what, change in (("one device's new figures", count_requests), ("one device drops out", unplug)):
+            with self.timed(what, lambda: changes):
+                for number in range(changes):
+                    self.swarm.call(number, change)
+                    time.sleep(0.1)
+        for number in range(changes):
+            self.swarm.call(number, Simulated.plug_in)
+        self.until(self.all_online)
+        headers = {"Authorization": f"Bearer {self.fleet.operator['token']}"}
+        with httpx.Client(
+            base_url=self.fleet.operator["url"], verify=self.fleet.tls, headers=headers, timeout=99
+        ) as http:
+            http.get(self.fleet.post("sign-in-links")["url"])
+            for path in PAGES:
+                times = []
+                for number in range(15):
+                    self.swarm.call(number, count_requests)
+                    time.sleep(0.05)
+                    times.append(1000 * http.get(path).raise_for_status().elapsed.total_seconds())
+                print(
+                    f"{self.count:6} {path:28} {statistics.median(times):4.0f} ms; the first {times[0]:.0f} ms",
+                    flush=True,
+                )
+        self.fleet.post("rollouts/2/cancel")
+        self.until(lambda: self.ask("SELECT count(*) FROM target WHERE open") == 0)
 
     def idle(self, seconds: float) -> None:
         with self.timed("idle, for each second", lambda: int(seconds * self.count)):
@@ -81,7 +125,7 @@ class Measurements:
             for _ in range(rows_each):
                 device.record("result", RESULT)
 
-        stored = "SELECT max(id) FROM storedrecord"
+        stored = "SELECT count(*) FROM storedrecord"
         afters = [self.swarm.devices[page * (self.count - 101) // 8].name for page in range(8)]
         visit = (self.fleet.operator, self.fleet.home / "ca.crt", self.fleet.post("sign-in-links")["url"], afters)
         batches, before, started = int(self.count * seconds / FLUSH_S), self.ask(stored), time.monotonic()
@@ -132,6 +176,7 @@ def measure(count: int, seconds: float, rows_each: int) -> None:
                 with measurements.timed("connected"):
                     measurements.until(measurements.all_online)
                 measurements.roll_out(folder)
+                measurements.single_changes(folder)
                 measurements.ingest(seconds, rows_each)
                 measurements.restart_broker()
                 measurements.idle(seconds)

@@ -60,10 +60,12 @@ class Server:
             events = poll(0 if spinning and clock() - idle_since < LONGEST_SPIN_S else TICK_S, MAX_CONNECTIONS)
             if events:
                 spinning = clock() - idle_since < LONGEST_SPIN_S
-                for descriptor, _ in events:
+                for descriptor, flags in events:
                     if len(events) > 1 or descriptor not in peers:
                         self._attend_first()
-                    if descriptor in peers:
+                    if descriptor in peers and flags & select.EPOLLHUP:  # nobody waits for its request any more
+                        self._drop(peers[descriptor])
+                    elif descriptor in peers:
                         self._attend(peers[descriptor])
                 idle_since = clock()
             if clock() - notified > WATCHDOG_INTERVAL_S:

@@ -1,6 +1,7 @@
 """The client against a real serving process: shared memory, sessions, limits, and clients that misbehave."""
 
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -133,6 +134,34 @@ def test_past_the_limit_of_connections_a_request_is_refused_at_once(served):
             Client(served.folder).infer("m", X)
     wait_for(lambda: served.holdings()[0] < 40)
     assert Client(served.folder).infer("m", X).version == 2
+
+
+def test_the_agent_and_refusals_go_before_the_requests_that_wait(tmp_path):
+    jetson = SimulatedJetson(tmp_path, "8.6.1")
+    jetson.misbehave("slow_on_13")
+    with Served(tmp_path / "state", jetson.python) as served, ExitStack() as stack:
+        served.switch("m", served.build(models.scaler(tmp_path), 1, PROFILES), X)
+        served.client.close()
+        crowd = [stack.enter_context(Connection(inference_socket(str(served.folder)), 30)) for _ in range(306)]
+        layouts = [c.channel.write({"x": wire.from_array(np.full((1, 4), 13, "f"))}) for c in crowd[:100]]
+        for connection, layout in zip(crowd, layouts, strict=False):
+            connection.channel.send(pack({"op": "infer", "model": "m"}, layout))
+        with Connection(control_socket(str(served.folder)), 30) as control:
+            assert control.call({"op": "sync"})[0]["from_applications"] < 50
+            with pytest.raises(Unavailable, match="already has 128"):
+                Client(served.folder).infer("m", X)
+            assert control.call({"op": "sync"})[0]["from_applications"] < 50
+
+
+def test_a_packet_past_the_limit_is_bad_input_and_the_connection_goes_on(served):
+    for size in (MAX_PACKET_BYTES - 100, MAX_PACKET_BYTES, 4 * MAX_PACKET_BYTES):
+        with pytest.raises(BadInput):
+            served.client.infer("m", {"x" * size: X["x"]})
+    with Connection(inference_socket(str(served.folder)), 30) as connection:
+        connection.channel.send(bytes(MAX_PACKET_BYTES + 1))  # as a client of an earlier release would
+        select.select([connection.channel.socket], [], [])
+        assert b"may take 160 KiB" in connection.channel.receive().tobytes()
+        assert "m" in connection.call({"op": "models"})[0]["models"]
 
 
 def test_memory_that_could_shrink_or_is_too_small_and_a_deaf_peer_only_lose_their_connection(served):

@@ -8,8 +8,9 @@ from fastapi.responses import RedirectResponse
 from jetfleet_server.api.context import RowId, Server
 from jetfleet_server.dashboard.rendering import page
 from jetfleet_server.dashboard.sign_in import FormAction
-from jetfleet_server.devices.views import platform_views
-from jetfleet_server.models.views import version_views
+from jetfleet_server.devices.views import model_totals
+from jetfleet_server.models.storage import list_versions
+from jetfleet_server.models.views import version_view
 from jetfleet_server.rollouts import service, views
 from jetfleet_server.schemas.rollout_state import Command
 
@@ -23,12 +24,13 @@ SHOWN_TARGETS = 50
 def models_page(request: Request, server: Server) -> Response:
     versions, on_platforms = defaultdict(list), defaultdict(list)
     with server.database.read() as session:
-        for version in sorted(version_views(session), key=lambda view: (view.name, -view.version)):
-            versions[version.name].append(version)
-        for view in platform_views(session):
-            for model in reversed(view.models):
-                on_platforms[model.name].append((view.platform, model))
-    return page(request, "models", versions=versions, on_platforms=on_platforms)
+        for version in sorted(list_versions(session, None), key=lambda row: (row.name, -row.version)):
+            versions[version.name].append(version_view(version, {}, set()))
+    totals = model_totals(server.database)
+    for platform, models in totals.platforms:
+        for model in reversed(models):
+            on_platforms[model.name].append((platform, model))
+    return page(request, "models", versions=versions, on_platforms=on_platforms, serving=totals.serving)
 
 
 @router.get("/rollouts")

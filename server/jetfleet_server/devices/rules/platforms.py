@@ -1,15 +1,15 @@
 """Group the fleet by platform, so that the first upgraded device shows how the rest will do."""
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from typing_extensions import assert_never
 
 from jetfleet_protocol.failures import FailureKind, known_kind
 from jetfleet_protocol.messages import Report
-from jetfleet_protocol.status import SERVING, Failure, ModelStatus, Platform, Update
+from jetfleet_protocol.status import SERVING, Failure, Platform, Update
 from jetfleet_server.schemas.devices import PlatformModel, PlatformView
 
 Undone = Mapping[str, Mapping[str, Update]]  # failures that a rollback has taken out of the reports
@@ -38,48 +38,66 @@ def stage_of(kind: FailureKind) -> Stage:
             assert_never(kind)
 
 
+class Outcome(NamedTuple):
+    """How one version fares on one device. Devices that fare alike are counted together."""
+
+    name: str
+    version: int
+    serving: bool = False
+    precision: str | None = None
+    latency_ms: float | None = None
+    failure: Failure | None = None
+
+
 def by_platform(reports: Mapping[str, Report], undone: Undone) -> list[PlatformView]:
-    groups: dict[str, tuple[Platform, dict[str, Report]]] = {}
+    groups: dict[str, tuple[Platform, list[str], Counter[Outcome]]] = {}
     for device, report in sorted(reports.items()):
         if report.platform:
-            groups.setdefault(report.platform.fingerprint, (report.platform, {}))[1][device] = report
+            _, devices, counts = groups.setdefault(report.platform.fingerprint, (report.platform, [], Counter()))
+            devices.append(device)
+            counts.update(outcomes_of(report, undone.get(device, {})))
     views = [
-        PlatformView(platform=p, devices=list(members), models=_models(members, undone))
-        for p, members in groups.values()
+        PlatformView(platform=p, devices=ids, models=platform_models(counts)) for p, ids, counts in groups.values()
     ]
     return sorted(views, key=lambda view: str(view.platform))
 
 
-def _models(reports: Mapping[str, Report], undone: Undone) -> list[PlatformModel]:
-    serving: dict[tuple[str, int], list[ModelStatus]] = defaultdict(list)
-    updates: dict[tuple[str, int], list[Update]] = defaultdict(list)
-    for device, report in reports.items():
-        for name, failed in undone.get(device, {}).items():
-            now = report.models.get(name)
-            if not now or (now.version < failed.version and not (now.update and now.update.version == failed.version)):
-                updates[name, failed.version].append(failed)
-        for name, status in report.models.items():
-            # After an upgrade, an engine from the old platform can still be serving.
-            current = status.state == SERVING and report.platform and status.fingerprint == report.platform.fingerprint
-            if current:
-                serving[name, status.version].append(status)
-            if status.update and not (current and status.update.version == status.version):
-                updates[name, status.update.version].append(status.update)
-    return [_model(*key, serving[key], updates[key]) for key in sorted({*serving, *updates})]
+def outcomes_of(report: Report, undone: Mapping[str, Update]) -> list[Outcome]:
+    found = []
+    for name, failed in undone.items():
+        now = report.models.get(name)
+        if not now or (now.version < failed.version and not (now.update and now.update.version == failed.version)):
+            found.append(Outcome(name, failed.version, failure=failed.failure))
+    for name, status in report.models.items():
+        # After an upgrade, an engine from the old platform can still be serving.
+        current = status.state == SERVING and report.platform and status.fingerprint == report.platform.fingerprint
+        if current:
+            found.append(Outcome(name, status.version, True, status.precision, status.latency_ms))
+        if status.update and not (current and status.update.version == status.version):
+            found.append(Outcome(name, status.update.version, failure=status.update.failure))
+    return found
 
 
-def _model(name: str, version: int, serving: list[ModelStatus], updates: list[Update]) -> PlatformModel:
-    failures = [u.failure for u in updates if u.failure and _stage(u.failure) != "device"]
+def platform_models(outcomes: Mapping[Outcome, int]) -> list[PlatformModel]:
+    """Sum up each version from the counted outcomes of one platform's devices."""
+    by_version: dict[tuple[str, int], Counter[Outcome]] = defaultdict(Counter)
+    for outcome, count in outcomes.items():
+        by_version[outcome.name, outcome.version][outcome] = count
+    return [_model(*key, by_version[key]) for key in sorted(by_version)]
+
+
+def _model(name: str, version: int, outcomes: Counter[Outcome]) -> PlatformModel:
+    failures = [each.failure for each in outcomes if each.failure and _stage(each.failure) != "device"]
     stages = set(map(_stage, failures))
-    passed = bool(serving) or "switch" in stages
-    latencies = [status.latency_ms for status in serving if status.latency_ms is not None]
+    passed = any(each.serving for each in outcomes) or "switch" in stages
+    latencies = [each.latency_ms for each in outcomes.elements() if each.latency_ms is not None]
     return PlatformModel(
         name=name,
         version=version,
-        devices=len(serving) + len(updates),
+        devices=outcomes.total(),
         builds=True if passed or "check" in stages else False if "build" in stages else None,
         passes=False if "check" in stages else True if passed else None,
-        precision=", ".join(sorted({status.precision for status in serving if status.precision})) or None,
+        precision=", ".join(sorted({each.precision for each in outcomes if each.precision})) or None,
         latency_ms=round(statistics.median(latencies), 3) if latencies else None,
         failure=failures[0] if failures else None,
     )
