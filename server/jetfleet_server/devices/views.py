@@ -58,7 +58,7 @@ def platform_views(session: Session) -> list[PlatformView]:
 
 
 class ModelTotals(NamedTuple):
-    serving: Counter[tuple[str, bool]]  # devices, by a version's digest and whether they are online
+    serving: Counter[tuple[str, str, bool]]  # devices, by a version's name and digest, and whether they are online
     platforms: list[tuple[str, list[PlatformModel]]]
 
 
@@ -69,8 +69,8 @@ def model_totals(database: Database) -> ModelTotals:
         undone, rows = _undone_failures(session, ids), select(Device).where(ENROLLED, among(Device.id, ids))
         for device in session.exec(rows.execution_options(yield_per=200)):
             if (report := device.report()) and (platform := report.platform):
-                served = (status.digest for status in report.models.values() if status.state == SERVING)
-                counts = Counter[object](("serving", digest, device.online) for digest in served)
+                served = ((name, status.digest) for name, status in report.models.items() if status.state == SERVING)
+                counts = Counter[object](("serving", version, device.online) for version in served)
                 counts["name", platform.fingerprint, str(platform)] = 1
                 outcomes = outcomes_of(report, undone.get(device.id, {}))
                 counts.update(("outcome", platform.fingerprint, outcome) for outcome in outcomes)
@@ -78,7 +78,7 @@ def model_totals(database: Database) -> ModelTotals:
 
     with database.summary("models", load) as summary:
         totals = list(summary.totals.items())
-    serving = Counter({(digest, online): count for (kind, digest, online), count in totals if kind == "serving"})
+    serving = Counter({(*version, online): count for (kind, version, online), count in totals if kind == "serving"})
     names = {fingerprint: name for (kind, fingerprint, name), _ in totals if kind == "name"}
     outcomes: dict[str, dict[Outcome, int]] = defaultdict(dict)
     for (kind, fingerprint, outcome), count in totals:
