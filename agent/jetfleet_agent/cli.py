@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from jetfleet_agent.state.layout import Layout
-from jetfleet_client.locations import default_state_dir
+from jetfleet_client.locations import SYSTEM_STATE_DIR, default_state_dir
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import (
     HELP_FLAGS,
+    claim_systemd_socket,
     installed_version,
     printable,
     run_command_line,
@@ -109,6 +110,7 @@ def run(
     from jetfleet_agent.state.credentials import Credentials
 
     spare_memory()
+    claim_systemd_socket()
     layout = Layout(state_dir)
     Credentials(layout).identity()
     layout.create(may_be_read_only=True)
@@ -180,7 +182,7 @@ def status(state_dir: StateDir, as_json: AsJson = False) -> None:
 def doctor(state_dir: StateDir, as_json: AsJson = False) -> None:
     """Name what is wrong with this device, and the remedy. Exit status 1 means that something stops it working."""
     from jetfleet_agent.config import load_config
-    from jetfleet_agent.host.doctor import broker_error, gather_facts
+    from jetfleet_agent.host.doctor import broker_error, failing_units, gather_facts, takes_writes
     from jetfleet_agent.host.system import module_serial
     from jetfleet_agent.rules.diagnosis import diagnose
     from jetfleet_agent.runtime.discovery import discover, remembered
@@ -190,10 +192,14 @@ def doctor(state_dir: StateDir, as_json: AsJson = False) -> None:
 
     layout = Layout(state_dir)
     config, credentials = load_config(layout.config), Credentials(layout)
-    with tempfile.TemporaryDirectory() as scratch:  # the state folder may be what is wrong
+    in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # the disk may be what is wrong
+    with tempfile.TemporaryDirectory(dir=in_memory) as scratch:
         found = discover(Launcher(Path(scratch), config), config, remembered(layout.platform))
     facts = gather_facts(config.host_root, layout.root, found)
-    enrolled = facts.writable and credentials.enrolled
+    enrolled = os.access(layout.identity, os.R_OK) and credentials.enrolled
+    facts = replace(facts, writable=facts.writable and takes_writes(layout.root))
+    if enrolled and layout.root == Path(SYSTEM_STATE_DIR):
+        facts = replace(facts, failing_units=failing_units())
     if enrolled:
         clone = credentials.clone_of(module_serial(config.host_root))
         facts = replace(facts, broker_error=broker_error(credentials, config), clone_of=clone)

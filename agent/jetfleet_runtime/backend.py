@@ -29,6 +29,7 @@ class BuildJob(NamedTuple):
     has_external_weights: bool = False
     profiles: Sequence[Profile] = ()
     workspace_bytes: int = 1 << 30
+    tactic_bytes: Optional[int] = None
     dla_core: Optional[int] = None
     library_tactics: bool = False
     timing_cache: Optional[str] = None

@@ -41,7 +41,7 @@ def _opened(source: IO[bytes], what: str) -> Iterator[Image.Image]:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has over {MAX_PIXELS // 10**6} million pixels")
             yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # each of Pillow's decoders has its own
         reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else str(error)
         raise JetfleetError(
             f"{what} cannot be read as an image: {reason}.", f"Use .npy, .npz, or one of {', '.join(FORMATS)}."

@@ -1,7 +1,6 @@
 """A model run on a schedule by the device itself."""
 
 import math
-import re
 from datetime import datetime, timezone
 from typing import Any
 
@@ -14,8 +13,6 @@ from jetfleet_protocol.names import Name
 
 MAX_JOBS = 16  # on one device
 MAX_RAW_VALUES = 8192  # in one result; as JSON they stay under a record's 256 KiB
-WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat", "sun")
-CRON_FIELDS = ("minute", "hour", "day", "month", "day_of_week")
 
 
 class Reporting(Value):
@@ -64,26 +61,8 @@ def require_storable(manifest: Manifest, values: int | None = None) -> None:
 
 def trigger_for(job: Job) -> Any:
     """Make the scheduler's trigger for a job. A cron line is read in the device's time zone."""
-    from apscheduler.triggers.cron import CronTrigger
     from apscheduler.triggers.interval import IntervalTrigger
 
-    if job.every_s:
-        return IntervalTrigger(seconds=job.every_s, timezone=timezone.utc)
-    fields = (job.cron or "").lower().split()
-    if len(fields) != len(CRON_FIELDS):
-        raise ValueError("cron has five fields: minute, hour, day, month and weekday, as in '*/5 8-18 * * mon-fri'")
-    if "*" not in (fields[2], fields[4]):
-        raise ValueError("programs differ on a cron line with both a day and a weekday, so make it two jobs")
-    return CronTrigger(**dict(zip(CRON_FIELDS, [*fields[:4], _weekdays(fields[4])], strict=True)))
+    from jetfleet_protocol.cron import Cron
 
-
-def _weekdays(field: str) -> str:
-    """Write a cron line's weekdays as names, because cron counts from Sunday and APScheduler from Monday."""
-    days: list[str] = []
-    for part in field.split(","):
-        numeric = re.sub("[a-z]{3}", lambda name: str(WEEKDAYS.index(name[0])) if name[0] in WEEKDAYS else "?", part)
-        if not (found := re.fullmatch(r"([0-7])(?:-([0-7]))?(?:/([1-7]))?", numeric.replace("*", "0-6"))):
-            raise ValueError(f"{part!r} is no day of the week")
-        first, last = int(found[1]), int(found[2] or found[1])
-        days += [WEEKDAYS[day % 7] for day in range(first, last + 1 + 7 * (last < first), int(found[3] or 1))]
-    return ",".join(dict.fromkeys(days))
+    return IntervalTrigger(seconds=job.every_s, timezone=timezone.utc) if job.every_s else Cron(job.cron or "")

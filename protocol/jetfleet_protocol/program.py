@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import version
 
 from jetfleet_protocol.errors import JetfleetError
@@ -90,8 +91,15 @@ def stop_on_signals() -> threading.Event:
     return stop
 
 
+@cache
+def claim_systemd_socket() -> str | None:
+    """Take systemd's socket out of the environment, so that no child can speak in this program's name."""
+    for name in ("WATCHDOG_PID", "WATCHDOG_USEC"):
+        os.environ.pop(name, None)
+    return os.environ.pop("NOTIFY_SOCKET", None)
+
+
 def notify_systemd(state: str) -> None:
-    address = os.environ.get("NOTIFY_SOCKET")
-    if address:
+    if address := claim_systemd_socket():
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel, suppress(OSError):
             channel.sendto(state.encode(), socket.MSG_DONTWAIT, "\0" + address[1:] if address[0] == "@" else address)

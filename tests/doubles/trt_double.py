@@ -6,6 +6,7 @@ That shows that the right calls are made. It does not show that an engine runs.
 
 import ctypes
 import enum
+import io
 import json
 import os
 import signal
@@ -60,8 +61,15 @@ class Tensor:
         self.shape = tuple(size if isinstance(size, int) else -1 for size in value.shape)
 
 
+SEVERITY = enum.IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE", start=0)
+
+
 class ILogger:
-    Severity = enum.IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE", start=0)
+    Severity = SEVERITY
+
+
+class Logger(ILogger):
+    Severity = SEVERITY
 
 
 class IOutputAllocator:
@@ -126,7 +134,7 @@ class INetworkDefinition(Strict):
 
 class ParserError(Strict):
     def desc(self):
-        return 'creator && "Plugin not found, are the plugin name, version, and namespace correct?"'
+        return self._text
 
     def node(self):
         return 1
@@ -149,7 +157,13 @@ class OnnxParser(Strict):
         with open(path, "rb") as file:
             self._network._onnx = file.read()
         if b"Frobnicate" in self._network._onnx:
-            self._logger.log(ILogger.Severity.ERROR, 'While parsing node number 1 [Frobnicate -> "y"]:')
+            self._logger.log(SEVERITY.ERROR, 'While parsing node number 1 [Frobnicate -> "y"]:')
+            self._error = 'creator && "Plugin not found, are the plugin name, version, and namespace correct?"'
+            return False
+        self._error = before(8, 4) and refusal_before_8_4(self._network._onnx)
+        if misbehaves("refuse_rewritten") and path.endswith(".rewritten.onnx"):
+            self._error = "Assertion failed."
+        if self._error:
             return False
         parsed = session(self._network._onnx)
         self._network._inputs = [Tensor(value) for value in parsed.get_inputs()]
@@ -157,21 +171,24 @@ class OnnxParser(Strict):
         return True
 
     def get_error(self, index):
-        return ParserError()
+        error = ParserError()
+        error._text = self._error
+        return error
 
 
 class IBuilderConfig(Strict):
     max_workspace_size = progress_monitor = int8_calibrator = default_device_type = DLA_core = None
 
     def __init__(self):
-        self._flags, self._profiles, self._workspace, self._cache = [], [], None, None
+        self._flags, self._profiles, self._pools, self._cache = [], [], {}, None
         self._tactics = sum(1 << source for source in trt["TacticSource"])
 
     def set_flag(self, flag):
         self._flags.append(flag.name)
 
     def set_memory_pool_limit(self, pool, size):
-        self._workspace = size
+        if pool.name != "TACTIC_DRAM" or not size & (size - 1):
+            self._pools[pool.name] = size
 
     def get_tactic_sources(self):
         return self._tactics
@@ -224,18 +241,27 @@ class Builder(Strict):
     def build_serialized_network(self, network, config):
         monitor, calibrator = (getattr(config, name, None) for name in ("progress_monitor", "int8_calibrator"))
         if monitor:
-            monitor.phase_start("Building", None, 4)
-            assert monitor.step_complete("Building", 1)
-            monitor.phase_finish("Building")
+            monitor.phase_start("Building engine", None, 2)
+            for step in range(2):
+                for inner in ("Computing profile costs", "Timing graph nodes"):
+                    monitor.phase_start(inner, "Building engine", 5)
+                    assert all(monitor.step_complete(inner, number) for number in range(5))
+                    monitor.phase_finish(inner)
+                assert monitor.step_complete("Building engine", step)
+            monitor.phase_finish("Building engine")
         batches = 0
         if calibrator:
             while not calibrator.read_calibration_cache() and calibrator.get_batch([t.name for t in network._inputs]):
                 batches += calibrator.get_batch_size()
         self._misbehave()
+        if misbehaves("starved") or misbehaves("nvmap") or misbehaves("no_kernel"):
+            self._logger.log(SEVERITY.ERROR, "Could not find any implementation for node Conv_0.")
+            return None
         header = {
             "version": trt["__version__"],
             "flags": config._flags,
-            "workspace": config._workspace or getattr(config, "max_workspace_size", None),
+            "workspace": config._pools.get("WORKSPACE") or getattr(config, "max_workspace_size", None),
+            "tactic_dram": config._pools.get("TACTIC_DRAM"),
             "tactics": [source.name for source in trt["TacticSource"] if config._tactics >> source & 1],
             "profiles": config._profiles,
             "dla_core": config.DLA_core,
@@ -253,8 +279,12 @@ class Builder(Strict):
                 os.kill(os.getpid(), number)
         while misbehaves("hang"):
             time.sleep(0.05)
+        if misbehaves("starved"):
+            self._logger.log(SEVERITY.WARNING, "Skipping tactic 3 due to insuficient memory on requested size of 538")
+        if misbehaves("nvmap"):
+            os.write(2, b"NvMapMemAllocInternalTagged: 1075072515 error 12\n")
         for tactic in range(5000 if misbehaves("noisy") else 0):
-            self._logger.log(ILogger.Severity.ERROR, "Device memory is insufficient to use tactic {:x}.".format(tactic))
+            self._logger.log(SEVERITY.ERROR, "Device memory is insufficient to use tactic {:x}.".format(tactic))
 
 
 class Runtime(Strict):
@@ -270,7 +300,7 @@ class Runtime(Strict):
         header, _, model = plan.partition(b"\n")
         header = json.loads(header.decode())
         if header["version"] != trt["__version__"] or misbehaves("unloadable"):
-            self._logger.log(ILogger.Severity.ERROR, "The engine plan file is not compatible with this version.")
+            self._logger.log(SEVERITY.ERROR, "The engine plan file is not compatible with this version.")
             return None
         assert header["dla_core"] == self.DLA_core
         engine = ICudaEngine(header["profiles"], session(model))
@@ -400,6 +430,37 @@ class IExecutionContext(Strict):
         return True
 
 
+def fields(message, wanted):
+    """Yield the values of one field of a protobuf message. The old Pythons have no onnx package."""
+    stream = io.BytesIO(message)
+
+    def varint(shift=0):
+        byte = stream.read(1)[0]
+        return (byte & 127) << shift | (varint(shift + 7) if byte & 128 else 0)
+
+    while stream.tell() < len(message):
+        number, kind = divmod(varint(), 8)
+        value = varint() if kind == 0 else stream.read(varint() if kind == 2 else {1: 8, 5: 4}[kind])
+        if number == wanted:
+            yield value
+
+
+def refusal_before_8_4(model):
+    """Return what the parsers of 8.0 and 8.2 say to forms that later ones take."""
+    graph = next(fields(model, 7))
+    opset = next(next(fields(entry, 2)) for entry in fields(model, 8) if not any(fields(entry, 1)))
+    constants = {next(fields(tensor, 8)) for tensor in fields(graph, 5)}
+    for node in fields(graph, 1):
+        operator, inputs = next(fields(node, 4)), list(fields(node, 1))
+        if operator == b"Constant":
+            constants.update(fields(node, 2))
+        if operator == b"Reshape" and opset >= 14 and not any(fields(node, 5)):
+            return "Attribute not found: allowzero"
+        if operator == b"Resize" and len(inputs) < 4 and inputs[-1] not in constants:
+            return 'scales.is_weights() && "Resize scales must be an initializer!"'
+    return None
+
+
 def session(model):
     return onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
 
@@ -413,15 +474,8 @@ def nptype(dtype):
 
 
 def names_of(release):
-    """Releases before 8.5 are that one's names, less those that are documented as coming later."""
-    if release in NAMES["releases"]:
-        return NAMES["releases"][release]
-    lacking = NAMES["absent_from"][release]
-    return {
-        name: [member for member in members if member not in lacking] if isinstance(members, list) else members
-        for name, members in NAMES["releases"]["8.5.2.2"].items()
-        if name not in lacking
-    }
+    """TensorRT 7's binding is not open source. All that matters of it is that it lacks build_serialized_network."""
+    return NAMES[release] if release in NAMES else dict(NAMES["8.0.1"], Builder=[])
 
 
 def become(module, release, root):

@@ -2,11 +2,13 @@
 
 import pytest
 
+from jetfleet_agent.rules.failures import Failed
 from jetfleet_client import Client, Unavailable
 from tests.support import models
 from tests.support.fleet import wait_for
-from tests.support.interpreters import SimulatedJetson
+from tests.support.interpreters import Commands, SimulatedJetson
 from tests.support.models import X
+from tests.support.needs import other_python
 
 
 @pytest.fixture
@@ -157,3 +159,16 @@ def test_a_forced_rebuild_goes_a_few_at_a_time_and_reaches_offline_devices_later
     devices[0].start()
     wait_for(lambda: states() == ["succeeded"] * 3)
     assert [device.log.count("was built") for device in devices] == [2, 2, 2]
+
+
+def test_jetpack_4_builds_what_its_parser_takes_and_any_release_tries_the_other_graph(site, tmp_path):
+    jetson = SimulatedJetson(tmp_path, "8.0.1", "32.6.1", other_python("3.6"))
+    device = site.device(**jetson.settings)
+    for name, model in (("reshape", models.reshaping(tmp_path)), ("resize", models.resizing(tmp_path))):
+        with pytest.raises(Failed, match="cannot parse"):
+            Commands(tmp_path / name, jetson.python).build(model)
+        site.deploy(model, name=f"{site.name}-{name}")
+    jetson.misbehave("refuse_rewritten")
+    site.deploy(models.reshaping(tmp_path, allowzero=1))
+    assert device.infer(site.name, {"x": models.normal(1, 2, 4)})["y"].shape == (1, 8)
+    assert "Assertion failed" in device.log

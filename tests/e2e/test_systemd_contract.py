@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from jetfleet_agent.runtime.serving import ANSWER_TIMEOUT_S, LOAD_TIMEOUT_S
 from jetfleet_client import Client
+from jetfleet_server.mqtt.broker import find_mosquitto
 from tests.support import models
-from tests.support.fleet import Daemon, wait_for
+from tests.support.fleet import Daemon, Fleet, run, wait_for
 from tests.support.needs import ROOT
 
 
@@ -64,3 +65,23 @@ def test_the_watchdog_is_reset_between_the_waits_of_one_activation(site, tmp_pat
         assert heard.result()[-1] == [b"WATCHDOG=1"]
     limit_s = int(re.search(r"WatchdogSec=(\d+)", (ROOT / "systemd/jetfleet-agent.service").read_text())[1])
     assert limit_s > LOAD_TIMEOUT_S + 2 * ANSWER_TIMEOUT_S
+
+
+def test_mosquitto_cannot_speak_to_systemd_in_the_servers_name(tmp_path):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+        listener.bind("")
+        listener.settimeout(60)
+        fleet = Fleet(tmp_path)
+        fleet.variables["NOTIFY_SOCKET"] = "@" + listener.getsockname()[1:].decode()
+        with fleet:
+            assert listener.recv(64) == b"READY=1"
+            assert "NOTIFY_SOCKET" not in fleet.broker().environ()
+
+
+def test_a_broker_that_may_not_read_its_folder_is_explained(tmp_path):
+    confined = tmp_path / "mosquitto"  # AppArmor makes the open fail, as a missing file does
+    confined.write_text(f"#!/bin/sh\nexec {find_mosquitto()} -c {tmp_path}/unreadable\n")
+    confined.chmod(0o755)
+    (fleet := Fleet(tmp_path)).configure(mosquitto=str(confined))
+    fleet.http.close()
+    assert f"`{fleet.home}/** r,`" in run("jetfleet_server", "server", "run", "--dir", fleet.home, status=1).stderr

@@ -13,6 +13,7 @@ from tests.support.needs import other_python
 
 # Each under the Python of its JetPack, where that is an old one.
 RELEASES = {
+    "8.0.1": "3.6",
     "8.2.1": "3.6",
     "8.4.1": "3.8",
     "8.5.2.2": "3.8",
@@ -40,9 +41,8 @@ def test_every_release_builds_and_runs(release, tmp_path):
         check_case(commands, case)
     assert header(commands)["workspace"] == 1 << 30
     assert not {"CUBLAS", "CUBLAS_LT", "CUDNN"} & set(header(commands)["tactics"])
-    assert any(event.get("done") == 0.5 for event in commands.events if event.get("phase") == "building") == (
-        major >= 10
-    )
+    shares = [event["done"] for event in commands.events if event.get("phase") == "building"]
+    assert shares == [tenth / 10 for tenth in range(1, 11)] * 2 * (major >= 10)
 
     built, _ = check_case(commands, "int8_by_calibration")
     if major < 11:
@@ -57,7 +57,7 @@ def test_every_release_builds_and_runs(release, tmp_path):
             "notes": ["Built in fp32: this TensorRT takes INT8 only from Q/DQ nodes."],
         }
 
-    if release in ("8.2.1", "8.4.1"):
+    if release in ("8.0.1", "8.2.1", "8.4.1"):
         with pytest.raises(Failed, match=r"needs TensorRT 8\.5"):
             check_case(commands, "non_zero")
     else:
@@ -107,9 +107,28 @@ def test_thousands_of_errors_neither_fail_a_build_nor_fill_its_log(tmp_path):
     jetson = SimulatedJetson(tmp_path, "8.6.1")
     jetson.misbehave("noisy")
     commands = Commands(tmp_path / "work", jetson.python)
-    assert commands.build(models.convolutions(tmp_path))["precision"] == "fp32"
+    built = commands.build(models.convolutions(tmp_path), new_timing_cache=tmp_path / "timings")
+    assert "too little memory" in built["notes"][0]
+    assert not (tmp_path / "timings").exists()
     assert "lines left out" in str(commands.log)
     assert len(str(commands.log)) < 20_000
+
+
+@pytest.mark.parametrize(
+    ("how", "kind"), [("starved", "out_of_memory"), ("nvmap", "out_of_memory"), ("no_kernel", "build_failed")]
+)
+def test_tegras_reports_of_exhaustion_are_out_of_memory(how, kind, tmp_path):
+    (jetson := SimulatedJetson(tmp_path, "8.2.1")).misbehave(how)
+    with pytest.raises(Failed, match="Could not find any implementation") as caught:
+        Commands(tmp_path / "work", jetson.python).build(models.convolutions(tmp_path))
+    assert caught.value.kind == kind
+
+
+@pytest.mark.parametrize(("release", "limit"), [("8.5.2.2", None), ("10.3.0", 2 << 30)])
+def test_the_memory_for_trying_kernels_is_limited_where_it_can_be(release, limit, tmp_path):
+    commands = commands_for(release, tmp_path)
+    commands.build(models.convolutions(tmp_path), tactic_bytes=3 << 30)
+    assert header(commands)["tactic_dram"] == limit
 
 
 def test_only_listed_plugin_libraries_load_and_they_change_the_fingerprint(tmp_path):
@@ -123,9 +142,11 @@ def test_only_listed_plugin_libraries_load_and_they_change_the_fingerprint(tmp_p
     assert "libgone.so" in broken["problems"]["plugin_failed"]
 
 
-@pytest.mark.parametrize("release", ["8.2.1", "10.3.0", "11.4.0.106"])
+@pytest.mark.parametrize("release", ["8.0.1", "8.2.1", "10.3.0", "11.4.0.106"])
 def test_overflow_prone_layers_are_kept_in_fp32_where_a_flag_decides_precision(release, tmp_path):
     commands, weakly_typed = commands_for(release, tmp_path), not release.startswith("11")
     commands.build(models.convolutions(tmp_path), precision="fp16", keep_fp32=["y", "elsewhere"])
     assert header(commands)["pinned"] == ["y"] * weakly_typed
-    assert ("OBEY_PRECISION_CONSTRAINTS" in header(commands)["flags"]) == weakly_typed
+    assert (
+        ("STRICT_TYPES" if release == "8.0.1" else "OBEY_PRECISION_CONSTRAINTS") in header(commands)["flags"]
+    ) == weakly_typed

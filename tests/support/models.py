@@ -289,3 +289,17 @@ def softmax(folder, written_out):
     nodes = [node("Exp", ["x"], ["e"]), node("ReduceSum", ["e", "axis"], ["s"]), node("Div", ["e", "s"], ["y"])]
     nodes, weights = (nodes, {"axis": np.int64([1])}) if written_out else ([node("Softmax", ["x"], ["y"])], {})
     return save(folder, nodes, {"x": ["batch", 4]}, {"y": ["batch", 4]}, weights)
+
+
+def reshaping(folder, **attributes):
+    reshape = node("Reshape", ["x", "shape"], ["y"], **attributes)
+    return save(folder, [reshape], {"x": [1, 2, 4]}, {"y": [1, 8]}, {"shape": np.int64([1, 8])}, opset=14)
+
+
+def resizing(folder, by_input=False):
+    """Doubles a picture, by scales that are put together from constants, or that depend on the picture."""
+    nodes = [node("Concat", ["same", "twice"], ["scales"], axis=0), node("Resize", ["x", "", "scales"], ["y"])]
+    weights = {"same": np.float32([1, 1]), "two" if by_input else "twice": np.float32([2, 2])}
+    if by_input:
+        nodes[:0] = [node("ReduceMin", ["x"], ["least"], keepdims=0), node("Max", ["least", "two"], ["twice"])]
+    return save(folder, nodes, {"x": [1, 3, 4, 4]}, {"y": [1, 3, 8, 8]}, weights)

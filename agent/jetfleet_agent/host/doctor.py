@@ -1,8 +1,11 @@
 """Gathering the facts that the diagnosis rules need."""
 
+import errno
 import os
 import shutil
 import socket
+import subprocess
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +18,8 @@ from jetfleet_agent.state.credentials import Credentials
 from jetfleet_agent.state.layout import Layout, damaged_copy
 
 CONNECT_TIMEOUT_S = 10
+UNITS = ("jetfleet-agent", "jetfleet-runtime")
+STEADY_AFTER_S = 60
 
 
 def gather_facts(host_root: Path, state_dir: Path, discovery: Discovery) -> Facts:
@@ -35,6 +40,33 @@ def gather_facts(host_root: Path, state_dir: Path, discovery: Discovery) -> Fact
         free_bytes=shutil.disk_usage(existing).free,
         clock=time.time(),
     )
+
+
+def takes_writes(state_dir: Path) -> bool:
+    """Try a write. A file system that the kernel has stopped after errors can still be listed as writable."""
+    try:
+        with tempfile.TemporaryFile(dir=state_dir) as file:
+            os.write(file.fileno(), b"\0")
+            os.fsync(file.fileno())
+    except OSError as error:
+        return error.errno in (errno.ENOENT, errno.ENOSPC)  # these have findings of their own
+    return True
+
+
+def failing_units() -> dict[str, str]:
+    """Ask systemd which of the installer's units have failed or keep restarting."""
+    found = {}
+    for unit in UNITS:
+        with suppress(OSError, subprocess.SubprocessError):
+            lines = subprocess.run(["systemctl", "show", unit], capture_output=True, text=True, timeout=10).stdout
+            shown = dict(line.partition("=")[::2] for line in lines.splitlines())
+            age_s = time.monotonic() - int(shown.get("InactiveExitTimestampMonotonic", 0)) / 1e6
+            restarts = int(shown.get("NRestarts", 0))
+            if shown.get("ActiveState") == "failed":
+                found[unit] = "has failed"
+            elif shown.get("SubState") == "auto-restart" or (restarts > 1 and age_s < STEADY_AFTER_S):
+                found[unit] = "keeps restarting"
+    return found
 
 
 def broker_error(credentials: Credentials, config: Config) -> str | None:

@@ -5,7 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 from pydantic_core import to_json
 
 from jetfleet_client import Result
@@ -19,7 +19,18 @@ DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
 UNSUPPORTED = ("classification", "shared_memory_region")
 
 
-class Named(BaseModel):
+PLATFORMS = {"tensorrt": "tensorrt_plan", "onnxruntime": "onnxruntime_onnx"}  # the protocol's names, by backend
+
+
+class Part(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, given: Any) -> Any:
+        """Drop nulls, which KServe's client and those that are generated from the schema send for optional fields."""
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class Named(Part):
     name: str
     parameters: dict[str, Any] = Field(default_factory=dict)
 
@@ -30,7 +41,7 @@ class Input(Named):
     data: Any = None
 
 
-class Envelope(BaseModel):
+class Envelope(Part):
     id: str | None = None
     parameters: dict[str, Any] = Field(default_factory=dict)
     inputs: list[Input]
@@ -105,7 +116,7 @@ def write_response(envelope: Envelope, result: Result) -> Response:
     return Response(to_json(head | identified | {"outputs": outputs}, inf_nan_mode="null"), tensors)
 
 
-def metadata(name: str, model: dict[str, Any], platform: str) -> dict[str, Any]:
+def metadata(name: str, model: dict[str, Any], backend: str) -> dict[str, Any]:
     def described(specs: list[dict[str, Any]]) -> list[dict[str, Any]]:
         return [
             {
@@ -117,4 +128,4 @@ def metadata(name: str, model: dict[str, Any], platform: str) -> dict[str, Any]:
         ]
 
     tensors = {side: described(model[side]) for side in ("inputs", "outputs")}
-    return {"name": name, "versions": [str(model["version"])], "platform": platform, **tensors}
+    return {"name": name, "versions": [str(model["version"])], "platform": PLATFORMS[backend], **tensors}

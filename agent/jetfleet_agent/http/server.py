@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from http.client import HTTPException, parse_headers
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ MAX_CONNECTIONS = 32
 REFUSAL_S = 2
 HEAD_LENGTH = "Inference-Header-Content-Length"
 MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/ready|/infer)?")
+CHUNK_HEAD = re.compile(rb"([0-9a-fA-F]{1,16})[ \t]*(?:;.*)?\r\n")
 LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.I)
 
 
@@ -103,15 +105,17 @@ class Handler(BaseHTTPRequestHandler):
         if "origin" in self.headers or not LOOPBACK.fullmatch(self.headers.get("host", "localhost")):
             raise Refusal(403, "Only programs on this device may ask, at localhost.")
         length = self.headers.get("content-length", "0")
-        if "transfer-encoding" in self.headers or not re.fullmatch(r"[0-9]{1,18}", length):
-            raise Refusal(411, "The request must state its Content-Length.")
+        coding = self.headers.get("transfer-encoding", "").strip().lower()
+        if coding not in ("", "chunked") or not re.fullmatch(r"[0-9]{1,18}", length):
+            raise Refusal(411, "The request must state its Content-Length, or be chunked.")
         limit = MAX_BODY_BYTES if HEAD_LENGTH in self.headers else MAX_JSON_BYTES
         too_large = Refusal(
             413, f"A request may have {MAX_JSON_BYTES >> 20} MiB as JSON, or {MAX_BODY_BYTES >> 20} in binary."
         )
         if int(length) > limit:
             raise too_large
-        body, self.close_connection = self.rfile.read(int(length)), not keep_open
+        body = self._read_chunks(limit, too_large) if coding else self.rfile.read(int(length))
+        self.close_connection = not keep_open
         if self.headers.get("content-encoding", "identity") != "identity":
             try:
                 body = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, limit + 1)
@@ -120,6 +124,21 @@ class Handler(BaseHTTPRequestHandler):
         if len(body) > limit:
             raise too_large
         return body
+
+    def _read_chunks(self, limit: int, too_large: Refusal) -> bytes:
+        body = bytearray()
+        while found := CHUNK_HEAD.fullmatch(self.rfile.readline(1024)):
+            if not (size := int(found[1], 16)):
+                with suppress(HTTPException):
+                    parse_headers(self.rfile)  # the trailers
+                    return bytes(body)
+                break
+            if len(body) + size > limit:
+                raise too_large
+            body += self.rfile.read(size)
+            if self.rfile.read(2) != b"\r\n":
+                break
+        raise Refusal(400, "The chunked body is malformed or cut short.")
 
     def _route(self, body: bytes) -> None:
         path, client = self.path.partition("?")[0].rstrip("/"), self.server.client

@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from jetfleet_agent.host.system import module_serial
 from jetfleet_agent.state.credentials import Credentials
 from jetfleet_agent.state.layout import Layout
+from jetfleet_protocol.encoding import digest_of
 from jetfleet_protocol.enrolment import ENROL_PATH, EnrolmentRequest, EnrolmentResponse, EnrolmentToken, Identity
 from jetfleet_protocol.https import fetch_ca, raise_refusal, reaching
 from jetfleet_protocol.names import checked_name
@@ -22,7 +23,10 @@ from jetfleet_protocol.storage import write_atomically
 def enrol(layout: Layout, host_root: Path, token: EnrolmentToken, chosen_id: str | None) -> Identity:
     credentials, serial = Credentials(layout), module_serial(host_root)
     # Kept across tries, so that the server knows a repeat after a lost answer and spends no second use.
-    pending_key = credentials.key.with_suffix(".pending")
+    # It is named after the board, so that the copies of a card that has tried to enrol each make their own.
+    pending_key = credentials.key.with_suffix(f".{digest_of(serial, _default_id(serial))[:12]}.pending")
+    for other in set(layout.identity.glob("*.pending")) - {pending_key}:
+        other.unlink()
     request = EnrolmentRequest(
         secret=token.secret,
         device=checked_name(chosen_id, "device id") if chosen_id else _default_id(serial),

@@ -30,6 +30,7 @@ class Facts:
     clone_of: str | None = None
     volatile: bool = False
     newer_database: bool = False
+    failing_units: Mapping[str, str] = field(default_factory=dict)  # their states, by name
     damaged_at: float | None = None  # when agent.db was last replaced
 
 
@@ -82,6 +83,8 @@ def _explain(code: str, detail: str, facts: Facts) -> tuple[str, str]:
 
 
 def _of_host(facts: Facts) -> Iterator[tuple[str, str, str, str]]:
+    for unit, state in facts.failing_units.items():
+        yield "error", "unit_failing", f"The unit {unit} {state}.", f"`journalctl -u {unit}` says why."
     if not facts.writable:
         cause = f"The state folder {facts.state_dir} is not writable, so no engine can be kept."
         yield "error", "unwritable", cause, "Run as its owner (sudo -u jetfleet), or check for a read-only file system."

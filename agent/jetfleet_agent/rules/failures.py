@@ -85,6 +85,7 @@ def handling(kind: StepFailure) -> Handling:
 
 BAD_PLAN = ("damaged", "unloadable")
 MENDED_BY_FP32 = ("check_failed", "build_failed")
+NOT_PARSED = ("parse_failed", "unsupported_operator", "unsupported_type")
 GONE_AFTER_REBOOT = ("out_of_memory", "gpu_fault")
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from jetfleet_agent.rules import switching
 from jetfleet_agent.rules.engines import Engine, Reversion, Route, Slot, proof_key, retry_routes, routes
-from jetfleet_agent.rules.failures import GONE_AFTER_REBOOT, MENDED_BY_FP32
+from jetfleet_agent.rules.failures import GONE_AFTER_REBOOT, MENDED_BY_FP32, NOT_PARSED
 from jetfleet_agent.rules.steps import (
     Activate,
     Build,
@@ -118,7 +118,7 @@ def _towards_engine(assignment: Assignment, need: Need, observed: Observed) -> l
 
 
 def _along(ways: list[Route], assignment: Assignment, need: Need, observed: Observed) -> list[Step]:
-    manifest = assignment.manifest
+    manifest, ways = assignment.manifest, _not_refused_by_parser(ways, assignment, observed)
     ready = ready_engine(manifest, observed)
     slot = observed.slots.get(manifest.name)
     earlier = [version for version in (slot.manifest, slot.last_good) if version] if slot else []
@@ -152,6 +152,22 @@ def _along(ways: list[Route], assignment: Assignment, need: Need, observed: Obse
         step = Wait(manifest, "blocked", observed.blocker)
     # A stand-in graph that fails is no failure of the version while the right graph is on its way.
     return steps if steps and isinstance(step, Wait) else [step, *steps]
+
+
+def _not_refused_by_parser(ways: list[Route], assignment: Assignment, observed: Observed) -> list[Route]:
+    """Go on to the version's other graph when the best one does not parse.
+
+    If none does, the best one's failure stands.
+    """
+
+    def refused(route: Route) -> bool:
+        backoff = observed.backoffs.get(_work(assignment.manifest, route.key, assignment.rebuild))
+        return bool(backoff and backoff.failure.kind in NOT_PARSED)
+
+    if not refused(ways[0]):
+        return ways
+    # The FP16 graph for TensorRT 11 has the same operators as the graph that it was made from.
+    return [route for route in ways if not refused(route) and route.graph.since is None] or ways[:1]
 
 
 def _restart(wanted: dict[str, Assignment], observed: Observed) -> list[Step]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import selectors
 import signal
 import subprocess
@@ -17,6 +18,10 @@ from jetfleet_protocol.failures import step_failure
 POLL_S = 0.1
 MAX_LINE_BYTES = 64 << 10
 
+# Tegra's allocator prints this itself, past TensorRT's logger. Error 12 is ENOMEM. A build can survive it.
+NVMAP_EXHAUSTED = re.compile(r"NvMapMem\w*Alloc\w*.*error 12\b")
+MAY_HIDE_EXHAUSTION = ("build_failed", "run_failed", "unloadable", "gpu_fault", "crash")
+
 Event = dict[str, Any]
 
 
@@ -29,7 +34,7 @@ def run_child(
 ) -> Event:
     """Return the command's result. `guard` runs ten times a second, and kills the child by raising."""
     outcome: Event = {}
-    deadline = time.monotonic() + deadline_s
+    deadline, exhausted = time.monotonic() + deadline_s, False
     try:
         process = subprocess.Popen(
             command,
@@ -53,16 +58,24 @@ def run_child(
                     on_event(outcome)
                 else:
                     log.add(line)
+                    exhausted = exhausted or bool(NVMAP_EXHAUSTED.search(line))
         finally:
             process.kill()
     if "result" in outcome:
         return dict(outcome["result"])
+    failed = _failure(outcome, process.returncode)
+    if exhausted and failed.kind in MAY_HIDE_EXHAUSTION:
+        raise Failed("out_of_memory", f"The GPU could not get the memory that it asked for. {failed}")
+    raise failed
+
+
+def _failure(outcome: Event, status: int) -> Failed:
     if "fault" in outcome:
-        raise Failed(step_failure(outcome["fault"]), outcome["message"])
-    if process.returncode == -signal.SIGKILL:
-        raise Failed("out_of_memory", "The process was killed, as the kernel does when memory runs out.")
-    ending = signal.strsignal(-process.returncode) if process.returncode < 0 else f"status {process.returncode}"
-    raise Failed("crash", f"The process ended without a result ({ending}).")
+        return Failed(step_failure(outcome["fault"]), outcome["message"])
+    if status == -signal.SIGKILL:
+        return Failed("out_of_memory", "The process was killed, as the kernel does when memory runs out.")
+    ending = signal.strsignal(-status) if status < 0 else f"status {status}"
+    return Failed("crash", f"The process ended without a result ({ending}).")
 
 
 def _lines(process: "subprocess.Popen[bytes]") -> Iterator[tuple[IO[bytes] | None, str]]:

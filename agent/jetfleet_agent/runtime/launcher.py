@@ -47,7 +47,11 @@ class Launcher:
 
 
 def child_environment() -> dict[str, str]:
-    environment = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
+    environment = dict(os.environ)
+    if (
+        os.uname().machine == "aarch64"
+    ):  # or NumPy 1.19.5, the last for Python 3.6, dies on a Nano's illegal instruction
+        environment.setdefault("OPENBLAS_CORETYPE", "ARMV8")
     # Python 3.6 takes paths to be ASCII under systemd's empty locale.
     return {"CUDA_MODULE_LOADING": "LAZY", **environment, "LC_ALL": "C.UTF-8"}
 

@@ -90,6 +90,12 @@ class Cache:
             raise Failed("damaged_file", f"The kept copy of {file.name} is damaged.")
         return self.path(file)
 
+    def drop_from_page_cache(self) -> None:
+        """Give back the memory that caches our files. A Jetson's GPU cannot always reclaim it by itself."""
+        for path in (*self._layout.files.glob("*"), *self._layout.plans.glob("*/*")):
+            with suppress(OSError), path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     def has_space(self, size: int) -> bool:
         return shutil.disk_usage(self._layout.root).free >= size + RESERVED_BYTES
 

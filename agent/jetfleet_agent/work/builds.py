@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from jetfleet_agent.config import Config
-from jetfleet_agent.host.system import available_memory_mb
+from jetfleet_agent.host.system import available_memory_mb, is_jetson
 from jetfleet_agent.rules.engines import Engine, PassedCheck, proof_key
 from jetfleet_agent.rules.failures import Failed
 from jetfleet_agent.rules.steps import Build, Check
@@ -37,6 +37,7 @@ from jetfleet_protocol.tensors import read_series
 CHECK_DEADLINE_S = 900
 LOG_INTERVAL_S = 2
 MAX_WORKSPACE_BYTES = 2 << 30
+LEAST_TACTIC_MB = 256
 
 
 class Builder:
@@ -59,6 +60,7 @@ class Builder:
                 "keep_fp32": graph.keep_fp32,
                 "has_external_weights": len(graph.files) > 1,
                 "workspace_bytes": self._workspace_bytes(),
+                "tactic_bytes": self._tactic_bytes(),
                 "new_timing_cache": scratch / "timings",
                 "samples": self._sample_frames(manifest, scratch) if recipe.precision == "int8" else None,
                 "calibration_cache": recipe.calibration_cache and self._cache.verified_path(recipe.calibration_cache),
@@ -161,6 +163,7 @@ class Builder:
                 save_log()
 
         log.add(f"{'Building' if action == 'build' else 'Checking'} {manifest.reference} on {found.platform}")
+        self._cache.drop_from_page_cache()
         command = self._launcher.command(found.runtime, action, json.dumps(request, default=str))
         try:
             result = run_child(command, deadline_s, log, on_event, guard)
@@ -184,6 +187,11 @@ class Builder:
         if self._config.workspace_mb:
             return self._config.workspace_mb << 20
         return min(MAX_WORKSPACE_BYTES, psutil.virtual_memory().total // 8)
+
+    def _tactic_bytes(self) -> int | None:
+        """Return what the builder may try kernels in, where the GPU shares its memory with the models that serve."""
+        spare_mb = available_memory_mb(self._config.host_root) - self._config.min_free_memory_mb
+        return max(LEAST_TACTIC_MB, int(spare_mb)) << 20 if is_jetson(self._config.host_root) else None
 
     @contextmanager
     def _scratch(self, needed_bytes: int | None = None) -> Iterator[Path]:

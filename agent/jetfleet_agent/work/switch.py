@@ -46,6 +46,7 @@ class Switch:
                     stack.enter_context(self._lock.taken(_for_at_most(LOCK_PATIENCE_S)))
                 if self._unload_first:
                     _call(connection, {"op": "suspend", "model": name})
+                self._cache.drop_from_page_cache()
                 _call(connection, {"op": "prepare", "model": name, "entry": entry}, self._warm_up(step))
                 self._show(step)
                 self._slots.activate(step)

@@ -1,5 +1,7 @@
 """What TensorRT needs from CUDA."""
 
+import os
+import threading
 from abc import ABC, abstractmethod
 from typing import Any, Callable, NamedTuple, Optional
 
@@ -13,6 +15,29 @@ class PinnedMemory(NamedTuple):
     view: memoryview
     handle: Any  # whatever the implementation copies from
     free: Callable[[], None]
+
+
+class PinnedBudget:
+    """Limits page-locked memory, which a Jetson takes from the RAM that the GPU and the applications share.
+
+    Past the limit, copies go through ordinary memory and are only slower.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._left, self._lock = limit, threading.Lock()
+
+    def take(self, size: int) -> bool:
+        with self._lock:
+            fits = size <= self._left
+            self._left -= size * fits
+        return fits
+
+    def give_back(self, size: int) -> None:
+        with self._lock:
+            self._left += size
+
+
+PINNED = PinnedBudget(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16)
 
 
 class Cuda(ABC):
@@ -55,7 +80,7 @@ class Buffer:
 
     def __init__(self, cuda: Cuda) -> None:
         self._cuda = cuda
-        self._capacity = 0
+        self._capacity = self._pinned = 0
         self._device: Optional[DeviceMemory] = None
         self._host: Optional[PinnedMemory] = None
 
@@ -71,7 +96,11 @@ class Buffer:
             self.free()
             self._capacity = max(size, 1)
             self._device = self._cuda.allocate(self._capacity)
-            self._host = self._cuda.allocate_pinned(self._capacity)
+            if PINNED.take(self._capacity):
+                self._pinned = self._capacity
+                self._host = self._cuda.allocate_pinned(self._capacity)
+            else:
+                self._host = self._cuda.borrow(memoryview(bytearray(self._capacity)))
         return self._device.address
 
     def upload(self, data: Any) -> int:
@@ -95,4 +124,5 @@ class Buffer:
         for memory in (self._device, self._host):
             if memory:
                 memory.free()
-        self._device = self._host = None
+        PINNED.give_back(self._pinned)
+        self._device, self._host, self._pinned = None, None, 0

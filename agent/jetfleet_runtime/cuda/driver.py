@@ -6,7 +6,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from functools import lru_cache
 from typing import Any, Callable, Dict
 
-from jetfleet_runtime.cuda.base import Cuda, DeviceMemory, PinnedMemory
+from jetfleet_runtime.cuda.base import PINNED, Cuda, DeviceMemory, PinnedMemory
 from jetfleet_runtime.faults import GPU_FAULT, OUT_OF_MEMORY, Fault
 
 ERROR_OUT_OF_MEMORY = 2
@@ -75,12 +75,16 @@ def lock_pages(memory: memoryview) -> Callable[[], None]:
     address = _address_of(memory)
 
     def unlock() -> None:
+        PINNED.give_back(len(memory))
         with suppress(Fault):
             driver().call("cuMemHostUnregister", _address_of(memory))
 
+    if not PINNED.take(len(memory)):
+        return lambda: None
     try:
         driver().call("cuMemHostRegister_v2", address, c_size_t(len(memory)), 0)
     except Fault:
+        PINNED.give_back(len(memory))
         return lambda: None
     return unlock
 

@@ -44,8 +44,11 @@ class TensorRtBackend(Backend):
         return build(self._release, job, lru_cache(maxsize=None)(_new_stream), progress)
 
     def load(self, folder: str, interface: Interface) -> Runner:
-        with open(os.path.join(folder, PLAN_FILE), "rb") as plan:
-            return TensorRtRunner(self._release, _new_stream(), plan.read(), interface)
+        with open(os.path.join(folder, PLAN_FILE), "rb") as file:
+            plan = file.read()
+            # A Jetson's GPU cannot always take memory back from the page cache.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return TensorRtRunner(self._release, _new_stream(), plan, interface)
 
     def lock_pages(self, memory: memoryview) -> Callable[[], None]:
         return lock_pages(memory)

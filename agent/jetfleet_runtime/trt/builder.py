@@ -14,6 +14,7 @@ from jetfleet_runtime.trt.calibration import calibrate
 from jetfleet_runtime.trt.precision import choose_precision
 from jetfleet_runtime.trt.release import Release
 
+SHORT_OF_MEMORY = "Built with too little memory to try every kernel, so it may be slower. Free memory, then rebuild it."
 _UNKNOWN_OPERATOR = re.compile(r"Plugin not found|No importer registered|creator && |checkFallbackPluginImporter", re.I)
 _UNKNOWN_TYPE = re.compile(r"Unsupported ONNX data type|convertDtype|unsupported (data ?)?type", re.I)
 _NO_KERNEL = re.compile(r"Could not find any implementation", re.I)  # it quotes nodes, such as Reshape_4
@@ -31,7 +32,7 @@ def build(release: Release, job: BuildJob, cuda: Callable[[], Cuda], progress: P
         raise _parse_fault(release, parser)
 
     config = builder.create_builder_config()
-    release.limit_memory(config, job.workspace_bytes)
+    release.limit_memory(config, job.workspace_bytes, job.tactic_bytes)
     release.use_library_tactics(config, job.library_tactics)
     _add_profiles(release, builder, network, config, job)
     typed = release.strongly_typed
@@ -57,15 +58,21 @@ def build(release: Release, job: BuildJob, cuda: Callable[[], Cuda], progress: P
     # Only the result decides: TensorRT logs errors for kernels that it merely skips.
     plan = builder.build_serialized_network(network, config)
     if plan is None:
-        raise build_fault(release.version, release.take_errors() or "It gave no reason.")
+        raise build_fault(release.version, release.take_errors() or "It gave no reason.", release.skipped_for_memory)
     _write(os.path.join(job.folder, PLAN_FILE), plan)
+    if release.skipped_for_memory:  # its timing cache would pass the slower kernels on to every later build
+        return Built(choice.obtained, [*choice.notes, SHORT_OF_MEMORY])
     timings = config.get_timing_cache()
     if job.new_timing_cache and timings is not None:
         _write(job.new_timing_cache, timings.serialize())
     return Built(choice.obtained, choice.notes)
 
 
-def build_fault(version: str, reason: str) -> Fault:
+def build_fault(version: str, reason: str, skipped_for_memory: bool = False) -> Fault:
+    if skipped_for_memory and _NO_KERNEL.search(reason):
+        return Fault(
+            faults.OUT_OF_MEMORY, "TensorRT {} had too little memory for any kernel. {}".format(version, reason)
+        )
     kind = faults.SHAPES if _SHAPES.search(reason) and not _NO_KERNEL.search(reason) else faults.BUILD_FAILED
     return faults.classed("TensorRT {} cannot build the model. {}".format(version, reason), kind)
 

@@ -11,6 +11,7 @@ from typing import Any, Deque, Optional, Tuple
 
 from jetfleet_runtime.backend import Progress
 from jetfleet_runtime.faults import UNSUPPORTED_TYPE, Fault
+from jetfleet_runtime.trt.phases import Phases
 
 # Not trt.nptype: up to 8.5.2 it fails for every type under NumPy 1.24.
 DTYPES = {
@@ -23,6 +24,9 @@ DTYPES = {
     "BOOL": "bool",
 }
 LIBRARY_TACTICS = ("CUBLAS", "CUBLAS_LT", "CUDNN")
+_SKIPPED_FOR_MEMORY = re.compile(
+    r"due to insuff?icient memory|memory is insufficient to use tactic"
+)  # 8.2 misspells it
 
 
 class Release:
@@ -35,6 +39,7 @@ class Release:
             raise Fault("too_old", "TensorRT {} is older than 8.0.".format(self.version))
         self._errors: Deque[str] = deque(maxlen=3)
         self.parser_place = ""  # the logged line that names the node where parsing stopped
+        self.skipped_for_memory = False  # whether the builder left a kernel out because it did not fit
         self.logger = self._new_logger()
         # Parsing registers the plugins as a side effect; a process that only loads a plan must ask.
         tensorrt.init_libnvinfer_plugins(self.logger, "")
@@ -60,12 +65,18 @@ class Release:
         explicit_batch = getattr(self.trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
         return builder.create_network(0 if explicit_batch is None else 1 << int(explicit_batch))
 
-    def limit_memory(self, config: Any, workspace_bytes: int) -> None:
-        """Set the builder's workspace. Its default is nothing at all in 8.2, and the whole of a Jetson's RAM in 10."""
+    def limit_memory(self, config: Any, workspace_bytes: int, tactic_bytes: Optional[int]) -> None:
+        """Limit the engine's workspace, and the memory in which the builder tries kernels.
+
+        The first is by default nothing at all in 8.2, and the whole of a Jetson's RAM in 10. The second is 75% of it.
+        """
         if not hasattr(config, "set_memory_pool_limit"):
             config.max_workspace_size = workspace_bytes
             return
-        config.set_memory_pool_limit(self.trt.MemoryPoolType.WORKSPACE, workspace_bytes)
+        pools = self.trt.MemoryPoolType
+        config.set_memory_pool_limit(pools.WORKSPACE, workspace_bytes)
+        if tactic_bytes and hasattr(pools, "TACTIC_DRAM"):  # it ignores a size that is not a power of two
+            config.set_memory_pool_limit(pools.TACTIC_DRAM, 1 << tactic_bytes.bit_length() - 1)
 
     def obey_precisions(self, config: Any) -> None:
         flags = self.trt.BuilderFlag
@@ -87,18 +98,18 @@ class Release:
         """Report the steps of a build, from TensorRT 10. Keep the result alive until the build ends."""
         if not hasattr(self.trt, "IProgressMonitor"):
             return None
-        steps = {}
+        phases = Phases()
 
         def phase_start(_self: Any, phase: str, parent: Optional[str], count: int) -> None:
-            steps[phase] = count
+            phases.start(phase, parent, count)
 
         def step_complete(_self: Any, phase: str, step: int) -> bool:
-            if steps.get(phase, 0) > 1:
-                progress(phase.lower(), min(1.0, (step + 1) / steps[phase]))
+            if phases.complete(phase, step):
+                progress("building", phases.done)
             return True
 
         def phase_finish(_self: Any, phase: str) -> None:
-            steps.pop(phase, None)
+            """Do nothing, since the phase's parent reports the step."""
 
         monitor = subclass_instance(self.trt.IProgressMonitor, phase_start, step_complete, phase_finish)
         config.progress_monitor = monitor
@@ -115,12 +126,14 @@ class Release:
         return decode_version(library.getInferLibVersion()) + build
 
     def _new_logger(self) -> Any:
-        severities = self.trt.ILogger.Severity
+        severities = self.trt.Logger.Severity  # 8.0 has no ILogger.Severity
 
         def log(_self: Any, severity: Any, message: str) -> None:
             if "While parsing node number" in message:
                 self.parser_place = self.parser_place or message
-            if int(severity) <= int(severities.ERROR):
+            if _SKIPPED_FOR_MEMORY.search(message):
+                self.skipped_for_memory = True
+            elif int(severity) <= int(severities.ERROR):
                 self._errors.append(message.strip()[:400])
             if int(severity) <= int(severities.WARNING):
                 print("TensorRT:", message.strip(), file=sys.stderr)

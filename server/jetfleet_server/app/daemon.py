@@ -15,7 +15,7 @@ from fastapi import FastAPI
 from jetfleet_protocol import topics
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.link import mutual_tls
-from jetfleet_protocol.program import notify_systemd
+from jetfleet_protocol.program import claim_systemd_socket, notify_systemd
 from jetfleet_protocol.storage import exclusive, write_atomically
 from jetfleet_server.api.context import Services
 from jetfleet_server.app.controller import Controller
@@ -32,7 +32,7 @@ from jetfleet_server.devices.revocation_list import RevocationSender
 from jetfleet_server.devices.trust import follow_settings
 from jetfleet_server.health.monitor import AlertMonitor
 from jetfleet_server.models.push import PushQueue
-from jetfleet_server.mqtt.broker import Broker
+from jetfleet_server.mqtt.broker import Broker, remedy_for
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.results.readers import follow_readers
 from jetfleet_server.results.writer import advance_ids
@@ -49,6 +49,7 @@ START_TIMEOUT_S = 20
 
 
 def run_server(home: Home, stop: threading.Event) -> None:
+    claim_systemd_socket()
     config = load_config(home)
     if config.database and home.database.exists():
         raise JetfleetError(f"The fleet is still in {home.database}.", "Run `jetfleet server move`.")
@@ -82,7 +83,7 @@ def run_server(home: Home, stop: threading.Event) -> None:
         stack.enter_context(closing(Offers(database, files, gateway)))
         chunks, requests = Chunks(config, database, files, gateway), DeviceRequests(gateway, authority)
         if broker:
-            _start_broker(stack, config, broker, gateway)
+            _start_broker(stack, home, config, broker, gateway)
         else:
             stack.enter_context(gateway)  # it may not get in until we answer the broker's requests
 
@@ -141,7 +142,7 @@ def _listen(address: str, port: int, setting: str) -> socket.socket:
         ) from None
 
 
-def _start_broker(stack: ExitStack, config: Config, broker: Broker, gateway: Gateway) -> None:
+def _start_broker(stack: ExitStack, home: Home, config: Config, broker: Broker, gateway: Gateway) -> None:
     _listen(config.bind, config.mqtt_port, "mqtt_port").close()
     stack.enter_context(broker)
     deadline = time.monotonic() + START_TIMEOUT_S
@@ -151,7 +152,8 @@ def _start_broker(stack: ExitStack, config: Config, broker: Broker, gateway: Gat
         time.sleep(0.02)
     stack.enter_context(gateway)
     if not gateway.connected.wait(max(1, deadline - time.monotonic())):
-        raise JetfleetError(f"Mosquitto does not work: {broker.last_log_line}", "It needs Mosquitto 2.0 or later.")
+        complaint = broker.last_log_line
+        raise JetfleetError(f"Mosquitto does not work: {complaint}", remedy_for(complaint, home.root))
 
 
 def _serve(stack: ExitStack, app: FastAPI, listening: socket.socket, listener: tuple[Path, Path] | None) -> None:

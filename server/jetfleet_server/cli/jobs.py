@@ -36,8 +36,9 @@ def add(
     checked_name(source, "source: paths and URLs stay in the device's agent.toml, and a job gives their name there")
     values = {"name": checked_name(name, "job name"), "source": source, "every_s": every, "cron": cron}
     job = validated(Job, values | _reporting(model, sample, min_score), "Options")
+    request = validated(JobRequest, {"job": job, "select": select or ()}, "Options")
     with Api() as api:
-        view = api.post(JobView, "jobs", body=JobRequest(job=job, select=tuple(select or ())))
+        view = api.post(JobView, "jobs", body=request)
     if as_json:
         print_json(view)
         return

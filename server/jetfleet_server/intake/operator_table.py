@@ -11,6 +11,7 @@ from jetfleet_protocol.manifest import Release
 
 OLDEST: Release = (8, 0)
 LAST_OPSET_OF_8 = 17
+ALLOWZERO_OPSET = 14
 DOCUMENTED_OPSETS: dict[Release, int] = {(8, 0): 13, (8, 4): LAST_OPSET_OF_8, (10, 0): 20, (10, 15): 24}
 
 _ADDED: dict[Release, str] = {
@@ -59,6 +60,8 @@ FORMS = {
     "computed_k": Form((8, 6), "a K that is not a constant", "Export the model with a fixed K and fixed shapes."),
     "shape_slice": Form((8, 5), "start or end", "Export the model for opset 13."),
     "allowzero": Form((8, 5), "allowzero", "Export the model for opset 13."),
+    "no_allowzero": Form((8, 4), "no allowzero in opset 14 or later", "Export the model for opset 13."),
+    "computed_scales": Form((8, 4), "scales that are not a constant", "Export the model with fixed scales or sizes."),
     "past_17": Form((10, 0), "inputs or attributes from past opset 17", "Export the model for opset 17.", False),
     "function": Form((10, 0), "a local function as its body", "Export the model without functions."),
 }

@@ -6,7 +6,7 @@ import onnx
 
 from jetfleet_server.intake.constants import Constants
 from jetfleet_server.intake.graph import attribute, is_standard, node_name, nodes, opset_of
-from jetfleet_server.intake.operator_table import OperatorUsage, Use
+from jetfleet_server.intake.operator_table import ALLOWZERO_OPSET, OperatorUsage, Use
 from jetfleet_server.intake.opset import has_newer_form
 
 UINT8, INT32 = onnx.TensorProto.UINT8, onnx.TensorProto.INT32
@@ -57,3 +57,9 @@ def _forms(node: onnx.NodeProto, opset: int, constants: Constants) -> Iterator[s
         yield "shape_slice"
     elif node.op_type == "Reshape" and attribute(node, "allowzero", 0):
         yield "allowzero"
+    elif node.op_type == "Reshape" and opset >= ALLOWZERO_OPSET and attribute(node, "allowzero", None) is None:
+        yield "no_allowzero"
+    elif node.op_type in ("Resize", "Upsample") and not any(node.input[3:]):
+        scales = [name for name in node.input[1:3] if name][-1:]  # opset 11 put `roi` before them
+        if any(constants.type_of(name) is None for name in scales):
+            yield "computed_scales"

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 
 from jetfleet_server.intake.constants import Constants
 from jetfleet_server.intake.graph import attribute, graphs, inferred_types, is_standard, node_name, nodes, opset_of
+from jetfleet_server.intake.operator_table import ALLOWZERO_OPSET
 
 AXES_AS_INPUT = 18
 CAN_BE_EMPTY = {"NonZero", "NonMaxSuppression", "Compress"}
@@ -118,10 +119,12 @@ def _shape(new: Replacement) -> None:
 
 
 def _reshape(new: Replacement) -> None:
-    """Remove allowzero from a Reshape, where it changes nothing unless the shape holds a 0."""
-    shape = new.context.constants.value(new.node.input[1]) if len(new.node.input) > 1 else None
-    if attribute(new.node, "allowzero", 0) and (not new.context.has_empty_tensors if shape is None else shape.all()):
-        new.add("Reshape", *new.node.input)
+    """Write allowzero=0, which the parsers of 8.0 and 8.2 need. It differs from 1 only if the shape holds a 0."""
+    if new.context.opset < ALLOWZERO_OPSET or (given := attribute(new.node, "allowzero", None)) == 0:
+        return
+    shape = new.context.constants.value(new.node.input[1])
+    if given is None or (not new.context.has_empty_tensors if shape is None else shape.all()):
+        new.add("Reshape", *new.node.input, allowzero=0)
 
 
 REWRITES: dict[str, Callable[[Replacement], None]] = {

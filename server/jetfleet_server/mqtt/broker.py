@@ -65,6 +65,16 @@ os.execv(sys.argv[1], sys.argv[1:])
 """
 
 
+def remedy_for(complaint: str, folder: Path) -> str:
+    """Say what to do about a broker that does not start. It runs as the user who has just written its files."""
+    if not any(text in complaint.lower() for text in ("unable to open", "permission denied", "unable to load")):
+        return "It needs Mosquitto 2.0 or later."
+    return (
+        f"Ubuntu's AppArmor profile may keep it from reading {folder}. Add the line `{folder}/** r,` to "
+        "/etc/apparmor.d/local/mosquitto, and run `sudo systemctl reload apparmor`."
+    )
+
+
 def find_mosquitto(configured: Path | None = None) -> str:
     # Debian installs it off an ordinary user's PATH.
     path = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin", "/usr/local/sbin"])

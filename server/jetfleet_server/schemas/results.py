@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from pydantic import AwareDatetime, Field
+from pydantic import AwareDatetime, Field, field_validator
 
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.jobs import Job, JobStatus, Reporting
@@ -39,6 +39,15 @@ class RecordFilter(Value):
 class JobRequest(Settings):
     job: Job
     select: tuple[str, ...] = Field(default=(), max_length=64)
+
+    @field_validator("job")
+    @classmethod
+    def _standard_cron(cls, job: Job) -> Job:
+        from jetfleet_protocol.cron import require_standard  # APScheduler would slow every command's start
+
+        if job.cron is not None:
+            require_standard(job.cron)
+        return job
 
 
 class ReportingRequest(Settings):

@@ -142,3 +142,23 @@ def test_the_fp16_graph_is_kept_only_if_it_answers_rightly(factor, kept, tmp_pat
     nodes = [node("Constant", [], ["c"], value_float=factor), node("Div", ["x", "c"], ["y"])]
     pushed = Pushed(models.save(tmp_path, nodes, {"x": [1, 4]}, {"y": [1, 4]}), precision="fp16")
     assert (bool(pushed.manifest.variants), "TensorRT 11 will build FP32" not in pushed.warnings) == (kept, kept)
+
+
+@pytest.mark.parametrize("form", [{}, {"allowzero": 1}, {"allowzero": 0}])
+def test_jetpack_4_gets_allowzero_written_out(form, tmp_path):
+    pushed = Pushed(models.reshaping(tmp_path, **form))
+    found = on(pushed, "8.2")
+    (reshape,) = onnx.load(pushed.graph(found.graph)[1]).graph.node
+    assert (found.parses, [(a.name, a.i) for a in reshape.attribute]) == ("yes", [("allowzero", 0)])
+    assert on(pushed, "8.5").graph == "original"
+
+
+def test_jetpack_4_gets_resize_scales_as_a_constant_or_is_told_no(tmp_path):
+    pushed = Pushed(models.resizing(tmp_path))
+    assert [(f.parses, f.graph) for f in (on(pushed, "8.0"), on(pushed, "8.4"))] == [
+        ("yes", "rewritten"),
+        ("yes", "original"),
+    ]
+    assert operators(pushed.graph("rewritten")[1]) == {"Resize"}
+    pushed = Pushed(models.resizing(tmp_path, by_input=True))
+    assert (on(pushed, "8.2").parses, on(pushed, "8.4").parses) == ("no", "yes")
