@@ -169,6 +169,6 @@ def test_jetpack_4_builds_what_its_parser_takes_and_any_release_tries_the_other_
             Commands(tmp_path / name, jetson.python).build(model)
         site.deploy(model, name=f"{site.name}-{name}")
     jetson.misbehave("refuse_rewritten")
-    site.deploy(models.reshaping(tmp_path, allowzero=1))
+    site.deploy(models.reshaping(tmp_path, allowzero=1, name="not_yet_built"))
     assert device.infer(site.name, {"x": models.normal(1, 2, 4)})["y"].shape == (1, 8)
     assert "Assertion failed" in device.log

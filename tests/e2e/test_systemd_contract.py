@@ -5,6 +5,8 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from jetfleet_agent.runtime.serving import ANSWER_TIMEOUT_S, LOAD_TIMEOUT_S
 from jetfleet_client import Client
 from jetfleet_server.mqtt.broker import find_mosquitto
@@ -78,6 +80,7 @@ def test_mosquitto_cannot_speak_to_systemd_in_the_servers_name(tmp_path):
             assert "NOTIFY_SOCKET" not in fleet.broker().environ()
 
 
+@pytest.mark.long  # it waits out the server's patience with its broker
 def test_a_broker_that_may_not_read_its_folder_is_explained(tmp_path):
     confined = tmp_path / "mosquitto"  # AppArmor makes the open fail, as a missing file does
     confined.write_text(f"#!/bin/sh\nexec {find_mosquitto()} -c {tmp_path}/unreadable\n")

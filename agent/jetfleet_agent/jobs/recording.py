@@ -21,6 +21,29 @@ UNSURE_FRAMES = 16  # so many at the end of a cut file may decode otherwise once
 CHECKSUM_BITS = 31
 COUNT_TOLERANCE = 0.98  # many containers only estimate their number of frames
 UNFINISHED = "It waits for the rest of the video file."
+MOST_DAMAGED_IN_A_ROW = 250
+
+
+class Decoder:
+    """A video's frames in order. OpenCV reports a damaged frame as it does the end, but can go on after it."""
+
+    def __init__(self, path: str) -> None:
+        self._capture = open_capture(path)
+        self._ahead = 0  # frames that were grabbed in looking past damage; only the last of them has pixels
+        self.declared = int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT))
+
+    def advance(self) -> bool:
+        if not self._ahead:
+            self._ahead = next((n for n in range(1, MOST_DAMAGED_IN_A_ROW + 2) if self._capture.grab()), 0)
+        more, self._ahead = self._ahead > 0, max(0, self._ahead - 1)
+        return more
+
+    def pixels(self) -> Any:
+        """Return the present frame, or None if it is damaged."""
+        return None if self._ahead else self._capture.retrieve()[1]
+
+    def release(self) -> None:
+        self._capture.release()
 
 
 class Recording(Source):
@@ -42,8 +65,8 @@ class Recording(Source):
             raise Ended
         if self._capture is None or stamp != self._stamp:
             self._open(stamp, done)
-        while len(self._ahead) < 2 and (pixels := self._capture.read()[1]) is not None:
-            self._ahead.append(pixels)
+        while len(self._ahead) < 2 and self._capture.advance():
+            self._ahead.append(self._capture.pixels())
         if len(self._ahead) < 2 and (cut := self._require_end()):
             if (marked := self._done(self._count)._replace(stamp=f"cut {stamp}")) != done:
                 yield Frame(cut, os.path.basename(self._path), marked)
@@ -53,7 +76,8 @@ class Recording(Source):
             raise Ended
         self._note(self._ahead[0], number := self._count + 1)
         done = self._done(number)._replace(finished=len(self._ahead) < 2)
-        yield Frame(to_image(self._ahead[0]), f"frame {number}", done)
+        damaged = JetfleetError("The frame cannot be decoded.", "Check the recording. The job goes on with the next.")
+        yield Frame(damaged if self._ahead[0] is None else to_image(self._ahead[0]), f"frame {number}", done)
         self._count = number
         self._ahead.popleft()
 
@@ -69,12 +93,12 @@ class Recording(Source):
         if stamp_of(os.stat(self._path)) != stamp:
             raise Waiting(UNFINISHED)
         self._start(stamp)
-        while done and self._count < done.frames and self._capture.grab():
+        while done and self._count < done.frames and self._capture.advance():
             if self._stop.is_set():
                 raise Waiting(UNFINISHED)
             self._count += 1
             if self._count == 1 or self._count > done.frames - UNSURE_FRAMES:
-                self._note(self._capture.retrieve()[1], self._count)
+                self._note(self._capture.pixels(), self._count)
         if not done or done.stamp == stamp or self._done(done.frames).checksum == done.checksum:
             return
         if self._count < done.frames and self._checksums.get(1) in (None, (done.checksum or 0) >> CHECKSUM_BITS):
@@ -85,13 +109,13 @@ class Recording(Source):
 
     def _start(self, stamp: str) -> None:
         self.close()
-        self._capture, self._stamp, self._count = open_capture(self._path), stamp, 0
+        self._capture, self._stamp, self._count = Decoder(self._path), stamp, 0
         self._ahead.clear()
         self._checksums.clear()
 
     def _require_end(self) -> JetfleetError | None:
         """Wait until nobody writes the file. Return an error if it then ends before its header says."""
-        read, declared = self._count + len(self._ahead), int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT))
+        read, declared = self._count + len(self._ahead), self._capture.declared
         whole = read > 0 and read >= min(declared - 1, COUNT_TOLERANCE * declared)
         with open(self._path, "rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - len(settling.ZERO_TAIL)))
@@ -101,7 +125,9 @@ class Recording(Source):
         return None if whole else JetfleetError(cause, "Copy it again. The job then goes on from there.")
 
     def _note(self, pixels: Any, number: int) -> None:
-        self._checksums[number] = zlib.crc32(pixels[::4, ::4].tobytes()) % (1 << CHECKSUM_BITS)
+        self._checksums[number] = zlib.crc32(b"" if pixels is None else pixels[::4, ::4].tobytes()) % (
+            1 << CHECKSUM_BITS
+        )
         if number - UNSURE_FRAMES - 1 > 1:
             self._checksums.pop(number - UNSURE_FRAMES - 1, None)
 

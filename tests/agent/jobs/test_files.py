@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import sqlite3
 from types import SimpleNamespace
 
@@ -266,4 +267,18 @@ def test_a_half_copied_video_is_not_finished_and_goes_on_when_the_rest_comes(age
         assert f"after frame {len(some)} of 40" in error
     agent.source.write_bytes(content)
     assert frames(agent.turn(30)) == [(f"frame {n + 1}", n) for n in range(40)]
+    assert agent.run.status.state == "finished"
+
+
+def test_a_damaged_frame_of_a_video_gets_an_error_and_the_rest_keep_their_numbers(agent, impatient):
+    agent.source = agent.state / "clip.avi"
+    content = bytearray(clip(agent.source, range(0, 200, 5)))
+    starts = [found.start() for found in re.finditer(b"\xff\xd8\xff", content)]
+    content[starts[9] : starts[10] - 8] = bytes(starts[10] - 8 - starts[9])
+    agent.source.write_bytes(content)
+    for turns in (10, 15, 30):
+        agent.crash()
+        found = agent.turn(turns)
+    assert [name for name, level in found if isinstance(level, str)] == ["frame 10"]
+    assert frames(found) == [(f"frame {n + 1}", n) for n in range(40) if n != 9]
     assert agent.run.status.state == "finished"
