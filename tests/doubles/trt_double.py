@@ -6,7 +6,6 @@ That shows that the right calls are made. It does not show that an engine runs.
 
 import ctypes
 import enum
-import io
 import json
 import os
 import signal
@@ -14,6 +13,7 @@ import time
 
 import numpy as np
 import onnxruntime
+from old_parsers import refusal_before_8_4
 
 with open(os.path.join(os.path.dirname(__file__), "tensorrt_names.json")) as names_file:
     NAMES = json.load(names_file)
@@ -428,37 +428,6 @@ class IExecutionContext(Strict):
                 allocator.notify_shape(value.name, array.shape)
             ctypes.memmove(address if allocator else self._addresses[value.name], raw, len(raw))
         return True
-
-
-def fields(message, wanted):
-    """Yield the values of one field of a protobuf message. The old Pythons have no onnx package."""
-    stream = io.BytesIO(message)
-
-    def varint(shift=0):
-        byte = stream.read(1)[0]
-        return (byte & 127) << shift | (varint(shift + 7) if byte & 128 else 0)
-
-    while stream.tell() < len(message):
-        number, kind = divmod(varint(), 8)
-        value = varint() if kind == 0 else stream.read(varint() if kind == 2 else {1: 8, 5: 4}[kind])
-        if number == wanted:
-            yield value
-
-
-def refusal_before_8_4(model):
-    """Return what the parsers of 8.0 and 8.2 say to forms that later ones take."""
-    graph = next(fields(model, 7))
-    opset = next(next(fields(entry, 2)) for entry in fields(model, 8) if not any(fields(entry, 1)))
-    constants = {next(fields(tensor, 8)) for tensor in fields(graph, 5)}
-    for node in fields(graph, 1):
-        operator, inputs = next(fields(node, 4)), list(fields(node, 1))
-        if operator == b"Constant":
-            constants.update(fields(node, 2))
-        if operator == b"Reshape" and opset >= 14 and not any(fields(node, 5)):
-            return "Attribute not found: allowzero"
-        if operator == b"Resize" and len(inputs) < 4 and inputs[-1] not in constants:
-            return 'scales.is_weights() && "Resize scales must be an initializer!"'
-    return None
 
 
 def session(model):
