@@ -27,7 +27,8 @@ class CrashMarker:
         self.hung: List[str] = []  # builds in which a process stayed until it was killed
         with suppress(OSError, ValueError, KeyError, TypeError), open(self._path) as stored:
             saved = json.load(stored)
-            self.crashes, self.fatal, self.hung = dict(saved["crashes"]), list(saved["fatal"]), list(saved["hung"])
+            self.crashes, self.fatal = dict(saved["crashes"]), list(saved["fatal"])
+            self.hung = list(saved.get("hung", ()))
         running, loading = self._read(0), self._read(RECORD_BYTES)
         self.culprit = None if loading else running
         if loading:

@@ -19,6 +19,8 @@ def server(fleet, *arguments, **options):
 def listings(fleet):
     found = {path: fleet.get(path) for path in LISTINGS}
     found["rollouts/1"].pop("devices")
+    for version in found["models"]:
+        version.pop("offline")  # which the device is for a while after each restart
     return found | {"results": fleet.get("results", type="inference"), "audit": fleet.get("audit")[:5]}
 
 

@@ -74,6 +74,7 @@ def test_its_agent_its_client_and_its_data_work_with_this_release(released, tmp_
 
         # Its device's data and its client, under the new agent.
         fleet.stop()
+        old_application()  # so that there is a summary which the server has not had
         device.stop()
         unsent, downloads = set(device.outbox()), device.log.count("Downloading")
         device.variables = {}

@@ -83,7 +83,7 @@ def test_runtime_and_client_under_a_real_old_python(version, tmp_path):
             ):
                 raw.connect(address)
                 raw.sendall(b"GET / HT")
-                assert raw.recv(1) == b""
+                assert b"bad_input" in raw.recv(1000)
             with Connection(inference_socket(str(tmp_path)), 30) as connection:
                 with pytest.raises(InferenceError, match="no operation 'suspend'"):
                     connection.call({"op": "suspend", "model": "m"})

@@ -48,6 +48,8 @@ class Jobs:
             self._scheduler.shutdown(wait=False)
         for run in self._runs.values():
             run.close()
+        for closing in self._closing.values():  # a job that was just removed still needs the database
+            closing.join()
 
     def _on_overtaken(self, event: Any) -> None:
         if run := self._runs.get(event.job_id):

@@ -128,7 +128,7 @@ def command_rollout(session: Session, rollout_id: int, name: Command, who: str) 
         settle_devices(session)
         stored = StoredRollout(session, stored.rollout)
         if untouched:
-            _require_effect(stored)
+            _require_effect(session, stored)
     _take_turn(session, stored)
     return stored.rollout
 
@@ -163,12 +163,19 @@ def _take_turn(session: Session, stored: StoredRollout) -> None:
     )
 
 
-def _require_effect(stored: StoredRollout) -> None:
+def _require_effect(session: Session, stored: StoredRollout) -> None:
     """Refuse a rollback that changes nothing, because later rollouts have all of the devices."""
     rows, number = stored.assignments.rows, stored.rollout.id
     owners = {rows[name].rollout_id for name in stored.rows if name in rows}
     later = sorted(str(owner) for owner in owners if owner > number)
-    if later and number not in owners and not any(member.phase == BACK for member in stored.turn.members):
+    # A pinned device would return to this rollout when it is unpinned.
+    pinned = any(session.get_one(Rollout, owner).is_pin for owner in owners if owner > number)
+    if (
+        later
+        and not pinned
+        and number not in owners
+        and not any(member.phase == BACK for member in stored.turn.members)
+    ):
         raise Conflict(
             f"Rollout {number} has no devices left, so rolling it back would change nothing: "
             f"rollout {some(later)} has taken them.",

@@ -199,8 +199,10 @@ def test_fp32_is_tried_from_the_original_graph_once_fp16_has_failed_for_good(kin
         observed = replace(observed, engines=[engine(model, NEW, retried=True)])
         assert outline(desire(model), observed) == [("Activate", 1)]
         assert protected(desire(model), observed) >= {observed.engines[0].build}
-    else:
-        assert second.state == "failed"
+    else:  # the other graph is tried by the same recipe, and then it has failed
+        assert (second.route.graph, second.route.recipe.precision) == (model.original, "fp16")
+        both = dict.fromkeys((first.work, second.work), observed.backoffs[first.work])
+        assert [step.state for step in plan(desire(model), replace(observed, backoffs=both))] == ["failed"]
 
 
 def test_a_device_goes_only_as_far_as_its_phase_its_window_and_its_application_allow():
