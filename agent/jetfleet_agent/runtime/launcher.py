@@ -47,13 +47,12 @@ class Launcher:
 
 
 def child_environment() -> dict[str, str]:
-    environment = dict(os.environ)
-    if (
-        os.uname().machine == "aarch64"
-    ):  # or NumPy 1.19.5, the last for Python 3.6, dies on a Nano's illegal instruction
-        environment.setdefault("OPENBLAS_CORETYPE", "ARMV8")
+    defaults = {"CUDA_MODULE_LOADING": "LAZY"}
+    if os.uname().machine == "aarch64":
+        # Without it NumPy 1.19.5, the last for Python 3.6, dies of an illegal instruction on a Nano.
+        defaults["OPENBLAS_CORETYPE"] = "ARMV8"
     # Python 3.6 takes paths to be ASCII under systemd's empty locale.
-    return {"CUDA_MODULE_LOADING": "LAZY", **environment, "LC_ALL": "C.UTF-8"}
+    return {**defaults, **os.environ, "LC_ALL": "C.UTF-8"}
 
 
 def package_folder(package: str) -> Path:
