@@ -34,6 +34,7 @@ class Config(Settings):
     plugins: tuple[Path, ...] = ()
     host_root: Path = Path("/")
     swap: Literal["beside", "unload-first"] = "beside"
+    overlap_memory_mb: float | None = Field(default=None, ge=0)
     workspace_mb: int | None = Field(default=None, gt=0)
     min_free_memory_mb: int = Field(default=150, ge=0)
     max_build_temperature_c: float = 85

@@ -8,6 +8,7 @@ from functools import partial
 from sqlalchemy.exc import OperationalError
 
 from jetfleet_agent.answers.local_inference import LocalInference
+from jetfleet_agent.answers.pictures import serve_pictures
 from jetfleet_agent.answers.summaries import Summaries
 from jetfleet_agent.config import Config
 from jetfleet_agent.host.memory import give_back_memory
@@ -21,6 +22,7 @@ from jetfleet_agent.remote import direct
 from jetfleet_agent.remote.requests import Requests
 from jetfleet_agent.remote.uplink import Uplink
 from jetfleet_agent.reporter import Reporter
+from jetfleet_agent.runtime.kernel_check import KernelCheck
 from jetfleet_agent.runtime.launcher import Launcher
 from jetfleet_agent.runtime.serving import ServingProcess
 from jetfleet_agent.runtime.watch import PlatformWatch
@@ -88,7 +90,11 @@ def run_agent(
         requests = Requests(layout, credentials, uplink, inference, outbox)
         logging.getLogger().addHandler(requests.recent_log)
 
+        kernels = KernelCheck(layout, config, launcher, watch)
+        reporter.kernel_problem = lambda: kernels.problem
+
         scheduler = Scheduler()
+        scheduler.every(1, lambda: kernels.run_if_due(_takes_pictures(documents.current)))
         scheduler.every(1, watch.probe_if_due)
         scheduler.every(config.probe_interval_s, cache.repair)
         scheduler.every(1, summaries.collect)
@@ -128,6 +134,7 @@ def run_agent(
         log.info("Device %s runs on %s", identity.device, watch.probed.platform)
         scheduler.start()
         stack.callback(scheduler.shutdown)
+        stack.enter_context(serve_pictures(layout.root))
         if config.http:
             http = serve_http(config.http_port, config.http_users, layout.root, lambda: watch.adopted.platform.backend)
             reporter.local_url = stack.enter_context(http)
@@ -148,6 +155,10 @@ def run_agent(
         reconciler.run(stop)
         jobs.close()
         reporter.summarise_usage()
+
+
+def _takes_pictures(desired: Desired | None) -> bool:
+    return any(assignment.manifest.task.preprocessing for assignment in (desired.models if desired else ()))
 
 
 def _rollouts(desired: Desired | None) -> set[int]:

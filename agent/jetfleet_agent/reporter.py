@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -47,6 +48,7 @@ class Reporter:
         self._watch, self._summaries, self._jobs, self._outbox, self._uplink = watch, summaries, jobs, outbox, uplink
         self.local_url: str | None = None
         self.is_clone = False
+        self.kernel_problem: Callable[[], str | None] = lambda: None
         self._database = database
         self.sampler = Sampler(config.host_root, layout.root)
         self._models: dict[str, ModelStatus] = {}
@@ -72,6 +74,7 @@ class Reporter:
             clock_error_s=uplink.clock_error_s,
             needs_reboot=watch.needs_reboot,
             clone_of=self._device if self.is_clone or uplink.stays_away else None,
+            kernel_problem=self.kernel_problem(),
             volatile=self._database.in_memory,
             newer_database=self._database.newer,
         )

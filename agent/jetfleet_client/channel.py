@@ -24,8 +24,8 @@ LATENCY = struct.Struct("<d")  # leads each reply, so that the rest can be the s
 MFD_CLOEXEC, MFD_ALLOW_SEALING = 1, 2
 F_ADD_SEALS, F_GET_SEALS, F_SEAL_SHRINK = 1033, 1034, 2
 _DESCRIPTOR_BYTES = socket.CMSG_SPACE(array.array("i").itemsize)
-_CLOSE_ON_EXEC, _TRUNCATED = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_TRUNC)
-_NO_SIGNAL = int(socket.MSG_NOSIGNAL)
+# Linux's numbers, and not the names in `socket`, so that the package still imports on an operator's Mac.
+_CLOSE_ON_EXEC, _TRUNCATED, _NO_SIGNAL = 0x40000000, 0x20, 0x4000
 
 
 class PacketTooLong(BadFrame):

@@ -4,18 +4,22 @@ import fcntl
 import os
 import time
 from contextlib import contextmanager
-from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple, TypeVar
+from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple, Type, TypeVar
+
+import numpy as np
 
 from jetfleet_client import wire
+from jetfleet_client.answer import Answer
 from jetfleet_client.channel import Memory, pack, tensors_in
-from jetfleet_client.connection import DISCONNECTED, Connection, Reply
+from jetfleet_client.connection import DISCONNECTED, Connection
 from jetfleet_client.errors import BadInput, Unavailable, UnknownModel
-from jetfleet_client.locations import default_state_dir, inference_socket, switch_lock
+from jetfleet_client.frames import checked_color, checked_frame, checked_threshold, compressed, new_frame_shape
+from jetfleet_client.locations import default_state_dir, inference_socket, picture_socket, switch_lock
+from jetfleet_client.predictor import TIMES_LAYOUT, Predictor
 
 T = TypeVar("T")
 
 RECONNECT_PAUSE_S = 0.05
-KEPT_LAYOUTS = 32
 
 
 class Result(Mapping[str, Any]):
@@ -61,6 +65,7 @@ class Client:
         self._owner = os.getpid()
         self._state_dir = os.path.abspath(state_dir or default_state_dir())
         self._timeout, self._reconnect_for, self._spin = timeout, reconnect_for, spin
+        self._predictor = Predictor()
 
     def __enter__(self) -> "Client":
         return self
@@ -70,6 +75,23 @@ class Client:
 
     def __del__(self) -> None:
         self.close()
+
+    def predict(self, model: str, frame: Any, color: str = "bgr", threshold: Optional[float] = None) -> Answer:
+        """Find labels or boxes in a frame, by the settings of the version that answers.
+
+        The frame is an array of uint8 in the order `color`: bgr, rgb, bgra, rgba, grey or nv12. It can also be the
+        bytes or the path of a JPEG or PNG. A `threshold` takes the place of the version's.
+        """
+        threshold, content = checked_threshold(threshold), compressed(frame)
+        if content:
+            checked_color(color)
+            frame, color = self._decode_picture(content), "rgb"
+        frame, color = checked_frame(frame, color)
+        return self._with_connection(lambda connection: self._predictor.ask(connection, model, frame, color, threshold))
+
+    def frame_session(self, model: str, width: int, height: int, color: str = "bgr") -> "FrameSession":
+        """Open a session with a frame in shared memory, for a camera to write into."""
+        return FrameSession(self._another(type(self)), model, width, height, color)
 
     def infer(self, model: str, inputs: Mapping[str, Any]) -> Result:
         """Run the active version of a model on NumPy arrays, given by input name."""
@@ -83,7 +105,7 @@ class Client:
             for place, array in zip(places, inputs.values()):
                 place[...] = array
             reply, latency_ms = connection.exchange(packet)
-            outputs = {name: array.copy() for name, array in _arrays(reply).items()}
+            outputs = {name: array.copy() for name, array in reply.as_arrays().items()}
             return Result(outputs, model, reply.header["version"], reply.header["engine"], latency_ms)
 
         return self._with_connection(ask)
@@ -103,7 +125,7 @@ class Client:
         ]
         if shapes or any(size < 0 for _, _, shape in layout for size in shape):
             raise BadInput("Give whole shapes, for the inputs {}.".format([name for name, _, _ in layout]), "bad_input")
-        return Session(type(self)(self._state_dir, self._timeout, self._reconnect_for, self._spin), model, layout)
+        return Session(self._another(type(self)), model, layout)
 
     def models(self) -> Dict[str, Dict[str, Any]]:
         """Return the active models by name, each with its version, state, inputs and outputs."""
@@ -135,6 +157,19 @@ class Client:
         for connection in idle:
             connection.abandon()
 
+    def _another(self, kind: "Type[Client]") -> "Client":
+        return kind(self._state_dir, self._timeout, self._reconnect_for, self._spin)
+
+    def _decode_picture(self, content: bytes) -> Any:
+        """Have the agent decode a picture. The connection is not kept, or a large picture's memory would be too."""
+
+        def ask(connection: Connection) -> Any:
+            layout = connection.channel.write({"picture": wire.Tensor("uint8", (len(content),), content)})
+            return connection.exchange(pack({}, layout))[0].as_arrays()["rgb"]
+
+        with self._another(_PictureClient) as agent:
+            return agent._with_connection(ask)
+
     def _with_connection(self, ask: Callable[[Connection], T]) -> T:
         if self._owner != os.getpid():
             self.close()
@@ -161,44 +196,72 @@ class Client:
             time.sleep(RECONNECT_PAUSE_S)
 
 
-class Session:
+class _PictureClient(Client):
+    socket_in = staticmethod(picture_socket)
+
+
+class _BaseSession:
+    def __init__(self, client: Client, model: str, layout: wire.Layout) -> None:
+        self._client, self._model, self._owner = client, model, os.getpid()
+        self._memory = Memory.for_layout(_within_limit(layout))
+        self._arrays = {name: wire.to_array(tensor) for name, tensor in tensors_in(self._memory, layout).items()}
+
+    def __enter__(self: T) -> T:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _with_connection(self, ask: Callable[[Connection], T]) -> T:
+        if self._owner != os.getpid():
+            raise BadInput("This session's buffers belong to the parent process. Open another.", "bad_input")
+        return self._client._with_connection(ask)
+
+
+class FrameSession(_BaseSession):
+    """Runs frames of one size without copying them: fill `frame`, then call `predict`.
+
+    Use it from one thread of one process.
+    """
+
+    def __init__(self, client: Client, model: str, width: int, height: int, color: str) -> None:
+        self._color = checked_color(color)
+        super().__init__(client, model, [TIMES_LAYOUT, ("frame", "uint8", new_frame_shape(width, height, self._color))])
+
+    @property
+    def frame(self) -> Any:
+        """The array to fill. It cannot be replaced: write into it, as with `camera.read(session.frame)`."""
+        return self._arrays["frame"]
+
+    def predict(self, threshold: Optional[float] = None) -> Answer:
+        """Find labels or boxes in `frame`. The answer stays as it is when the frame is filled again."""
+        request = (self._model, self.frame, self._color, checked_threshold(threshold), self._memory)
+        return self._with_connection(lambda connection: self._client._predictor.ask(connection, *request))
+
+
+class Session(_BaseSession):
     """Runs requests of one shape without copying: fill `inputs`, then call `run`.
 
     Use it from one thread of one process.
     """
 
     def __init__(self, client: Client, model: str, layout: wire.Layout) -> None:
-        self._client, self._model, self._owner = client, model, os.getpid()
+        super().__init__(client, model, layout)
         self._packet = pack({"op": "infer", "model": model}, layout)
-        self._memory = Memory.for_layout(_within_limit(layout))
-        self.inputs = {name: wire.to_array(tensor) for name, tensor in tensors_in(self._memory, layout).items()}
-
-    def __enter__(self) -> "Session":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        self.inputs = self._arrays
 
     def run(self) -> Result:
         """Run the model on `inputs`. The next run overwrites the result's arrays."""
-        if self._owner != os.getpid():
-            raise BadInput("This session's buffers belong to the parent process. Open another.", "bad_input")
-        return self._client._with_connection(self._ask)
-
-    def close(self) -> None:
-        self._client.close()
+        return self._with_connection(self._ask)
 
     def _ask(self, connection: Connection) -> Result:
         if connection.channel.ours is not self._memory:
             connection.channel.use(self._memory)
         reply, latency_ms = connection.exchange(self._packet)
-        return Result(_arrays(reply), self._model, reply.header["version"], reply.header["engine"], latency_ms)
-
-
-def _arrays(reply: Reply) -> Dict[str, Any]:
-    if not reply.arrays:
-        reply.arrays.update((name, wire.to_array(tensor)) for name, tensor in reply.tensors.items())
-    return reply.arrays
+        return Result(reply.as_arrays(), self._model, reply.header["version"], reply.header["engine"], latency_ms)
 
 
 def _lay_out(connection: Connection, key: Tuple[Any, ...]) -> Tuple[bytes, List[Any]]:
@@ -206,13 +269,8 @@ def _lay_out(connection: Connection, key: Tuple[Any, ...]) -> Tuple[bytes, List[
     for name, dtype, _ in inputs:
         if getattr(dtype, "name", None) not in wire.ITEM_BYTES:
             raise BadInput("Input {!r} is {}, not an array of numbers from NumPy.".format(name, dtype), "bad_input")
-    layout, before = (
-        _within_limit([(name, dtype.name, shape) for name, dtype, shape in inputs]),
-        connection.channel.ours,
-    )
-    places = [wire.to_array(tensor) for tensor in connection.channel.room_for(layout).values()]
-    if connection.channel.ours is not before or len(connection.layouts) >= KEPT_LAYOUTS:
-        connection.layouts.clear()
+    layout = _within_limit([(name, dtype.name, shape) for name, dtype, shape in inputs])
+    places = connection.room_for(layout)
     request = connection.layouts[key] = pack({"op": "infer", "model": model}, layout), places
     return request
 
@@ -225,8 +283,6 @@ def _within_limit(layout: wire.Layout) -> wire.Layout:
 
 
 def _as_arrays(inputs: Mapping[str, Any]) -> Dict[str, Any]:
-    import numpy as np
-
     if not isinstance(inputs, Mapping):
         raise BadInput('Give the inputs by name, as in {"images": array}.', "bad_input")
     return {name: np.asarray(value) for name, value in inputs.items()}

@@ -4,7 +4,7 @@ import select
 import socket
 import time
 from contextlib import suppress
-from typing import Any, Dict, Mapping, NamedTuple, Optional, Tuple
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Tuple
 
 from jetfleet_client import wire
 from jetfleet_client.channel import LATENCY, MAX_PACKET_BYTES, Channel, Memory, PacketTooLong, pack, tensors_in
@@ -16,12 +16,18 @@ TIMED_OUT = "timed_out"
 ENDED_DURING_REQUEST = "The serving process ended during the request."
 # Being woken takes tens of microseconds, which counts only against answers as quick as this.
 LONGEST_SPIN_S = 0.002
+KEPT_LAYOUTS = 32
 
 
 class Reply(NamedTuple):
     header: wire.Header
     tensors: Dict[str, wire.Tensor]  # in shared memory, until the next request
-    arrays: Dict[str, Any]  # for the client to keep its views of them in
+    arrays: Dict[str, Any]  # the views of them, once they are made
+
+    def as_arrays(self) -> Dict[str, Any]:
+        if not self.arrays:
+            self.arrays.update((name, wire.to_array(tensor)) for name, tensor in self.tensors.items())
+        return self.arrays
 
 
 class Connection:
@@ -69,6 +75,24 @@ class Connection:
         self.layouts.clear()  # the memory that they lie in may be replaced
         reply, _ = self.exchange(pack(header, self.channel.write(dict(tensors or {}))))
         return reply.header, {name: t._replace(data=bytearray(t.data)) for name, t in reply.tensors.items()}
+
+    def use(self, memory: Optional[Memory]) -> None:
+        self.layouts.clear()
+        self.channel.use(memory)
+
+    def room_for(self, layout: wire.Layout) -> List[Any]:
+        """Return the arrays in which to write a request's tensors."""
+        before = self.channel.ours
+        places = [wire.to_array(tensor) for tensor in self.channel.room_for(layout).values()]
+        if self.channel.ours is not before or len(self.layouts) >= KEPT_LAYOUTS:
+            self.layouts.clear()
+        return places
+
+    def wake(self) -> None:
+        """Have the serving process awake by the time that the request is sent."""
+        if self._spin:
+            with suppress(OSError):  # the request will meet it too
+                self.channel.send(wire.FRAME_FOLLOWS)
 
     def exchange(self, packet: bytes) -> Tuple[Reply, float]:
         """Send a request. Return the reply, and the milliseconds that the model took."""

@@ -24,6 +24,15 @@ def control_socket(state_dir: str) -> str:
     return os.path.join(state_dir, "run", "control.sock")
 
 
+def picture_socket(state_dir: str) -> str:
+    """Return the socket on which the agent decodes compressed pictures."""
+    return os.path.join(state_dir, "run", "pictures.sock")
+
+
+def kernel_verdict(state_dir: str) -> str:
+    return os.path.join(state_dir, "kernels.json")
+
+
 def hang_note(state_dir: str) -> str:
     """Return the file that the agent keeps while the serving process does not answer, for the next one to find."""
     return os.path.join(state_dir, "run", "hung")

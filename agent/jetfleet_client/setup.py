@@ -6,7 +6,7 @@ setup(
     name="jetfleet-client",
     version="0.1.0",
     description="Run the models that jetfleet serves on this device.",
-    packages=["jetfleet_client"],
+    packages=["jetfleet_client", "jetfleet_client.vision"],
     package_dir={"jetfleet_client": "."},
     python_requires=">=3.6",
     install_requires=["numpy"],

@@ -11,6 +11,7 @@ MAGIC = b"JFT1"
 PREFIX = struct.Struct("<4sI")
 MAX_HEADER_BYTES = 1 << 20
 MAX_TENSOR_BYTES = 1 << 30  # of all tensors in one frame
+MAX_PICTURE_BYTES = 32 << 20  # compressed
 MAX_RANK = 16
 ITEM_BYTES = {
     "bool": 1,
@@ -26,6 +27,13 @@ ITEM_BYTES = {
     "uint64": 8,
     "float64": 8,
 }
+
+# What `predict` adds to a request and its answer. No ONNX exporter puts a space in a tensor's name.
+TIMES = "jetfleet times"  # the client's milliseconds before this request's engine, and after the last one's
+TIMES_FORMAT = struct.Struct("=dd")
+CANDIDATES = "jetfleet candidates"
+CHANGED = "changed"  # the error for a request that was prepared for another version
+FRAME_FOLLOWS = b"!"  # a packet that wakes the serving process while the client is still copying
 
 Header = Dict[str, Any]
 

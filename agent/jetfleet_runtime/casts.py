@@ -7,7 +7,7 @@ from typing import Any
 from jetfleet_client.wire import Tensor, byte_count, from_array, to_array
 from jetfleet_runtime.faults import BAD_INPUT, Fault
 
-_CODES = {
+CODES = {
     "bool": "B",
     "int8": "b",
     "uint8": "B",
@@ -54,11 +54,11 @@ def with_numpy(tensor: Tensor, dtype: str) -> Tensor:
 
 
 def values_of(tensor: Tensor) -> Any:
-    return struct.unpack("={}{}".format(byte_count("uint8", tensor.shape), _CODES[tensor.dtype]), tensor.data)
+    return struct.unpack("={}{}".format(byte_count("uint8", tensor.shape), CODES[tensor.dtype]), tensor.data)
 
 
 def without_numpy(tensor: Tensor, dtype: str) -> Tensor:
     values = values_of(tensor)
     if dtype == "float32":  # struct refuses a double that rounds to infinity
         return Tensor(dtype, tensor.shape, array.array("f", values).tobytes())
-    return Tensor(dtype, tensor.shape, struct.pack("={}{}".format(len(values), _CODES[dtype]), *values))
+    return Tensor(dtype, tensor.shape, struct.pack("={}{}".format(len(values), CODES[dtype]), *values))

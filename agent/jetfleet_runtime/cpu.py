@@ -1,11 +1,11 @@
 """ONNX Runtime on the CPU. Its plan is the graph as this release optimises it."""
 
 import os
-from typing import Any, Dict
+from typing import Any, Dict, Optional
 
 from jetfleet_client.wire import from_array, to_array
 from jetfleet_runtime import faults
-from jetfleet_runtime.backend import PLAN_FILE, Backend, BuildJob, Built, Progress, Runner, Tensors
+from jetfleet_runtime.backend import PLAN_FILE, Backend, BuildJob, Built, Picture, Progress, Runner, Tensors
 from jetfleet_runtime.interface import Interface
 
 PROVIDERS = ["CPUExecutionProvider"]
@@ -59,7 +59,7 @@ class CpuRunner(Runner):
         self._session = session
         self._outputs = [output.name for output in session.get_outputs()]
 
-    def infer(self, inputs: Tensors) -> Tensors:
+    def infer(self, inputs: Tensors, picture: Optional[Picture] = None) -> Tensors:
         arrays = self._session.run(self._outputs, {name: to_array(tensor) for name, tensor in inputs.items()})
         return {name: from_array(array) for name, array in zip(self._outputs, arrays)}
 

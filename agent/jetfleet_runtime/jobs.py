@@ -8,13 +8,15 @@ import statistics
 import time
 import traceback
 from contextlib import suppress
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Dict, List, Optional
 
 from jetfleet_client import wire
 from jetfleet_runtime import faults
 from jetfleet_runtime.backend import BuildJob, Progress, Runner, Settings, Tensors
 from jetfleet_runtime.interface import Interface
+from jetfleet_runtime.kernel_trial import try_all
 from jetfleet_runtime.probe import Probed, probe
+from jetfleet_runtime.trt.backend import new_stream
 
 PR_SET_PDEATHSIG = 1
 TIMED_RUNS = 30
@@ -35,7 +37,7 @@ def perform(command: str, settings: Settings, job_text: str) -> int:
     def progress(phase: str, done: Optional[float]) -> None:
         emit(phase=phase, done=done)
 
-    work: Callable[[Probed, Job, Progress], Job] = {"probe": _probe, "build": _build, "run": _run}[command]
+    work = {"probe": _probe, "build": _build, "run": _run, "kernels": _kernels}[command]
     probed = probe(settings)
     emit(fingerprint=probed.facts["fingerprint"])
     try:
@@ -80,6 +82,12 @@ def _run(probed: Probed, job: Job, progress: Progress) -> Job:
             wire.write_frame(answers, {}, runner.infer(inputs))
         times = _times_ms(runner, inputs)
         return {"latency_ms": statistics.median(times), "best_ms": min(times), "cuda_graph": runner.uses_graph}
+
+
+def _kernels(probed: Probed, job: Job, progress: Progress) -> Job:
+    probed.working_backend()
+    try_all(new_stream(), job["cases"], job["answers"])
+    return {}
 
 
 def _times_ms(runner: Runner, inputs: Tensors) -> List[float]:

@@ -4,7 +4,7 @@ import json
 import random
 import time
 from collections import Counter
-from typing import Any, Dict, List, Mapping, Sequence, Tuple
+from typing import Any, Dict, List, Mapping, Optional, Sequence, Tuple
 
 from jetfleet_client.channel import MAX_PACKET_BYTES
 from jetfleet_client.wire import Frame
@@ -27,7 +27,15 @@ class OutputSamples:
         self._bytes = self._header_bytes = 0
         self._missed: "Counter[str]" = Counter()
 
-    def offer(self, identity: Identity, inputs: Tensors, outputs: Tensors, latency_ms: float, from_agent: bool) -> None:
+    def offer(
+        self,
+        identity: Identity,
+        inputs: Tensors,
+        outputs: Tensors,
+        latency_ms: float,
+        from_agent: bool,
+        notes: Optional[Mapping[str, Any]] = None,
+    ) -> None:
         """Copy an answer if it is due.
 
         The agent's own requests are only counted, since it reports their results itself.
@@ -39,8 +47,10 @@ class OutputSamples:
         if name in self._next_count:
             self._next_count[name] = now + COUNTING_INTERVAL_S
         size = sum(len(tensor.data) for tensor in outputs.values())
-        described = 256 + sum(
-            len(json.dumps([key, t.shape])) + 20 for side in (inputs, outputs) for key, t in side.items()
+        described = (
+            256
+            + len(json.dumps(notes))
+            + sum(len(json.dumps([key, t.shape])) + 20 for side in (inputs, outputs) for key, t in side.items())
         )
         too_large = self._bytes + size > MAX_BYTES or self._header_bytes + described > MAX_HEADER_BYTES
         if too_large or len(self._answers) >= MAX_ANSWERS:
@@ -51,7 +61,7 @@ class OutputSamples:
             self._tensors["{}/{}".format(len(self._answers), output)] = tensor._replace(data=bytes(tensor.data))
         shapes = {given: tensor.shape for given, tensor in inputs.items()}
         self._answers.append(
-            {"of": identity, "single": single, "at": now, "ms": round(latency_ms, 3), "shapes": shapes}
+            {"of": identity, "single": single, "at": now, "ms": round(latency_ms, 3), "shapes": shapes, "notes": notes}
         )
 
     def drain(self, counted: Sequence[str], shares: Mapping[str, float]) -> Frame:

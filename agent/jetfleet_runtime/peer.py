@@ -15,8 +15,9 @@ class Peer:
         self.calls: Dict[bytes, Any] = {}  # by packet; they point into the shared memory
         self.touched: Set[str] = set()
         self.waiting = False  # for a reply
-        self.goes_first = trusted or not admitted  # until it asks for an inference, which waits for its turn
-        self._unlocks: Dict[Memory, Callable[[], None]] = {}
+        self.call: Any = None  # the request that waits or runs; nothing more is read until it is answered
+        self.paused = False  # it is left out of the poll until then
+        self._unlocks: Dict[Memory, Optional[Callable[[], None]]] = {}
 
     def receive(self) -> bytes:
         before = self.channel.theirs
@@ -45,10 +46,13 @@ class Peer:
             self._forget(before)
         return places
 
-    def lock_pages(self, backend: Backend) -> None:
-        for memory in (self.channel.ours, self.channel.theirs):
-            if memory and memory not in self._unlocks:
+    def lock_pages(self, backend: Backend) -> bool:
+        """Page-lock both ends' memory. Return whether that was possible."""
+        memories = [memory for memory in (self.channel.ours, self.channel.theirs) if memory]
+        for memory in memories:
+            if memory not in self._unlocks:
                 self._unlocks[memory] = backend.lock_pages(memory.view)
+        return all(self._unlocks[memory] for memory in memories)
 
     def send(self, text: bytes, latency_ms: float = 0) -> None:
         self.channel.send(LATENCY.pack(latency_ms) + text)
@@ -66,9 +70,10 @@ class Peer:
             self._forget(memory)
         self.calls.clear()
         self.channel.socket.close()
-        self.channel.ours = self.channel.theirs = None
+        self.call = self.channel.ours = self.channel.theirs = None
 
     def _forget(self, memory: Optional[Memory]) -> None:
         self.calls.clear()
-        if memory and memory in self._unlocks:
-            self._unlocks.pop(memory)()
+        unlock = self._unlocks.pop(memory, None) if memory else None
+        if unlock:
+            unlock()

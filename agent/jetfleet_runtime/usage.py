@@ -10,12 +10,30 @@ RECENT_LATENCIES = 256
 LEAST_LATENCIES = 20
 
 
+class TimeAround:
+    """The time that `predict` has lately taken in the client, before the engine and after it."""
+
+    def __init__(self) -> None:
+        self._recent: Dict[str, Deque[float]] = {
+            key: deque(maxlen=RECENT_LATENCIES) for key in ("before_ms", "after_ms")
+        }
+
+    def add(self, *milliseconds: float) -> None:
+        for recent, value in zip(self._recent.values(), milliseconds):
+            if 0 <= value < 1e9:  # it is the client's word, and negative where there is none yet
+                recent.append(value)
+
+    def medians(self) -> Dict[str, float]:
+        return {key: round(statistics.median(recent), 3) for key, recent in self._recent.items() if recent}
+
+
 class Record:
     """How a version has done since it was switched to."""
 
     def __init__(self) -> None:
         self.answers = self.errors = self.errors_in_a_row = self.bad_inputs = 0
         self.recent_ms: Deque[float] = deque(maxlen=RECENT_LATENCIES)
+        self.around = TimeAround()
 
     def add_answer(self, latency_ms: Optional[float]) -> None:
         self.answers += 1
@@ -36,6 +54,7 @@ class Record:
             "errors_in_a_row": self.errors_in_a_row,
             "bad_inputs": self.bad_inputs,
             "latency_ms": latency_ms,
+            **self.around.medians(),
         }
 
 
@@ -44,6 +63,7 @@ class Usage:
         self._requests = 0
         self._errors = 0
         self._latencies: List[float] = []
+        self.around = TimeAround()
 
     def add_answer(self, latency_ms: float) -> None:
         self._requests += 1
@@ -59,7 +79,7 @@ class Usage:
         self._errors += 1
 
     def summary(self) -> Dict[str, Any]:
-        summary: Dict[str, Any] = {"requests": self._requests, "errors": self._errors}
+        summary: Dict[str, Any] = {"requests": self._requests, "errors": self._errors, **self.around.medians()}
         ordered = sorted(self._latencies)
         for percent in (50, 95, 99) if ordered else ():
             summary["p{}_ms".format(percent)] = round(ordered[len(ordered) * percent // 100], 3)

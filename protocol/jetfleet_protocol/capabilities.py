@@ -17,6 +17,7 @@ class Capability(NamedTuple):
 # Every field and value that a manifest has gained since protocol 1 was released belongs to one. A test holds to that.
 CAPABILITIES = {
     "box_limits": Capability("limits on boxes", frozenset({"Decoding.box_limits", "Decoding.class_box_limits"})),
+    "opencv_filter": Capability("OpenCV's resize filter", frozenset({"Preprocessing.filter"})),
 }
 
 

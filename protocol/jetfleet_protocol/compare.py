@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from jetfleet_client.vision import settings
+from jetfleet_client.vision.decoder import OutputMismatch, Share, Tolerance
+from jetfleet_client.vision.tasks import TASKS
 from jetfleet_protocol import measures
-from jetfleet_protocol.detectors import OutputMismatch
 from jetfleet_protocol.manifest import Comparator, Task, format_shape
-from jetfleet_protocol.measures import Share
 from jetfleet_protocol.tensors import Tensors
 
 RELATIVE, CHANNELS, EXACT, TOP_K, DETECTIONS = "relative", "channels", "exact", "top-k", "detections"
@@ -30,12 +31,12 @@ def compare(
 ) -> dict[str, float]:
     """Return each comparator's error by its title, or raise WrongOutput. Samples are read one at a time."""
     measured: list[list[Any]] = [[] for _ in comparators]
-    held_to_shape = {comparator.output for comparator in comparators}
+    held_to_shape, plain = {comparator.output for comparator in comparators}, task.plain()
     for number, (reference, answer) in enumerate(zip(expected, actual, strict=True), 1):
         try:
             answer = _sound(reference, answer, held_to_shape)
             for comparator, values in zip(comparators, measured, strict=True):
-                values.append(_measure(comparator, task, reference, answer))
+                values.append(_measure(comparator, plain, reference, answer))
         except WrongOutput as wrong:
             raise WrongOutput(f"{wrong} on sample {number}.") from None
         except OutputMismatch as mismatch:
@@ -56,11 +57,11 @@ def _sound(reference: Tensors, answer: Tensors, held_to_shape: set[str | None]) 
     return {name: answer[name] for name in reference}
 
 
-def _measure(comparator: Comparator, task: Task, reference: Tensors, answer: Tensors) -> float | Share:
-    if comparator.kind == TOP_K:
-        return measures.misranked(comparator, task, reference, answer)
-    if comparator.kind == DETECTIONS:
-        return measures.unmatched(comparator, task, reference, answer)
+def _measure(comparator: Comparator, task: settings.Task, reference: Tensors, answer: Tensors) -> float | Share:
+    if (decoder := TASKS[task.kind].decoder) and comparator.kind == decoder.comparator:
+        tolerance = Tolerance(comparator.margin, comparator.overlap, comparator.k)
+        pairs = zip(decoder.items(task, reference), decoder.items(task, answer), strict=True)
+        return Share(*map(sum, zip(*(decoder.differences(task, *pair, tolerance) for pair in pairs), strict=True)))
     if comparator.output is None or comparator.kind not in (EXACT, *DISTANCES):
         raise WrongOutput(f"This agent must be upgraded to use the comparator {comparator.kind!r}")
     wanted, got = reference[comparator.output], answer[comparator.output]

@@ -47,7 +47,8 @@ def too_slow(gates: Gates, health: Health) -> Failure | None:
         if after > before * gates.max_slowdown and after - before > LEAST_SLOWDOWN_MS:
             return Failure.of(
                 kind="slow",
-                cause=f"It takes {after:.3g} ms {source}, and the version before it took {before:.3g} ms.",
+                cause=f"It takes {after:.3g} ms {source}{health.around}, "
+                f"and the version before it took {before:.3g} ms.",
                 remedy=f"If that will do, raise --max-slowdown from {gates.max_slowdown:g}.",
             )
     return None

@@ -1,51 +1,48 @@
-"""Decoding a picture, and fitting it to a model's input."""
+"""Decode a compressed picture."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from jetfleet_client.vision.geometry import MAX_PIXELS, MAX_SIDE
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.manifest import Preprocessing, TensorSpec
-from jetfleet_protocol.preprocessing import place
-from jetfleet_protocol.tensors import Array, Tensors
+from jetfleet_protocol.tensors import Array
 
-MAX_PIXELS = 64_000_000
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
+ARRAYS_OR_PICTURES = f"Use .npy, .npz, or one of {', '.join(FORMATS)}."
 
 
-def open_image(source: IO[bytes], what: str) -> Image.Image:
+def open_image(source: IO[bytes], what: str, remedy: str | None = None) -> Array:
     """Decode to what a viewer shows: upright 8-bit RGB, with white behind anything transparent."""
-    with _opened(source, what) as image:
+    with _opened(source, what, remedy) as image:
         image = _eight_bit(ImageOps.exif_transpose(image))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        return np.asarray(image.convert("RGB"))
 
 
 def require_image(source: IO[bytes], what: str) -> None:
     """Judge a picture by its header alone."""
-    with _opened(source, what):
+    with _opened(source, what, None):
         return
 
 
 @contextmanager
-def _opened(source: IO[bytes], what: str) -> Iterator[Image.Image]:
+def _opened(source: IO[bytes], what: str, remedy: str | None) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about odd EXIF data and large sizes
             image: Image.Image = Image.open(source, formats=FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"it has over {MAX_PIXELS // 10**6} million pixels")
+            if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+                raise ValueError(f"it has over {MAX_PIXELS // 10**6} million pixels, or over {MAX_SIDE} on a side")
             yield image
     except Exception as error:  # each of Pillow's decoders has its own
         reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else str(error)
-        raise JetfleetError(
-            f"{what} cannot be read as an image: {reason}.", f"Use .npy, .npz, or one of {', '.join(FORMATS)}."
-        ) from None
+        raise JetfleetError(f"{what} cannot be read as an image: {reason}.", remedy or ARRAYS_OR_PICTURES) from None
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
@@ -56,28 +53,3 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(f"its values are not between 0 and {white}, so black and white are unknown")
     return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
-
-
-def to_pixels(image: Image.Image, settings: Preprocessing) -> Array:
-    """A batch of one, as bytes in the model's size, colour order and layout."""
-    at, size = place(image.size, settings), (settings.width, settings.height)
-    if settings.resize == "crop":  # cut first, since a long thin picture would grow without bound
-        x1, y1, x2, y2 = at.to_source(np.array([0, 0, *size])).tolist()
-        canvas = image.resize(size, Image.Resampling.BILINEAR, (x1, y1, x2, y2))
-    else:
-        canvas = Image.new("RGB", size, (settings.pad,) * 3)
-        canvas.paste(image.resize((at.width, at.height), Image.Resampling.BILINEAR), (at.left, at.top))
-    pixels = np.atleast_3d(np.asarray(canvas.convert("L") if settings.color == "grey" else canvas))
-    if settings.color == "bgr":
-        pixels = pixels[..., ::-1]
-    return np.ascontiguousarray((pixels.transpose(2, 0, 1) if settings.layout == "nchw" else pixels)[None])
-
-
-def feed(image_input: Array, settings: Preprocessing, inputs: Sequence[TensorSpec], batch: int) -> Tensors:
-    """Make a whole request: the picture, repeated for the smallest batch, and a mask of ones where DETR wants one."""
-    request = {inputs[0].name: np.repeat(image_input, batch, axis=0)}
-    for mask in inputs[1:]:
-        usual = (batch, settings.height, settings.width)
-        shape = [size if size > 0 else default for size, default in zip(mask.shape or usual, usual, strict=True)]
-        request[mask.name] = np.ones(shape, mask.dtype)
-    return request

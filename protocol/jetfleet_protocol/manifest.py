@@ -1,10 +1,12 @@
 """One immutable model version: its files, how to build it, and how to tell that the build is right."""
 
 from pathlib import PurePosixPath
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from jetfleet_client.vision import settings
+from jetfleet_client.vision.geometry import Spec, request_shapes
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.names import Name, Sha256
 
@@ -13,6 +15,7 @@ Layout = Literal["nchw", "nhwc"]
 Color = Literal["rgb", "bgr", "grey"]
 Activation = Literal["none", "softmax", "sigmoid"]
 Resize = Literal["stretch", "letterbox", "letterbox-corner", "crop"]
+Filter = Literal["opencv", "pillow"]
 Shape = tuple[int, ...]
 Release = tuple[int, int]
 
@@ -111,12 +114,16 @@ class Preprocessing(Value):
     width: int = Field(gt=0)
     height: int = Field(gt=0)
     resize: Resize = "stretch"
+    filter: Filter = "pillow"  # which is all that the first release had
     pad: int = 0
     layout: Layout = "nchw"
     color: Color = "rgb"
     scale: float = 1.0
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+
+    def plain(self) -> settings.Preprocessing:
+        return settings.Preprocessing(**self.model_dump())
 
 
 class BoxLimits(Value):
@@ -141,13 +148,6 @@ class Decoding(Value):
     box_limits: BoxLimits | None = None
     class_box_limits: dict[int, BoxLimits] = Field(default_factory=dict)  # in place of the above
 
-    def threshold_for(self, index: int) -> float:
-        return self.class_thresholds.get(index, self.threshold)
-
-    @property
-    def lowest_threshold(self) -> float:
-        return min([self.threshold, *self.class_thresholds.values()])
-
 
 class Task(Value):
     """What the tensors mean."""
@@ -156,6 +156,13 @@ class Task(Value):
     preprocessing: Preprocessing | None = None
     decoding: Decoding = Decoding()
     labels: File | None = None
+
+    def plain(self) -> settings.Task:
+        return settings.task_from(self.for_client())
+
+    def for_client(self) -> dict[str, Any]:
+        """Give only what is set, so that a client from before a field was added can refuse a version that uses it."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude={"labels"})
 
 
 class Manifest(Value):
@@ -184,6 +191,14 @@ class Manifest(Value):
     @property
     def files(self) -> tuple[File, ...]:
         return (*(file for graph in (self.original, *self.variants) for file in graph.files), *self.companions)
+
+    @property
+    def picture_inputs(self) -> list[Spec]:
+        """The names, types and shapes of a request for one picture. There are none without preprocessing."""
+        if self.task.preprocessing is None:
+            return []
+        inputs, batch = [spec.model_dump() for spec in self.inputs], self.recipe.smallest_batch(self.inputs[0])
+        return request_shapes(self.task.preprocessing.plain(), inputs, batch)
 
     def graphs_for(self, tensorrt: Release | None) -> list[Graph]:
         """The graphs that this TensorRT could build, best first. Other backends take the original."""

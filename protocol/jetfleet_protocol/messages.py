@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import Field, ValidationError, model_validator
 
+from jetfleet_client.vision.tasks import TASKS
 from jetfleet_protocol.capabilities import CAPABILITIES
 from jetfleet_protocol.encoding import Message, Value
 from jetfleet_protocol.enrolment import Trust
@@ -13,7 +14,6 @@ from jetfleet_protocol.jobs import MAX_JOBS, Job, JobStatus, Reporting
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.names import Name, Sha256
 from jetfleet_protocol.status import Bounded, CacheStatus, Finding, ModelStatus, Platform
-from jetfleet_protocol.tasks import TASKS
 from jetfleet_protocol.telemetry import MAX_MODELS
 from jetfleet_protocol.textfiles import describe
 from jetfleet_protocol.topics import SHARDS

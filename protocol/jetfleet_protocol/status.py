@@ -132,6 +132,13 @@ class Past(Bounded):
     error_rate: Amount
 
 
+def time_around(before_ms: float | None, after_ms: float | None) -> str:
+    """Describe the time around the engine, to follow its latency. It is empty where nothing called `predict`."""
+    if before_ms is None or after_ms is None:
+        return ""
+    return f" (with {before_ms:.3g} ms before the engine and {after_ms:.3g} ms after it)"
+
+
 class Health(Bounded):
     """How a version has done since it was switched to, or since the serving process last started."""
 
@@ -139,8 +146,14 @@ class Health(Bounded):
     errors: Count
     crashes: Count
     latency_ms: Amount | None = None  # the median of recent requests, leaving out those during a build
+    before_ms: Amount | None = None  # the medians of what `predict` takes before the engine, and after it
+    after_ms: Amount | None = None
     best_ms: Amount  # the fastest run of its check, which other load disturbs least
     before: Past | None = None
+
+    @property
+    def around(self) -> str:
+        return time_around(self.before_ms, self.after_ms)
 
     @property
     def latencies(self) -> tuple[float, float, str] | None:

@@ -3,7 +3,7 @@
 import io
 import math
 import zipfile
-from collections.abc import Container, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -123,16 +123,6 @@ def _converted(array: Array, spec: TensorSpec, what: str) -> Array:
         f"{spec.name!r} in {what} is {array.dtype.name}, but the model has {spec.dtype}.",
         f"Prepare it as the model expects, and save it as {spec.dtype}.",
     )
-
-
-def require_finite(outputs: Tensors, infinite: Container[str]) -> None:
-    """Refuse outputs that hold NaN or infinity. `infinite` names those in which the reference has infinities too."""
-    for name, array in outputs.items():
-        if np.isnan(array).any() if name in infinite else not np.isfinite(array).all():
-            raise JetfleetError(
-                f"The model answered NaN or infinity in output {name!r}.",
-                "Check the input. If it is sound, the model overflows on it: push a version with samples like it.",
-            )
 
 
 def write_series(path: Path, series: Iterable[Tensors]) -> None:

@@ -10,6 +10,7 @@ import json
 import os
 import signal
 import time
+import weakref
 
 import numpy as np
 import onnxruntime
@@ -27,6 +28,7 @@ TYPE_NAMES = {
     "uint8": "UINT8",
     "bool": "BOOL",
 }
+ILLEGAL_ADDRESS = 700
 trt = {}
 
 
@@ -267,7 +269,9 @@ class Builder(Strict):
             "dla_core": config.DLA_core,
             "calibrator": calibrator and type(calibrator).__name__,
             "batches": batches,
-            "fault": next(filter(misbehaves, ("crash_on_13", "hang_on_13", "slow_on_13", "fail_on_13")), None),
+            "fault": next(
+                filter(misbehaves, ("crash_on_13", "hang_on_13", "slow_on_13", "fail_on_13", "wait_on_13")), None
+            ),
             "pinned": [layer.name for layer in network._layers if layer._pinned],
             "timings": config._cache._content.decode(),
         }
@@ -317,6 +321,7 @@ class ICudaEngine(Strict):
         self._tensors = [Tensor(value) for value in session.get_outputs()][::-1] + self._inputs[::-1]
         self._named = {tensor.name: tensor for tensor in self._tensors}
 
+    device_memory_size = device_memory_size_v2 = 1 << 20
     num_io_tensors = property(lambda self: len(self._tensors))
     num_optimization_profiles = property(lambda self: len(self._profiles))
     num_bindings = property(lambda self: len(self._tensors) * len(self._profiles))
@@ -352,6 +357,8 @@ class ICudaEngine(Strict):
 class IExecutionContext(Strict):
     def __init__(self, engine):
         self._engine, self._profile, self._shapes, self._addresses, self._allocators = engine, 0, {}, {}, {}
+        context = weakref.ref(self)
+        self._in_graph = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0 if context()._run(None) else ILLEGAL_ADDRESS)
 
     def set_optimization_profile_async(self, profile, stream):
         self._profile, self._shapes = profile, {}
@@ -401,6 +408,11 @@ class IExecutionContext(Strict):
 
     def _execute(self, stream):
         assert stream, "the default stream must not be used"
+        if ctypes.CDLL("libcuda.so.1").capture_engine(ctypes.c_void_p(stream), self._in_graph):
+            return True
+        return self._run(stream)
+
+    def _run(self, stream):
         feed = {}
         for tensor in self._engine._inputs:
             shape = self._shapes.get(tensor.name, tensor.shape)
@@ -411,6 +423,8 @@ class IExecutionContext(Strict):
                 os.kill(os.getpid(), signal.SIGSEGV)
             if self._engine._fault == "fail_on_13":
                 return False
+            while self._engine._fault == "wait_on_13" and not misbehaves("go_on"):
+                time.sleep(0.01)
             time.sleep(3600 if self._engine._fault == "hang_on_13" else 0.1)
         for value, array in zip(self._engine._session.get_outputs(), self._engine._session.run(None, feed)):
             array = array * np.inf if self._engine._overflows else array

@@ -9,11 +9,11 @@ from typing import Literal, get_args, get_origin
 import pytest
 from pydantic import BaseModel
 
+from jetfleet_client.vision.tasks import TASKS
 from jetfleet_protocol import compare, messages
 from jetfleet_protocol.capabilities import CAPABILITIES
 from jetfleet_protocol.encoding import decode, encode
 from jetfleet_protocol.manifest import Manifest
-from jetfleet_protocol.tasks import TASKS
 from tests.promises.interface import documented, names, table
 from tests.support import models
 from tests.support.fleet import Device, Fleet, run, wait_for

@@ -5,10 +5,11 @@ import onnx
 import pytest
 from PIL import Image
 
+from jetfleet_client.vision.preprocessing import normalise
 from jetfleet_protocol.compare import WrongOutput, compare
 from jetfleet_protocol.images import open_image
 from jetfleet_protocol.manifest import Comparator, Task
-from jetfleet_protocol.preprocessing import normalise, read_samples
+from jetfleet_protocol.samples import read_samples
 from jetfleet_protocol.tensors import read_series
 from jetfleet_server.demo import examples
 from jetfleet_server.intake.half import to_fp16
@@ -142,7 +143,7 @@ def test_another_resize_alone_would_use_up_the_tolerance_so_devices_get_tensors(
     settings, samples = resnet.manifest.task.preprocessing, []
     for path in sorted(resnet.example.samples.iterdir()):
         with path.open("rb") as file:
-            pixels = np.asarray(open_image(file, "").resize((224, 224), Image.Resampling.BICUBIC))
+            pixels = np.asarray(Image.fromarray(open_image(file, "")).resize((224, 224), Image.Resampling.BICUBIC))
         samples.append({"images": normalise(pixels.transpose(2, 0, 1)[None], settings, "float32")})
     pairs = zip(resnet.answers(resnet.model, samples), resnet.expected, strict=True)
     assert np.median([models.relative_error(got["logits"], wanted["logits"]) for got, wanted in pairs]) > 0.01

@@ -11,7 +11,7 @@ from jetfleet_agent.state.database import Database
 from jetfleet_agent.state.layout import Layout
 from jetfleet_protocol.storage import write_atomically
 from jetfleet_runtime.cuda import base
-from jetfleet_runtime.cuda.base import Buffer, DeviceMemory, PinnedBudget, PinnedMemory
+from jetfleet_runtime.cuda.base import Budget, Buffer, DeviceMemory, PinnedMemory
 
 
 class CountingCuda:
@@ -24,19 +24,22 @@ class CountingCuda:
         self.pinned += size
         return PinnedMemory(memoryview(bytearray(size)), None, lambda: setattr(self, "pinned", self.pinned - size))
 
+    def upload(self, device, host, size):
+        assert size <= len(host.view)
+
     def borrow(self, memory):
         return PinnedMemory(memory, None, lambda: None)
 
 
 def test_pinned_memory_stays_within_its_budget(monkeypatch):
-    monkeypatch.setattr(base, "PINNED", PinnedBudget(100))
+    monkeypatch.setattr(base, "PINNED", Budget(100))
     cuda = CountingCuda()
     first, second = Buffer(cuda), Buffer(cuda)
-    first.reserve(70)
-    second.reserve(70)
+    first.upload(bytes(70))
+    second.upload(bytes(70))
     assert cuda.pinned == 70
     first.free()
-    second.reserve(90)
+    second.upload(bytes(90))
     assert cuda.pinned == 90
 
 

@@ -44,7 +44,8 @@ def site_packages(python):
 class SimulatedJetson:
     """A made-up root folder, a CUDA driver on host memory, and a TensorRT that has only one release's names."""
 
-    def __init__(self, folder, release, l4t="35.4.1", base=sys.executable):
+    def __init__(self, folder, release, l4t="35.4.1", base=sys.executable, driver=()):
+        """`driver` has flags with which to compile libcuda.c."""
         self.root = folder / "root"
         self.interpreter = Interpreter(folder / "system-python", base)
         self.python = self.root / "usr/bin/python3"
@@ -52,8 +53,12 @@ class SimulatedJetson:
         if not shutil.which("gcc"):
             skip_for_want_of("gcc, to build the stand-in for the CUDA driver")
         self.driver = folder / "libcuda.so.1"
-        subprocess.run(["gcc", "-shared", "-fPIC", "-o", self.driver, DOUBLES / "libcuda.c"], check=True)
+        compiler = ["gcc", "-shared", "-fPIC", "-O1", "-ffp-contract=off", *driver]
+        subprocess.run([*compiler, "-o", self.driver, DOUBLES / "libcuda.c", "-lm"], check=True)
         launch = f'LD_LIBRARY_PATH={shlex.quote(str(folder))} exec {shlex.quote(str(self.interpreter.python))} "$@"'
+        if "-fsanitize=address" in driver:
+            sanitizer = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+            launch = f"LD_PRELOAD={sanitizer} ASAN_OPTIONS=detect_leaks=0 {launch}"
         self.write("usr/bin/python3", f"#!/bin/sh\n{launch}\n").chmod(0o755)
         self.write("sys/firmware/devicetree/base/model", "NVIDIA Orin NX Developer Kit\0")
         self.write("sys/firmware/devicetree/base/compatible", "nvidia,p3767-0000\0nvidia,tegra234\0")

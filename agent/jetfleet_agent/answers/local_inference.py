@@ -2,26 +2,42 @@
 
 import io
 import math
-from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
+from jetfleet_agent.answers.pictures import decode_picture
 from jetfleet_agent.rules.engines import Slot
 from jetfleet_agent.state.cache import Cache
 from jetfleet_agent.state.slots import Slots
-from jetfleet_client import Client, Result
+from jetfleet_client import Answer, Client, Result, wire
+from jetfleet_client.answer import decode
 from jetfleet_client.locations import control_socket
+from jetfleet_client.vision.geometry import Size, frame_size, input_size, place
+from jetfleet_client.vision.preprocessing import feed, normalise, to_pixels
+from jetfleet_client.vision.settings import Table
+from jetfleet_client.vision.tasks import RAW
 from jetfleet_protocol import tensors
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.jobs import MAX_RAW_VALUES
 from jetfleet_protocol.manifest import Manifest, format_shape
-from jetfleet_protocol.preprocessing import Placement, input_size, normalise, place
-from jetfleet_protocol.tasks import RAW, predictions
-from jetfleet_protocol.tensors import Tensors, require_finite
+from jetfleet_protocol.tensors import Array, Tensors
 
 Record = dict[str, Any]
-Prepare = Callable[[Manifest], tuple[Tensors, Placement | None]]
+
+
+class Pixels(NamedTuple):
+    array: Array
+    color: str
+
+
+class Asked(NamedTuple):
+    """What a request was, as far as decoding its answer needs. For arrays there is only the first input's shape."""
+
+    shape: tuple[int, ...]
+    size: Size | None = None  # of the picture
+    threshold: float | None = None
+    table: Table | None = None  # whose candidates came in its place
 
 
 class OwnClient(Client):
@@ -39,40 +55,63 @@ class LocalInference:
             return slot
         raise JetfleetError(f"{model} is not active on this device.", "Roll it out with `jetfleet rollout start`.")
 
-    def ask(self, model: str, prepare: Prepare) -> tuple[Record, Result]:
+    def ask(self, model: str, content: bytes | Pixels, with_tensors: bool = False) -> tuple[Record, Tensors]:
+        """Run a picture or a file of arrays. The outputs come back only if they are asked for, or are not decoded."""
+        manifest = self.require_active(model).manifest
+        if isinstance(content, bytes) and not tensors.is_numpy(content):
+            content = picture_from(content, "The input")
+        if isinstance(content, Pixels) and manifest.task.kind != RAW and manifest.picture_inputs and not with_tensors:
+            return predicted(self._client.predict(model, *content)), {}
         while True:
-            slot = self.require_active(model)
-            inputs, placement = prepare(slot.manifest)
+            inputs, size = _request(manifest, content)
             result = self._client.infer(model, inputs)
-            if result.version == slot.manifest.version:  # or another version's preprocessing was used
-                return self.record(slot.manifest, result, inputs[slot.manifest.inputs[0].name].shape, placement), result
+            if result.version == manifest.version:  # or another version's preprocessing was used
+                return self.record(manifest, result, Asked(inputs[manifest.inputs[0].name].shape, size)), result.outputs
+            manifest = self.require_active(model).manifest
 
-    def record(self, manifest: Manifest, result: Result, shape: tuple[int, ...], placement: Placement | None) -> Record:
-        """Decode an answer into a result record. `shape` is that of the first input."""
-        task = manifest.task
-        if task.kind != RAW:
-            slot = self._slots.current.get(manifest.name)
-            infinite = slot.infinite if slot and slot.manifest.version == manifest.version else None
-            require_finite(result.outputs, result.outputs if infinite is None else infinite)
-        labels = _lines(self._cache.path(task.labels)) if task.labels else []
-        size = input_size(shape, task.preprocessing) if task.preprocessing else None
-        found = predictions(task, result.outputs, labels, placement, size)
-        outputs: Record = {name: {"dtype": array.dtype.name, "shape": array.shape} for name, array in result.items()}
-        room = MAX_RAW_VALUES
-        for name in sorted(outputs, key=lambda name: result[name].size) if found is None else ():
+    def record(self, manifest: Manifest, result: Result, asked: Asked) -> Record:
+        """Decode an answer into a result record."""
+        layout = [(name, array.dtype.name, array.shape) for name, array in result.items() if name != wire.CANDIDATES]
+        if manifest.task.kind != RAW:
+            picked = (s for s in manifest.outputs if asked.table and s.name not in result)
+            layout += [(spec.name, spec.dtype, spec.shape or ()) for spec in picked]
+            return _record(result, layout, self._predictions(manifest, result, asked))
+        record, room = _record(result, layout, None), MAX_RAW_VALUES
+        for name in sorted(result, key=lambda name: result[name].size):
             if (room := room - result[name].size) >= 0:
-                outputs[name]["values"] = result[name].ravel().tolist()
-        return {
-            "type": "inference",
-            "model": result.model,
-            "version": result.version,
-            "engine": result.engine,
-            "latency_ms": round(result.latency_ms, 3),
-            "predictions": None
-            if found is None
-            else [prediction.model_dump(exclude_none=True) for prediction in found],
-            "outputs": outputs,
-        }
+                record["outputs"][name]["values"] = result[name].ravel().tolist()
+        return record
+
+    def _predictions(self, manifest: Manifest, result: Result, asked: Asked) -> list[Record]:
+        task, slot = manifest.task.plain().with_threshold(asked.threshold), self._slots.current.get(manifest.name)
+        infinite, settings = slot.infinite if slot and slot.manifest == manifest else None, task.preprocessing
+        placement = place(asked.size, settings) if asked.size and settings else None
+        items = decode(
+            task, result.outputs, infinite, placement, asked.table, settings and input_size(asked.shape, settings)
+        )
+        labels = _lines(self._cache.path(manifest.task.labels)) if manifest.task.labels else []
+        return [
+            ({"item": number} if len(items) > 1 else {}) | prediction
+            for number, found in enumerate(items)
+            for prediction in found.predictions(labels)
+        ]
+
+
+def predicted(answer: Answer) -> Record:
+    times = {"before_ms": round(answer.before_ms, 3), "after_ms": round(answer.after_ms, 3)}
+    return _record(answer, answer.output_layout, answer.to_dict()["predictions"]) | times
+
+
+def _record(answer: Answer | Result, layout: wire.Layout, predictions: list[Record] | None) -> Record:
+    return {
+        "type": "inference",
+        "model": answer.model,
+        "version": answer.version,
+        "engine": answer.engine,
+        "latency_ms": round(answer.latency_ms, 3),
+        "predictions": predictions,
+        "outputs": {name: {"dtype": dtype, "shape": shape} for name, dtype, shape in layout},
+    }
 
 
 def filtered(record: Record, min_score: float | None) -> Record | None:
@@ -88,11 +127,26 @@ def _lines(path: Path) -> list[str]:
     return path.read_text(encoding="utf-8").splitlines()
 
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
+def picture_from(content: bytes, what: str) -> Pixels:
+    return Pixels(decode_picture(content, what, None), "rgb")
 
 
-def _require_small_enough(manifest: Manifest, headers: tensors.Tensors) -> None:
+def _request(manifest: Manifest, content: bytes | Pixels) -> tuple[Tensors, Size | None]:
+    if isinstance(content, bytes):
+        _require_small_enough(manifest, tensors.peek(io.BytesIO(content), "The input"))
+        arrays = tensors.bind(tensors.unpack(io.BytesIO(content), "The input"), manifest.inputs, "the input")
+        unbatched = {spec.name for spec in manifest.inputs if arrays[spec.name].ndim + 1 == len(spec.shape or ())}
+        return {name: array[None] if name in unbatched else array for name, array in arrays.items()}, None
+    if (settings := manifest.task.plain().preprocessing) is None:
+        raise JetfleetError(
+            f"{manifest.reference} does not say how to prepare an image.",
+            "Send an .npy or .npz, or push a version with --task.",
+        )
+    values = normalise(to_pixels(*content, settings), settings, manifest.inputs[0].dtype)
+    return feed(values, manifest.picture_inputs), frame_size(content.array.shape, content.color)
+
+
+def _require_small_enough(manifest: Manifest, headers: Tensors) -> None:
     """Refuse arrays that no engine of this version takes, before a small file unpacks to more than the device has."""
     headers = tensors.named(headers, manifest.inputs, "the input")
     for spec in manifest.inputs:
@@ -104,26 +158,3 @@ def _require_small_enough(manifest: Manifest, headers: tensors.Tensors) -> None:
                 f"and {manifest.reference} takes at most {format_shape(largest)}.",
                 "Send an array in a shape that the model was built for.",
             )
-
-
-def prepare(manifest: Manifest, content: "bytes | Image") -> tuple[tensors.Tensors, Placement | None]:
-    if isinstance(content, bytes) and tensors.is_numpy(content):
-        _require_small_enough(manifest, tensors.peek(io.BytesIO(content), "The input"))
-        arrays = tensors.bind(tensors.unpack(io.BytesIO(content), "The input"), manifest.inputs, "the input")
-        unbatched = {spec.name for spec in manifest.inputs if arrays[spec.name].ndim + 1 == len(spec.shape or ())}
-        return {name: array[None] if name in unbatched else array for name, array in arrays.items()}, None
-    from jetfleet_protocol import images  # Pillow stays unloaded on devices that never need it
-
-    settings, spec = manifest.task.preprocessing, manifest.inputs[0]
-    if settings is None:
-        if isinstance(content, bytes):
-            images.require_image(io.BytesIO(content), "The input")
-        raise JetfleetError(
-            f"{manifest.reference} does not say how to prepare an image.",
-            "Send an .npy or .npz, or push a version with --task.",
-        )
-    image = images.open_image(io.BytesIO(content), "The input") if isinstance(content, bytes) else content
-    values = normalise(images.to_pixels(image, settings), settings, spec.dtype)
-    return images.feed(values, settings, manifest.inputs, manifest.recipe.smallest_batch(spec)), place(
-        image.size, settings
-    )

@@ -6,15 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from jetfleet_agent.answers.local_inference import LocalInference, filtered
+from jetfleet_agent.answers.local_inference import Asked, LocalInference, filtered
 from jetfleet_agent.runtime.serving import ServingProcess
 from jetfleet_agent.state.outbox import Outbox
 from jetfleet_agent.state.slots import Slots
-from jetfleet_client import Result, wire
-from jetfleet_protocol.errors import JetfleetError
+from jetfleet_client import InferenceError, Result, wire
+from jetfleet_client.vision.settings import Table
+from jetfleet_client.vision.tasks import CLASSIFICATION, RAW
 from jetfleet_protocol.jobs import Reporting
 from jetfleet_protocol.messages import Desired
-from jetfleet_protocol.tasks import CLASSIFICATION, RAW
 
 MAX_CLASSES = 50
 
@@ -60,7 +60,7 @@ class Summaries:
             for index, answer in enumerate(header.get("answers", ())):
                 try:
                     self._take(answer, outputs[str(index)], wanted.get(answer["of"][0]))
-                except (JetfleetError, OSError):  # as when it holds NaN
+                except (InferenceError, OSError):  # as when it holds NaN
                     self._missed[answer["of"][0]] += answer["single"]
 
     def summarise(self) -> list[dict[str, Any]]:
@@ -84,7 +84,11 @@ class Summaries:
             self._missed[name] += answer["single"]
             return
         result = Result(outputs, name, version, engine, answer["ms"])
-        record = self._inference.record(manifest, result, answer["shapes"][manifest.inputs[0].name], None)
+        asked = Asked(answer["shapes"][manifest.inputs[0].name], **answer.get("notes") or {})
+        asked = asked._replace(
+            size=asked.size and (asked.size[0], asked.size[1]), table=asked.table and Table(*asked.table)
+        )
+        record = self._inference.record(manifest, result, asked)
         if (found := record["predictions"]) is not None:
             self._decoded[name, version] += 1
             best_of_each_item = {prediction.get("item"): prediction for prediction in reversed(found)}.values()

@@ -14,9 +14,12 @@ from http.client import HTTPException, parse_headers
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl
 
 from pydantic_core import to_json
 
+from jetfleet_agent.answers.local_inference import predicted
+from jetfleet_agent.answers.pictures import decode_picture
 from jetfleet_agent.http import bodies
 from jetfleet_agent.http.peers import Address, refusal_for
 from jetfleet_client import BadInput, Client, InferenceError, UnknownModel
@@ -31,7 +34,7 @@ MAX_JSON_BYTES = 32 << 20
 MAX_CONNECTIONS = 32
 REFUSAL_S = 2
 HEAD_LENGTH = "Inference-Header-Content-Length"
-MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/ready|/infer)?")
+MODEL_ROUTE = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(/ready|/infer|/predict)?")
 CHUNK_HEAD = re.compile(rb"([0-9a-fA-F]{1,16})[ \t]*(?:;.*)?\r\n")
 LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.I)
 
@@ -110,7 +113,8 @@ class Handler(BaseHTTPRequestHandler):
             raise Refusal(411, "The request must state its Content-Length, or be chunked.")
         limit = MAX_BODY_BYTES if HEAD_LENGTH in self.headers else MAX_JSON_BYTES
         too_large = Refusal(
-            413, f"A request may have {MAX_JSON_BYTES >> 20} MiB as JSON, or {MAX_BODY_BYTES >> 20} in binary."
+            413,
+            f"JSON or a picture may have {MAX_JSON_BYTES >> 20} MiB, and binary tensors {MAX_BODY_BYTES >> 20}.",
         )
         if int(length) > limit:
             raise too_large
@@ -141,10 +145,15 @@ class Handler(BaseHTTPRequestHandler):
         raise Refusal(400, "The chunked body is malformed or cut short.")
 
     def _route(self, body: bytes) -> None:
-        path, client = self.path.partition("?")[0].rstrip("/"), self.server.client
-        found = MODEL_ROUTE.fullmatch(path)
-        if found and (found[3] == "/infer") == (self.command == "POST"):
-            self._infer(found[1], found[2], body) if found[3] == "/infer" else self._describe(*found.groups())
+        (path, _, query), client = self.path.partition("?"), self.server.client
+        found = MODEL_ROUTE.fullmatch(path := path.rstrip("/"))
+        action = found[3] if found and self.command == "POST" else None
+        if found and action == "/infer":
+            self._infer(found[1], found[2], body)
+        elif found and action == "/predict":
+            self._predict(found[1], found[2], body, dict(parse_qsl(query, keep_blank_values=True)))
+        elif found and self.command == "GET" and found[3] in (None, "/ready"):
+            self._describe(*found.groups())
         elif path == "/v2":
             self._send_json({"name": "jetfleet", "version": installed_version(), "extensions": ["binary_tensor_data"]})
         elif path == "/v2/health/live":
@@ -161,7 +170,8 @@ class Handler(BaseHTTPRequestHandler):
                 ]
             )
         else:
-            raise Refusal(404, f"There is no {self.command} {path[:200]}. Inference is POST /v2/models/NAME/infer.")
+            remedy = "Inference is POST /v2/models/NAME/predict for a picture, or /infer for tensors."
+            raise Refusal(404, f"There is no {self.command} {path[:200]}. {remedy}")
 
     def _describe(self, name: str, version: str | None, ready: str | None) -> None:
         models = self.server.client.models()
@@ -183,6 +193,18 @@ class Handler(BaseHTTPRequestHandler):
         result = self.server.client.infer(name, inputs)
         _require_version(name, version, result.version)
         self._send(200, *bodies.write_response(envelope, result))
+
+    def _predict(self, name: str, version: str | None, body: bytes, query: dict[str, str]) -> None:
+        try:
+            threshold = float(query.pop("threshold")) if "threshold" in query else None
+        except ValueError:
+            raise Refusal(400, "The threshold is no number. Write it as ?threshold=0.5.") from None
+        if query:
+            raise Refusal(400, f"There is no parameter {min(query)[:50]!r}. The only one is threshold.")
+        rgb = decode_picture(body, "The body", "Send one JPEG or PNG as it is, as with curl --data-binary @photo.jpg.")
+        answer = self.server.client.predict(name, rgb, "rgb", threshold)
+        _require_version(name, version, answer.version)
+        self._send_json({key: value for key, value in predicted(answer).items() if key not in ("type", "outputs")})
 
     def _send_json(self, value: object, status: int = 200) -> None:
         self._send(status, to_json(value), ())

@@ -8,17 +8,15 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, NamedTuple
 
+from jetfleet_agent.answers.local_inference import Pixels, picture_from
 from jetfleet_agent.jobs.progress import Done, Progress, stamp_of
 from jetfleet_agent.jobs.sources import MAX_FRAME_BYTES, Frame, NotAFrame, Source
 from jetfleet_agent.jobs.writers import Writers
 from jetfleet_agent.rules import settling
 from jetfleet_protocol import tensors
 from jetfleet_protocol.errors import JetfleetError
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 MAX_DEPTH = 16
 SORTED_AT_ONCE = 10_000
@@ -144,14 +142,12 @@ class Folder(Source):
         return any(not os.path.lexists(self._root + other.name) for other in self._progress.copies_of(done))
 
 
-def _decoded(content: bytes | None, name: bytes) -> "bytes | Image | JetfleetError":
-    from jetfleet_protocol import images  # Pillow stays unloaded on devices that never need it
-
+def _decoded(content: bytes | None, name: bytes) -> bytes | Pixels | JetfleetError:
     try:
         if content is None:
             raise JetfleetError(f"It is over {MAX_FRAME_BYTES >> 20} MiB.", "Make the files smaller.")
         if not tensors.is_numpy(content):
-            return images.open_image(io.BytesIO(content), "It")
+            return picture_from(content, "It")
         tensors.peek(io.BytesIO(content), "It")
     except JetfleetError as error:
         return error if name.lower().endswith(FRAME_SUFFIXES) else NotAFrame(error.cause, error.remedy)

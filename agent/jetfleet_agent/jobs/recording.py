@@ -10,9 +10,10 @@ from typing import Any
 
 import cv2
 
+from jetfleet_agent.answers.local_inference import Pixels
 from jetfleet_agent.jobs.progress import Done, Progress, Waiting, stamp_of
 from jetfleet_agent.jobs.sources import Ended, Frame, Source
-from jetfleet_agent.jobs.video import open_capture, to_image
+from jetfleet_agent.jobs.video import open_capture
 from jetfleet_agent.jobs.writers import Writers
 from jetfleet_agent.rules import settling
 from jetfleet_protocol.errors import JetfleetError
@@ -77,7 +78,7 @@ class Recording(Source):
         self._note(self._ahead[0], number := self._count + 1)
         done = self._done(number)._replace(finished=len(self._ahead) < 2)
         damaged = JetfleetError("The frame cannot be decoded.", "Check the recording. The job goes on with the next.")
-        yield Frame(damaged if self._ahead[0] is None else to_image(self._ahead[0]), f"frame {number}", done)
+        yield Frame(damaged if self._ahead[0] is None else Pixels(self._ahead[0], "bgr"), f"frame {number}", done)
         self._count = number
         self._ahead.popleft()
 

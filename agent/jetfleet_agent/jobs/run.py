@@ -6,13 +6,12 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy.exc import OperationalError
 
-from jetfleet_agent.answers.local_inference import LocalInference, filtered, prepare
+from jetfleet_agent.answers.local_inference import LocalInference, filtered
 from jetfleet_agent.jobs.folder import Folder
 from jetfleet_agent.jobs.progress import CANNOT_STORE, Progress, Waiting
 from jetfleet_agent.jobs.sources import Ended, Frame, NotAFrame, Source
@@ -165,9 +164,9 @@ class Run:
     def _ask(self, frame: Frame) -> dict[str, Any]:
         if isinstance(frame.content, JetfleetError):
             raise frame.content
-        record, result = self._inference.ask(self.job.model, partial(prepare, content=frame.content))
+        record, outputs = self._inference.ask(self.job.model, frame.content)
         if self.job.sample and record["predictions"] is None:
-            values = sum(array.size for array in result.outputs.values())
+            values = sum(array.size for array in outputs.values())
             require_storable(self._inference.require_active(self.job.model).manifest, values)
         return record
 

@@ -2,20 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from jetfleet_agent.answers.local_inference import Pixels
 from jetfleet_agent.jobs.progress import Done
 from jetfleet_protocol.errors import JetfleetError
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 MAX_FRAME_BYTES = 32 << 20
 TIMEOUT_S = 10
 
 
 class Frame(NamedTuple):
-    content: "bytes | Image | JetfleetError"
+    content: bytes | Pixels | JetfleetError
     name: str | None = None
     done: Done | None = None  # stored with its result; a live frame has none
 

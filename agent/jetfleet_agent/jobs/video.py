@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import cv2
-from PIL import Image
 
+from jetfleet_agent.answers.local_inference import Pixels
 from jetfleet_agent.jobs.sources import TIMEOUT_S, Frame, Source
 from jetfleet_protocol.errors import JetfleetError
 
@@ -40,7 +40,7 @@ class Live(Source):
             raise JetfleetError(
                 "The camera or stream gives no frames.", "Check it. It is opened again at the next turn."
             )
-        yield Frame(to_image(pixels))
+        yield Frame(Pixels(pixels, "bgr"))
 
     def close(self) -> None:
         if reader := self._reader:
@@ -70,7 +70,3 @@ def open_capture(address: str) -> Any:
     if not capture.isOpened():
         raise JetfleetError("OpenCV cannot open the source.", "Check it in agent.toml, and that the agent may read it.")
     return capture
-
-
-def to_image(pixels: Any) -> Image.Image:
-    return Image.fromarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB))

@@ -7,10 +7,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
-from jetfleet_agent.answers.local_inference import LocalInference, prepare
+from jetfleet_agent.answers.local_inference import LocalInference
 from jetfleet_agent.remote.uplink import Uplink
 from jetfleet_agent.state.credentials import Credentials
 from jetfleet_agent.state.layout import Layout
@@ -84,9 +83,9 @@ class Requests:
         self._uplink.send(Reply(id=request.id, **fields), data, request.shard)
 
     def _infer(self, request: Request, content: bytes) -> Answer:
-        record, result = self._inference.ask(request.model or "", partial(prepare, content=content))
+        record, outputs = self._inference.ask(request.model or "", content, request.with_tensors)
         self._outbox.append("result", record)
-        return record, tensors.pack(result.outputs) if request.with_tensors else b""
+        return record, tensors.pack(outputs) if request.with_tensors else b""
 
     def _logs(self, request: Request, _: bytes) -> Answer:
         paths = [self._layout.build_log(request.model)] if request.model else sorted(self._layout.logs.glob("*.log"))

@@ -18,6 +18,7 @@ class Facts:
     problems: Mapping[str, str] = field(default_factory=dict)
     passed_over: Mapping[str, str] = field(default_factory=dict)  # TensorRT's problems, where the CPU was chosen
     pycuda_problem: str | None = None
+    kernel_problem: str | None = None
     in_container: bool = False
     missing_groups: Sequence[str] = ()
     state_dir: str = ""
@@ -56,6 +57,10 @@ def _of_runtime(facts: Facts) -> Iterator[tuple[str, str, str, str]]:
     if facts.pycuda_problem:
         cause = f"pycuda does not import ({facts.pycuda_problem}), so the CUDA driver is called directly."
         yield "warning", "no_pycuda", cause, "Models still build and serve. Run the installer again to build pycuda."
+    if facts.kernel_problem:
+        cause = f"The GPU's kernels failed their check, so frames are prepared with NumPy. {facts.kernel_problem}"
+        remedy = "Answers are right, but slower. To check again, delete kernels.json in the state folder and restart."
+        yield "warning", "no_kernels", cause, remedy
 
 
 def _explain(code: str, detail: str, facts: Facts) -> tuple[str, str]:

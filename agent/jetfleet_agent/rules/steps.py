@@ -24,6 +24,8 @@ class Loaded(Value):
     errors_in_a_row: int = 0
     bad_inputs: int = 0  # those of the errors that the request itself caused
     latency_ms: float | None = None
+    before_ms: float | None = None  # what `predict` takes in the client, on each side of that
+    after_ms: float | None = None
     crashes: int = 0  # of the serving process, while this engine was running
     hung: bool = False  # one of those was a kill, because an inference did not end
 

@@ -88,6 +88,8 @@ def health(slot: Slot, observed: Observed) -> Health | None:
         errors=loaded.errors,
         crashes=loaded.crashes,
         latency_ms=loaded.latency_ms,
+        before_ms=loaded.before_ms,
+        after_ms=loaded.after_ms,
         best_ms=check.best_ms,
         before=slot.baseline.past if slot.baseline and comparable else None,
     )

@@ -14,6 +14,8 @@ from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.storage import write_atomically
 
 PACKAGES = ("jetfleet_client", "jetfleet_runtime")
+KERNELS = "jetfleet_runtime/cuda/kernels.ptx"
+LEFT_EMPTY = "jetfleet_client/__init__.py"  # it imports NumPy, which the runtime may not have
 ENTRY_POINT = "from jetfleet_runtime.main import main\nmain()\n"
 
 
@@ -34,6 +36,9 @@ class Launcher:
             "root": str(self._config.host_root),
             "plugins": [str(path) for path in self._config.plugins],
             "site": self._config.site and str(self._config.site),
+            "request_deadline_s": self._config.request_deadline_s,
+            "overlap_bytes": _overlap_bytes(self._config),
+            "kernels": kernels_digest(),
         }
         return [runtime.python, "-I", str(self._zipapp()), action, json.dumps(settings), argument]
 
@@ -44,6 +49,19 @@ class Launcher:
         if not path.exists() or path.read_bytes() != content:
             write_atomically(path, content)
         return path
+
+
+def _overlap_bytes(config: Config) -> int:
+    if config.overlap_memory_mb is not None:
+        return int(config.overlap_memory_mb * (1 << 20))
+    return 0 if config.swap == "unload-first" else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16
+
+
+@cache
+def kernels_digest() -> str:
+    """Name this release's kernels, and the code that launches them."""
+    ptx = package_folder("jetfleet_runtime").parent / KERNELS
+    return hashlib.sha256(ptx.read_bytes() + ptx.with_suffix(".py").read_bytes()).hexdigest()[:16]
 
 
 def child_environment() -> dict[str, str]:
@@ -70,6 +88,7 @@ def _zipapp_bytes() -> bytes:
         archive.writestr(zipfile.ZipInfo("__main__.py"), ENTRY_POINT)
         for package in PACKAGES:
             folder = package_folder(package)
-            for source in sorted(folder.rglob("*.py")):
-                archive.writestr(zipfile.ZipInfo(str(source.relative_to(folder.parent))), source.read_bytes())
+            for source in sorted(path for path in folder.rglob("*") if path.suffix in (".py", ".ptx")):
+                name = str(source.relative_to(folder.parent))
+                archive.writestr(zipfile.ZipInfo(name), b"" if name == LEFT_EMPTY else source.read_bytes())
     return buffer.getvalue()

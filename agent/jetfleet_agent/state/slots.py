@@ -56,6 +56,9 @@ class Slots:
             "fingerprint": engine.fingerprint,
             "interface": interface_of(manifest),
             "build_only": self._config.for_model(manifest.name).build_only,
+            "task": manifest.task.for_client(),
+            "labels": manifest.task.labels and f"{self._layout.files.name}/{manifest.task.labels.sha256}",
+            "picture_inputs": manifest.picture_inputs,
         }
 
     def mirror(self) -> None:

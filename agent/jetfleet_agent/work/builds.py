@@ -29,7 +29,7 @@ from jetfleet_agent.work.worker import RunningStep
 from jetfleet_client import wire
 from jetfleet_protocol.compare import WrongOutput, compare
 from jetfleet_protocol.manifest import Manifest
-from jetfleet_protocol.preprocessing import read_samples
+from jetfleet_protocol.samples import read_samples
 from jetfleet_protocol.status import SMOKE_ONLY, VERIFIED
 from jetfleet_protocol.storage import link_or_copy
 from jetfleet_protocol.tensors import read_series

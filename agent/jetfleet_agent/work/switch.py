@@ -20,8 +20,8 @@ from jetfleet_client.connection import Connection
 from jetfleet_client.errors import InferenceError, Unavailable
 from jetfleet_protocol.failures import step_failure
 from jetfleet_protocol.manifest import Manifest
-from jetfleet_protocol.preprocessing import read_samples
 from jetfleet_protocol.program import notify_systemd
+from jetfleet_protocol.samples import read_samples
 
 log = logging.getLogger(__name__)
 

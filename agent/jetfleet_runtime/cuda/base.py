@@ -8,20 +8,17 @@ from typing import Any, Callable, NamedTuple, Optional
 
 class DeviceMemory(NamedTuple):
     address: int
-    free: Callable[[], None]
+    free: Callable[[], Any]
 
 
 class PinnedMemory(NamedTuple):
     view: memoryview
     handle: Any  # whatever the implementation copies from
-    free: Callable[[], None]
+    free: Callable[[], Any]
 
 
-class PinnedBudget:
-    """Limits page-locked memory, which a Jetson takes from the RAM that the GPU and the applications share.
-
-    Past the limit, copies go through ordinary memory and are only slower.
-    """
+class Budget:
+    """A number of bytes that threads take from and give back."""
 
     def __init__(self, limit: int) -> None:
         self._left, self._lock = limit, threading.Lock()
@@ -37,7 +34,9 @@ class PinnedBudget:
             self._left += size
 
 
-PINNED = PinnedBudget(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16)
+# A Jetson takes page-locked memory from the RAM that the GPU and the applications share. Past this limit, copies go
+# through ordinary memory and are only slower.
+PINNED = Budget(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 16)
 
 
 class Cuda(ABC):
@@ -74,13 +73,20 @@ class Cuda(ABC):
     @abstractmethod
     def synchronize(self) -> None: ...
 
+    @abstractmethod
+    def idle(self) -> bool:
+        """Say whether the stream has done all its work, without waiting."""
+
 
 class Buffer:
-    """One tensor's device memory and pinned host memory. They only grow, so a steady load allocates nothing."""
+    """One tensor's device memory, and pinned host memory once a copy goes through it.
+
+    They only grow, so a steady load allocates nothing.
+    """
 
     def __init__(self, cuda: Cuda) -> None:
         self._cuda = cuda
-        self._capacity = self._pinned = 0
+        self.capacity = self._pinned = 0
         self._device: Optional[DeviceMemory] = None
         self._host: Optional[PinnedMemory] = None
 
@@ -92,22 +98,18 @@ class Buffer:
 
     def reserve(self, size: int) -> int:
         """Return the device address of at least this many bytes. Even an empty tensor needs an address."""
-        if self._device is None or self._host is None or size > self._capacity:
+        if self._device is None or size > self.capacity:
             self.free()
-            self._capacity = max(size, 1)
-            self._device = self._cuda.allocate(self._capacity)
-            if PINNED.take(self._capacity):
-                self._pinned = self._capacity
-                self._host = self._cuda.allocate_pinned(self._capacity)
-            else:
-                self._host = self._cuda.borrow(memoryview(bytearray(self._capacity)))
+            self._device = self._cuda.allocate(max(size, 1))
+            self.capacity = max(size, 1)
         return self._device.address
 
     def upload(self, data: Any) -> int:
         address = self.reserve(len(data))
-        if len(data) and self._device and self._host:
-            self._host.view[: len(data)] = data
-            self._cuda.upload(self._device, self._host, len(data))
+        if len(data):
+            host = self._staging()
+            host.view[: len(data)] = data
+            self._cuda.upload(self.device, host, len(data))
         return address
 
     def download(self, size: int) -> memoryview:
@@ -115,14 +117,24 @@ class Buffer:
 
         The view holds the bytes once the stream is synchronised, and until the next use.
         """
-        if not (size and self._device and self._host):
+        if not (size and self._device):
             return memoryview(b"")
-        self._cuda.download(self._host, self._device, size)
-        return self._host.view[:size]
+        host = self._staging()
+        self._cuda.download(host, self._device, size)
+        return host.view[:size]
 
     def free(self) -> None:
         for memory in (self._device, self._host):
             if memory:
                 memory.free()
         PINNED.give_back(self._pinned)
-        self._device, self._host, self._pinned = None, None, 0
+        self._device, self._host, self._pinned, self.capacity = None, None, 0, 0
+
+    def _staging(self) -> PinnedMemory:
+        if self._host is None:
+            if self._pinned or PINNED.take(self.capacity):
+                self._pinned = self.capacity
+                self._host = self._cuda.allocate_pinned(self.capacity)
+            else:
+                self._host = self._cuda.borrow(memoryview(bytearray(self.capacity)))
+        return self._host

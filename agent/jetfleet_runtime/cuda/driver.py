@@ -4,12 +4,12 @@ import ctypes
 from contextlib import suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from functools import lru_cache
-from typing import Any, Callable, Dict
+from typing import Any, Callable, Dict, Optional
 
 from jetfleet_runtime.cuda.base import PINNED, Cuda, DeviceMemory, PinnedMemory
 from jetfleet_runtime.faults import GPU_FAULT, OUT_OF_MEMORY, Fault
 
-ERROR_OUT_OF_MEMORY = 2
+ERROR_OUT_OF_MEMORY, NOT_READY = 2, 600
 MULTIPROCESSOR_COUNT, CAPABILITY_MAJOR, CAPABILITY_MINOR = 16, 75, 76
 STREAM_NON_BLOCKING = 1
 
@@ -24,13 +24,15 @@ class Driver:
         self.call("cuInit", 0)
         self.call("cuDeviceGet", byref(self.device), 0)
 
-    def call(self, function: str, *arguments: Any) -> None:
+    def call(self, function: str, *arguments: Any) -> bool:
+        """Return False if the answer is that the work is not ready."""
         status = getattr(self._library, function)(*arguments)
-        if status:
+        if status and status != NOT_READY:
             text = c_char_p()
             self._library.cuGetErrorString(status, byref(text))
             message = "{} failed: {} ({}).".format(function, (text.value or b"unknown error").decode(), status)
             raise Fault(OUT_OF_MEMORY if status == ERROR_OUT_OF_MEMORY else GPU_FAULT, message)
+        return not status
 
     def has(self, function: str) -> bool:
         return hasattr(self._library, function)
@@ -67,25 +69,25 @@ def _address_of(memory: memoryview) -> c_void_p:
     return c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
 
 
-def lock_pages(memory: memoryview) -> Callable[[], None]:
-    """Page-lock memory, and return a function that unlocks it.
+def lock_pages(memory: memoryview) -> Optional[Callable[[], None]]:
+    """Page-lock memory, and return a function that unlocks it from any thread.
 
     The Nano and TX2 cannot, and copy through a buffer instead.
     """
-    address = _address_of(memory)
 
     def unlock() -> None:
         PINNED.give_back(len(memory))
         with suppress(Fault):
+            driver().call("cuCtxSetCurrent", _primary_context())
             driver().call("cuMemHostUnregister", _address_of(memory))
 
     if not PINNED.take(len(memory)):
-        return lambda: None
+        return None
     try:
-        driver().call("cuMemHostRegister_v2", address, c_size_t(len(memory)), 0)
+        driver().call("cuMemHostRegister_v2", _address_of(memory), c_size_t(len(memory)), 0)
     except Fault:
         PINNED.give_back(len(memory))
-        return lambda: None
+        return None
     return unlock
 
 
@@ -124,3 +126,6 @@ class DriverCuda(Cuda):
 
     def synchronize(self) -> None:
         self._call("cuStreamSynchronize", self._stream)
+
+    def idle(self) -> bool:
+        return self._call("cuStreamQuery", self._stream)

@@ -69,6 +69,9 @@ class PyCuda(Cuda):
     def synchronize(self) -> None:
         self._call(self._stream.synchronize)
 
+    def idle(self) -> bool:
+        return bool(self._call(self._stream.is_done))
+
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return function(*arguments)

@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 import os
 from functools import lru_cache
-from typing import Any, Callable, Dict, Sequence
+from typing import Any, Callable, Dict, Optional, Sequence
 
 from jetfleet_runtime.backend import PLAN_FILE, Backend, BuildJob, Built, Progress, Runner
 from jetfleet_runtime.cuda.base import Cuda
@@ -41,20 +41,20 @@ class TensorRtBackend(Backend):
         return facts
 
     def build(self, job: BuildJob, progress: Progress) -> Built:
-        return build(self._release, job, lru_cache(maxsize=None)(_new_stream), progress)
+        return build(self._release, job, lru_cache(maxsize=None)(new_stream), progress)
 
     def load(self, folder: str, interface: Interface) -> Runner:
         with open(os.path.join(folder, PLAN_FILE), "rb") as file:
             plan = file.read()
             # A Jetson's GPU cannot always take memory back from the page cache.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return TensorRtRunner(self._release, _new_stream(), plan, interface)
+        return TensorRtRunner(self._release, new_stream(), plan, interface)
 
-    def lock_pages(self, memory: memoryview) -> Callable[[], None]:
+    def lock_pages(self, memory: memoryview) -> Optional[Callable[[], None]]:
         return lock_pages(memory)
 
 
-def _new_stream() -> Cuda:
+def new_stream() -> Cuda:
     return DriverCuda() if pycuda_problem() else PyCuda()
 
 

@@ -1,17 +1,15 @@
 """A picture with a model's answer drawn on it."""
 
-import colorsys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
+from jetfleet_client.vision.drawing import draw
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.images import FORMATS, open_image
 from jetfleet_protocol.tensors import is_numpy
-
-GOLDEN_RATIO = 0.618  # steps of it round the colour wheel keep neighbouring classes apart
 
 
 class Drawing:
@@ -29,23 +27,4 @@ class Drawing:
     def save(self, answer: Mapping[str, Any]) -> None:
         if answer.get("predictions") is None:
             raise JetfleetError("The model gives raw tensors, so there is nothing to draw.", "Push it with --task.")
-        _draw(self._image, answer["predictions"])
-        self._image.save(self._target)
-
-
-def _draw(image: Image.Image, predictions: Sequence[Mapping[str, Any]]) -> None:
-    """Draw the predictions. Labels that have no box are listed in the corner."""
-    unit = max(1, round(max(image.size) / 400))
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(max(12, 8 * unit))
-    for rank, prediction in reversed(list(enumerate(predictions))):  # the best ends up on top
-        red, green, blue = (
-            int(255 * part) for part in colorsys.hsv_to_rgb(prediction["index"] * GOLDEN_RATIO % 1, 0.7, 1)
-        )
-        text = f"{prediction['label']} {prediction['score']:.2f}"
-        width, height = pen.textlength(text, font) + 2 * unit, pen.textbbox((0, 0), "Ag", font)[3] + 2 * unit
-        left, top = 0.0, rank * height
-        if box := prediction.get("box"):
-            pen.rectangle(box, outline=(red, green, blue), width=unit + 1)
-            left, top = max(0, min(box[0], image.width - width)), max(0, box[1] - height)
-        pen.rectangle((left, top, left + width, top + height), fill=(red, green, blue))
-        pen.text((left + unit, top + unit), text, fill="black", font=font)
+        draw(self._image, answer["predictions"]).save(self._target)

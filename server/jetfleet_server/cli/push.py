@@ -6,9 +6,9 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
+from jetfleet_client.vision.tasks import CLASSIFICATION, RAW, TASKS, defaults_of
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.manifest import Activation, Color, Layout, Precision, Resize
-from jetfleet_protocol.tasks import CLASSIFICATION, RAW, TASKS
+from jetfleet_protocol.manifest import Activation, Color, Filter, Layout, Precision, Resize
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, refuse_unused
@@ -60,6 +60,7 @@ def push(
     labels: Annotated[Path | None, picture(help="Class names, one a line.")] = None,
     size: Annotated[str | None, picture(metavar="WxH", help="For a model that takes any size.")] = None,
     resize: Annotated[Resize | None, picture(help="How a picture is fitted to that size.")] = None,
+    filter: Annotated[Filter | None, picture(help="Whose bilinear resize the model was trained with.")] = None,
     pad: Annotated[int | None, picture(help="The letterbox's grey, from 0 to 255.")] = None,
     color: Annotated[Color | None, picture(help="The model's colour order.")] = None,
     layout: Annotated[Layout | None, picture(help="Default: by the input's shape.")] = None,
@@ -110,7 +111,7 @@ def _refuse_unused_flags(description: Description, flags: dict[str, Any]) -> Non
     of_boxes = ("overlap", "max_per_class")
     unused = {RAW: ("threshold", "max_results", "activation", *of_boxes), CLASSIFICATION: of_boxes}
     refuse_unused(f"with --task {task}", **{name: flags[name] for name in unused.get(task, ("activation",))})
-    if resize in ("stretch", "crop") or (resize is None and "yolo" not in task and task != "efficient-nms"):
+    if not (resize or defaults_of(task).resize).startswith("letterbox"):
         refuse_unused("without --resize letterbox", pad=flags["pad"])
 
 

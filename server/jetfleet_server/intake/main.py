@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from jetfleet_client.vision.tasks import RAW
 from jetfleet_protocol.encoding import digest_of
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import File, Graph, Manifest, Proof, Recipe, Task
 from jetfleet_protocol.program import one_line
 from jetfleet_protocol.storage import link_or_copy
-from jetfleet_protocol.tasks import RAW
 from jetfleet_protocol.tensors import Tensors, write_series
 from jetfleet_server.intake import dataflow, graph, proof, samples
 from jetfleet_server.intake.constants import Constants

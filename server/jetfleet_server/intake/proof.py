@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jetfleet_client.vision.tasks import decode_batch
 from jetfleet_protocol.compare import DETECTIONS, DISTANCES, WrongOutput, compare
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Comparator, Manifest, Task
-from jetfleet_protocol.tasks import detections, readings
 from jetfleet_protocol.tensors import Tensors
 from jetfleet_server.intake.operator_table import OperatorUsage
 from jetfleet_server.intake.reference import CannotLoad, run_reference
@@ -90,8 +90,11 @@ def doubts(
 
 def _has_sure_box(task: Task, expected: Sequence[Tensors], margin: float) -> bool:
     """Say whether the reference has a box well over the threshold. Only such a box fails an engine that loses it."""
-    for boxes in (detections(task, reading) for answer in expected for reading in readings(task, answer)):
-        if any(s >= task.decoding.threshold_for(c) + margin for s, c in zip(boxes.scores, boxes.classes, strict=True)):
+    # The limits on boxes are in the picture's pixels, and the check does not apply them.
+    plain = task.plain()
+    plain = plain._replace(decoding=plain.decoding._replace(box_limits=None, class_box_limits={}))
+    for boxes in (found for answer in expected for found in decode_batch(plain, answer, None)):
+        if any(s >= plain.decoding.threshold_for(c) + margin for s, c in zip(boxes.scores, boxes.classes, strict=True)):
             return True
     return False
 

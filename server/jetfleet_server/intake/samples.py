@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
+from jetfleet_client.vision.geometry import request_shapes
+from jetfleet_client.vision.preprocessing import feed, normalise, to_pixels
 from jetfleet_protocol import tensors
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.images import feed, open_image, require_image, to_pixels
+from jetfleet_protocol.images import open_image, require_image
 from jetfleet_protocol.manifest import Preprocessing, Profile, Shape, ShapeRange, TensorSpec, format_shape
-from jetfleet_protocol.preprocessing import normalise
 from jetfleet_protocol.tensors import Array, Tensors
 from jetfleet_server.modelfiles.shapes import Input, admitted
 from jetfleet_server.schemas.models import MAX_SAMPLES
@@ -75,7 +75,7 @@ def usual_shape(files: Sequence[tuple[str, Path]], inputs: Sequence[Input], rang
 
 def blank_picture(inputs: Sequence[Input], ranges: Ranges, preprocessing: Preprocessing) -> Sample:
     """Make a request from a blank picture, since the engine must take pictures whatever sizes the samples have."""
-    return _picture("a picture", Image.new("RGB", (1, 1)), inputs, ranges, preprocessing)
+    return _picture("a picture", np.zeros((1, 1, 3), np.uint8), inputs, ranges, preprocessing)
 
 
 def require_admitted(samples: Sequence[Sample], profiles: Sequence[Profile]) -> None:
@@ -176,9 +176,10 @@ def _read_picture(
     )
 
 
-def _picture(name: str, image: Image.Image, inputs: Sequence[Input], ranges: Ranges, settings: Preprocessing) -> Sample:
-    first = inputs[0]
-    pixels = feed(to_pixels(image, settings), settings, [given.spec for given in inputs], _batch_size(first, ranges))
+def _picture(name: str, rgb: Array, inputs: Sequence[Input], ranges: Ranges, preprocessing: Preprocessing) -> Sample:
+    first, settings = inputs[0], preprocessing.plain()
+    shapes = request_shapes(settings, [given.spec.model_dump() for given in inputs], _batch_size(first, ranges))
+    pixels = feed(to_pixels(rgb, "rgb", settings), shapes)
     return Sample(name, pixels | {first.name: normalise(pixels[first.name], settings, first.dtype)}, pixels)
 
 

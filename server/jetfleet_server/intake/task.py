@@ -1,26 +1,35 @@
 """Completing a declared task from the model's tensors, and refusing one that they cannot fit."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 
-from jetfleet_protocol.detectors import DETECTORS, OutputMismatch
+from jetfleet_client.vision.classifier import probabilities
+from jetfleet_client.vision.decoder import OutputMismatch
+from jetfleet_client.vision.tasks import ANY_YOLO, CLASSIFICATION, RAW, TASKS, decoder_of, defaults_of, finds_boxes
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.manifest import Activation, BoxLimits, Decoding, Layout, Preprocessing, Shape, Task, format_shape
-from jetfleet_protocol.tasks import CLASSIFICATION, RAW, TASKS, probabilities, readings
+from jetfleet_protocol.manifest import (
+    Activation,
+    BoxLimits,
+    Decoding,
+    Filter,
+    Layout,
+    Preprocessing,
+    Resize,
+    Shape,
+    Task,
+    format_shape,
+)
 from jetfleet_protocol.tensors import Tensors
 from jetfleet_server.modelfiles.shapes import Input
-from jetfleet_server.modelfiles.version_settings import ANY_YOLO, VersionSettings
+from jetfleet_server.modelfiles.version_settings import VersionSettings
 
 IMAGENET = {"rgb": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), "grey": ((0.449,), (0.226,))}
 IMAGENET["bgr"] = (IMAGENET["rgb"][0][::-1], IMAGENET["rgb"][1][::-1])
-YOLO_GREY = 114
-MAX_NORMALISED_CORNER = 2
-LEAST_EMPTY_QUERIES = 0.2
-YOLOS = ("yolov5", "yolov8", "yolo-e2e", "yolo-deepstream", "efficient-nms")
-THRESHOLDS = {"detectnet-v2": 0.2, "detr": 0.7, CLASSIFICATION: 0.0, RAW: 0.0}
+
 NEVER = 2.0  # a threshold that no box reaches
-PICTURE_SETTINGS = ("size", "resize", "pad", "color", "layout", "scale", "mean", "std")
+PICTURE_SETTINGS = ("size", "resize", "filter", "pad", "color", "layout", "scale", "mean", "std")
 
 
 def preprocessing_for(
@@ -48,13 +57,13 @@ def preprocessing_for(
         )
     width, height = _size(settings, image, layout, usual_shape)
     scale, mean, std = _normalisation(settings, image, color)
-    is_yolo = settings.task in (ANY_YOLO, *YOLOS)
+    usual = defaults_of(settings.task)
     return Preprocessing(
         width=width,
         height=height,
-        resize=settings.resize
-        or ("letterbox" if is_yolo else "crop" if settings.task == CLASSIFICATION else "stretch"),
-        pad=YOLO_GREY * is_yolo if settings.pad is None else settings.pad,
+        resize=settings.resize or cast(Resize, usual.resize),
+        filter=settings.filter or cast(Filter, usual.filter),
+        pad=usual.pad if settings.pad is None else settings.pad,
         layout=layout,
         color=color,
         scale=scale,
@@ -89,7 +98,7 @@ def _size(
         return settings.size or declared
     if usual := usual_shape():
         return sides(usual)
-    guess = tuple(side if side > 0 else 224 if settings.task == CLASSIFICATION else 640 for side in declared)
+    guess = tuple(side if side > 0 else defaults_of(settings.task).side for side in declared)
     raise JetfleetError(
         f"Input {image.name!r} is {format_shape(image.shape)}, so the size for pictures is not known.",
         f"Add --size {format_shape(guess)}, with the width and height that it was trained at.",
@@ -111,7 +120,7 @@ def _normalisation(
             "Add --scale 1 if they are for pixels from 0 to 255, or else --scale 1/255.",
         )
     scale, plain = settings.scale or 1 / 255, ((0.0,), (1.0,))
-    own = IMAGENET[color] if settings.task in (CLASSIFICATION, "detr") else plain
+    own = IMAGENET[color] if defaults_of(settings.task).imagenet else plain
     kept, dropped = ((scale, settings.mean or mean, settings.std or std) for mean, std in (own, plain))
     if kept != dropped and (settings.scale or settings.mean or settings.std):
         raise JetfleetError(
@@ -137,7 +146,7 @@ def fitted_task(
     misfits = {kind: _mismatch(Task(kind=kind, preprocessing=preprocessing), outputs) for kind in TASKS if kind != RAW}
     fitting = [kind for kind, mismatch in misfits.items() if not mismatch]
     kind = settings.task
-    if kind == ANY_YOLO and len(yolos := [kind for kind in fitting if kind in YOLOS]) == 1:
+    if kind == ANY_YOLO and len(yolos := [kind for kind in fitting if TASKS[kind].family == ANY_YOLO]) == 1:
         kind = yolos[0]
     if kind != RAW and kind not in fitting:
         shapes = ", ".join(f"{name} {format_shape(array.shape)}" for name, array in outputs[0].items())
@@ -157,28 +166,19 @@ def fitted_task(
 
 def _mismatch(task: Task, outputs: Sequence[Tensors]) -> str | None:
     try:
-        if task.kind == CLASSIFICATION:
-            _activation(outputs, ends_in_scores=False)
-            return None
-        found = [reading for answer in outputs for reading in readings(task, answer)]
+        decoder_of(task.kind).recognise(task.plain(), outputs)
     except OutputMismatch as mismatch:
         return str(mismatch)
-    # These hold over all samples, though not for every picture, so a device does not ask for them.
-    if 0 < max(reading.corners.max(initial=0) for reading in found) <= MAX_NORMALISED_CORNER:
-        return "boxes in the input's pixels, not from 0 to 1"
-    if task.kind == "detr" and np.mean([reading.scores.sum(axis=1) < 0.5 for reading in found]) < LEAST_EMPTY_QUERIES:
-        return 'a last class for "nothing", which RT-DETR and Deformable DETR lack'
     return None
 
 
 def _activation(outputs: Sequence[Tensors], ends_in_scores: bool) -> Activation:
     """Decide the activation once for the version, since a single answer's logits can happen to lie between 0 and 1."""
-    values = [probabilities(answer, "none") for answer in outputs]
-    classes = values[0].shape[1]
-    in_range = all(rows.min() >= 0 and rows.max() <= 1 for rows in values)
-    if ends_in_scores or (
-        classes > 1 and in_range and all(np.allclose(rows.sum(axis=1), 1, atol=0.01) for rows in values)
-    ):
+    items = (item for answer in outputs for item in decoder_of(CLASSIFICATION).items(Task().plain(), answer))
+    values = [probabilities(item, "none") for item in items]
+    classes = len(values[0])
+    are_shares = all(row.min() >= 0 and row.max() <= 1 and np.isclose(row.sum(), 1, atol=0.01) for row in values)
+    if ends_in_scores or (classes > 1 and are_shares):
         return "none"
     return "softmax" if classes > 1 else "sigmoid"
 
@@ -191,7 +191,7 @@ def _decoding(settings: VersionSettings, kind: str, labels: Sequence[str], activ
 
     thresholds = {index_of(name, "class_thresholds"): value for name, value in settings.class_thresholds.items()}
     box_limits, class_box_limits = None, {}
-    if kind in DETECTORS:
+    if finds_boxes(kind):
         thresholds |= {index_of(name, "exclude_classes"): NEVER for name in settings.exclude_classes}
         box_limits = settings.box_limits and BoxLimits(**dict(settings.box_limits))
         for name, limits in settings.class_box_limits.items():
@@ -201,12 +201,13 @@ def _decoding(settings: VersionSettings, kind: str, labels: Sequence[str], activ
             f"Excluded classes and limits on boxes are for detectors, and the task is {kind}.",
             "Leave them out, or correct --task.",
         )
+    usual = defaults_of(kind)
     return Decoding(
         activation=activation,
-        threshold=THRESHOLDS.get(kind, 0.25) if settings.threshold is None else settings.threshold,
+        threshold=usual.threshold if settings.threshold is None else settings.threshold,
         class_thresholds=thresholds,
-        overlap=(0.3 if kind == "detectnet-v2" else 0.45) if settings.overlap is None else settings.overlap,
-        max_results=settings.max_results or (300 if kind in DETECTORS else 5),
+        overlap=usual.overlap if settings.overlap is None else settings.overlap,
+        max_results=settings.max_results or usual.max_results,
         max_per_class=settings.max_per_class,
         box_limits=box_limits,
         class_box_limits=class_box_limits,
@@ -214,12 +215,7 @@ def _decoding(settings: VersionSettings, kind: str, labels: Sequence[str], activ
 
 
 def _require_class_count(task: Task, outputs: Sequence[Tensors], labels: Sequence[str], declared: int | None) -> None:
-    count: int | None
-    if task.kind == CLASSIFICATION:
-        count, least = probabilities(outputs[0], "none").shape[1], 0
-    else:
-        found = [reading for answer in outputs for reading in readings(task, answer)]
-        count, least = found[0].class_count, 1 + max(int(r.over(0.01).classes.max(initial=0)) for r in found)
+    count, least = decoder_of(task.kind).recognise(task.plain(), outputs)
     ends = f" (from {labels[0]!r} to {labels[-1]!r})" if labels else ""
     for number, what, remedy in (
         (len(labels), f"There are {len(labels)} labels{ends}", "Give one label for each class, in the model's order."),

@@ -4,11 +4,10 @@ import re
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
+from jetfleet_client.vision.tasks import TASKS
 from jetfleet_protocol.compare import CHANNELS, DETECTIONS, DISTANCES, EXACT, RELATIVE, TOP_K
-from jetfleet_protocol.detectors import DETECTORS
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Comparator, Manifest, Precision
-from jetfleet_protocol.tasks import CLASSIFICATION
 from jetfleet_protocol.tensors import Tensors
 
 SKIP = "skip"
@@ -65,9 +64,9 @@ def default_comparators(task: str, limits: Limits, outputs: Tensors, decided: Se
 
     `decided` names the outputs of an ArgMax or a comparison, where a near tie can go either way.
     """
-    detector = DETECTORS.get(task)
+    decoder = TASKS[task].decoder
     comparators = []
-    for name, array in () if detector and detector.ranked else outputs.items():
+    for name, array in () if decoder and decoder.ranked else outputs.items():
         if array.dtype.kind == "f":
             comparators.append(Comparator(kind=RELATIVE, output=name, median=limits.median, limit=limits.worst))
             # INT8 is too coarse for a quiet channel: good DETR reaches 1.1.
@@ -76,10 +75,11 @@ def default_comparators(task: str, limits: Limits, outputs: Tensors, decided: Se
         else:
             many = name in decided and array.size >= MANY_DECISIONS
             comparators.append(Comparator(kind=EXACT, output=name, limit=limits.flipped if many else 0))
-    if detector:
+    by_task = decoder and decoder.comparator
+    if by_task == DETECTIONS:
         margin, overlap = limits.score_margin, limits.overlap
         comparators.append(Comparator(kind=DETECTIONS, limit=limits.unmatched, margin=margin, overlap=overlap))
-    elif task == CLASSIFICATION and real:  # on noise every class is tied
+    elif by_task == TOP_K and real:  # on noise every class is tied
         comparators.append(Comparator(kind=TOP_K, limit=limits.misranked, margin=limits.rank_margin, k=3))
     return comparators
 

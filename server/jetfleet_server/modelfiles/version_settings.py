@@ -5,20 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from jetfleet_protocol.manifest import Activation, BoxLimits, Color, Layout, Precision, Resize
-from jetfleet_protocol.tasks import RAW, TASKS
+from jetfleet_client.vision.tasks import ANY_YOLO, RAW, TASKS
+from jetfleet_protocol.manifest import Activation, BoxLimits, Color, Filter, Layout, Precision, Resize
 from jetfleet_protocol.textfiles import Settings
 
-ANY_YOLO = "yolo"  # whichever family the outputs fit, if only one does
 MAX_SIDE = 16384
-TASK_ALIASES = {
-    "classifier|classify": "classification",
-    "yolov?[567]": "yolov5",
-    "yolov?(8|9|11|12)|yolov5u": "yolov8",
-    "yolov?(10|26)|yoloendtoend": "yolo-e2e",
-    "detectnet": "detectnet-v2",
-    "efficientnmstrt": "efficient-nms",
-}
 
 
 def _lower(value: Any) -> Any:
@@ -77,6 +68,7 @@ class VersionSettings(Settings):
     task: str = RAW
     size: Annotated[tuple[Side, Side], BeforeValidator(_size)] | None = None
     resize: Annotated[Resize, Lower] | None = None
+    filter: Annotated[Filter, Lower] | None = None
     pad: int | None = Field(default=None, ge=0, le=255)
     color: Annotated[Color, Lower] | None = None
     layout: Annotated[Layout, Lower] | None = None
@@ -99,7 +91,8 @@ class VersionSettings(Settings):
     @classmethod
     def _known_task(cls, text: str) -> str:
         bare = re.sub(r"[-_\s]", "", text.lower())
-        spellings = {task.replace("-", ""): task for task in (*TASKS, ANY_YOLO)} | TASK_ALIASES
+        spellings = {task.replace("-", ""): task for task in (*TASKS, ANY_YOLO)}
+        spellings |= {row.aliases: task for task, row in TASKS.items() if row.aliases}
         task = next((task for pattern, task in spellings.items() if re.fullmatch(pattern, bare)), None)
         if task is None:
             raise ValueError(f"choose one of {', '.join(TASKS)}")

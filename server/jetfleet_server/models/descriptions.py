@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 
+from jetfleet_client.vision.tasks import RAW, decoder_of, finds_boxes
 from jetfleet_protocol.compare import DISTANCES
-from jetfleet_protocol.detectors import DETECTORS
 from jetfleet_protocol.manifest import BoxLimits, Comparator, Graph, Preprocessing, Proof, Task
 from jetfleet_protocol.status import ModelStatus
-from jetfleet_protocol.tasks import RAW
 from jetfleet_server.core.wording import counted, some
 from jetfleet_server.intake.forecast import NO, YES
 from jetfleet_server.schemas.models import CheckView
@@ -23,8 +22,9 @@ def preprocessing_text(settings: Preprocessing) -> str:
     padding = f" on {settings.pad}" if settings.resize.startswith("letterbox") else ""
     scale = f"1/{1 / settings.scale:.5g}" if settings.scale < 1 else f"{settings.scale:g}"
     return (
-        f"{settings.resize} to {settings.width}x{settings.height}{padding}, {settings.color}, {settings.layout}, "
-        f"scale {scale}, mean {numbers(settings.mean)}, std {numbers(settings.std)}"
+        f"{settings.resize} to {settings.width}x{settings.height}{padding} by the {settings.filter} filter, "
+        f"{settings.color}, {settings.layout}, scale {scale}, "
+        f"mean {numbers(settings.mean)}, std {numbers(settings.std)}"
     )
 
 
@@ -33,14 +33,14 @@ def task_text(task: Task) -> str:
         return RAW
     decoding = task.decoding
     exceptions = "".join(
-        f" (class {index}: {'never' if value > 1 and task.kind in DETECTORS else f'{value:g}'})"
+        f" (class {index}: {'never' if value > 1 and finds_boxes(task.kind) else f'{value:g}'})"
         for index, value in sorted(decoding.class_thresholds.items())
     )
     boxes = f"; boxes: {_limits_text(decoding.box_limits)}" if decoding.box_limits else ""
     boxes += "".join(
         f"; class {index}: {_limits_text(own)}" for index, own in sorted(decoding.class_box_limits.items())
     )
-    nms = f", NMS at {decoding.overlap:g}" if task.kind in DETECTORS and DETECTORS[task.kind].needs_nms else ""
+    nms = f", NMS at {decoding.overlap:g}" if finds_boxes(task.kind) and decoder_of(task.kind).needs_nms else ""
     activation = "" if decoding.activation == "none" else f" by {decoding.activation}"
     limits = f"at most {decoding.max_results}, scoring {decoding.threshold:g} or more"
     return f"{task.kind}{activation}: {limits}{exceptions}{nms}{boxes}"

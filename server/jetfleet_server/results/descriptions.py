@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jetfleet_protocol.manifest import format_shape
+from jetfleet_protocol.status import time_around
 from jetfleet_server.core.wording import counted
 
 MAX_RESULT_CHARS = 400
@@ -27,6 +28,7 @@ def result_text(body: Mapping[str, Any]) -> str:
 def _result_text(body: Mapping[str, Any]) -> str:
     if body.get("type") == "summary":
         latency = f", median {body['p50_ms']} ms, p99 {body.get('p99_ms')} ms" if "p50_ms" in body else ""
+        latency += time_around(body.get("before_ms"), body.get("after_ms"))
         classes = ", ".join(f"{count} {label}" for label, count in list(body.get("classes", {}).items())[:3])
         text = f"{counted(body['requests'], 'request')}, {counted(body['errors'], 'error')}{latency}"
         text += f"; in {body.get('decoded')} of them: {classes}" if classes else ""

@@ -69,7 +69,7 @@ def in_service(status: ModelStatus | None) -> str:
     if health and health.requests:
         figures.append(f"{health.errors} of {health.requests} failed")
     if health and (times := health.latencies):
-        figures.append(f"{times[0]:.3g} to {times[1]:.3g} ms")
+        figures.append(f"{times[0]:.3g} to {times[1]:.3g} ms{health.around}")
     return ", ".join(figures)
 
 

@@ -33,10 +33,10 @@ class Model:
     def require_active(self, name):
         return SimpleNamespace(manifest=manifest())
 
-    def ask(self, name, prepare):
+    def ask(self, name, content):
         if self.error:
             raise self.error
-        found = [{"label": prepare.keywords["content"].getpixel((0, 0))[0], "score": 1}]
+        found = [{"label": int(content.array[0, 0, content.color.index("r")]), "score": 1}]
         return {"type": "inference", "predictions": found, "latency_ms": 0}, None
 
 

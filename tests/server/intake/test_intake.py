@@ -8,10 +8,11 @@ import onnx
 import pytest
 from PIL import Image
 
+from jetfleet_client.vision.geometry import place
+from jetfleet_client.vision.tasks import decode_picture
 from jetfleet_protocol.capabilities import needs_of
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.preprocessing import place, read_samples
-from jetfleet_protocol.tasks import predictions
+from jetfleet_protocol.samples import read_samples
 from jetfleet_protocol.tensors import read_series
 from jetfleet_server.modelfiles.shapes import from_trtexec
 from jetfleet_server.modelfiles.tolerances import weakness
@@ -141,9 +142,9 @@ def test_deepstreams_filters_apply_in_the_pictures_pixels(lines, boxes, tmp_path
     (config := tmp_path / "pgie.txt").write_text(f"[property]\nparse-bbox-func-name=NvDsInferParseYolo\n{lines}\n")
     outputs = detectors.OUTPUTS["yolov8"]
     manifest = Pushed(models.answering(tmp_path, outputs), deepstream_config=config).manifest
-    found = predictions(manifest.task, outputs, (), place((640, 640), manifest.task.preprocessing))
-    assert {prediction.index: prediction.box for prediction in found} == boxes
-    assert bool(needs_of(manifest)) == ("class-attrs" in lines)
+    found = decode_picture(manifest.task.plain(), outputs, place((640, 640), manifest.task.preprocessing))
+    assert {prediction["index"]: tuple(prediction["box"]) for prediction in found.predictions(())} == boxes
+    assert ("box_limits" in needs_of(manifest)) == ("class-attrs" in lines)
 
 
 def test_a_check_that_cannot_prove_its_precision_is_weak(tmp_path):

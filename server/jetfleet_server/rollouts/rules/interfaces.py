@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from jetfleet_client.vision.tasks import RAW
 from jetfleet_protocol.manifest import Manifest, Task, TensorSpec, format_shape
-from jetfleet_protocol.tasks import RAW
 from jetfleet_server.modelfiles.shapes import admitted
 
 
