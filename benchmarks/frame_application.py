@@ -20,6 +20,8 @@ from jetfleet_runtime.backend import Picture
 from jetfleet_runtime.cuda.base import Buffer
 from jetfleet_runtime.cuda.graphs import capture
 from jetfleet_runtime.cuda.kernels import Kernels, describe
+from jetfleet_runtime.trt.backend import new_stream
+from jetfleet_runtime.trt.release import Release
 
 MODEL, SIDE, COLUMNS, CELLS, FETCHED = "yolo", 640, 84, 8400, 400
 TABLE = Table("output0", True, 4, COLUMNS)
@@ -38,12 +40,9 @@ class Floor:
     """In this process: a copy to pinned memory, one CUDA graph with the copies, kernels and engine, and NMS."""
 
     def __init__(self, entry, frame):
-        import tensorrt as trt
 
-        from jetfleet_runtime.cuda.with_pycuda import PyCuda
-
-        self.cuda = cuda = PyCuda()
-        self.runtime = trt.Runtime(trt.Logger(trt.Logger.ERROR))
+        self.cuda, self.release = (cuda := new_stream()), Release()
+        self.runtime = self.release.trt.Runtime(self.release.logger)
         self.engine = self.runtime.deserialize_cuda_engine(Path(entry["folder"], "plan").read_bytes())
         self.context, self.kernels = self.engine.create_execution_context(), Kernels(cuda)
         self.task, self.frame, self.buffers = task_from(entry["task"]), frame, [Buffer(cuda), Buffer(cuda)]
@@ -57,7 +56,10 @@ class Floor:
             cuda.allocate_pinned(frame.size),
             cuda.allocate_pinned(4 * (COLUMNS + 1) * (FETCHED + 1)),
         )
-        self.pinned, self.written = up.handle.reshape(frame.shape), down.handle.view("f").reshape(-1, COLUMNS + 1)
+        self.pinned, self.written = (
+            np.asarray(up.view).reshape(frame.shape),
+            np.frombuffer(down.view, "f").reshape(-1, COLUMNS + 1),
+        )
         self.kernels.frame.reserve(frame.size)
         job = describe(picture, wire.from_array(frame), "float32", (CELLS, COLUMNS), "float32")
         self.kernels.send_job(job, *addresses, self.kernels.candidates.reserve(4 * (COLUMNS + 1) * (CELLS + 1)))

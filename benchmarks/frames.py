@@ -74,9 +74,7 @@ class Benchmark:
             if "floor" in median:
                 print(f"  predict / floor: {median[PREDICT] / median['floor']:.2f}")
                 print(f"  the same, 33 ms apart: {median['predict, 33 ms apart'] / median['floor, 33 ms apart']:.2f}")
-                print(
-                    f"  session / its floor: {median[SESSION] / (median[TENSORS] + median['upload alone']):.2f}"
-                )
+                print(f"  session / its floor: {median[SESSION] / (median[TENSORS] + median['upload alone']):.2f}")
 
     def job(self):
         """A job's whole work for a camera's frame, up to its result in the outbox."""

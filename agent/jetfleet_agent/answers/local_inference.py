@@ -60,7 +60,12 @@ class LocalInference:
         manifest = self.require_active(model).manifest
         if isinstance(content, bytes) and not tensors.is_numpy(content):
             content = picture_from(content, "The input")
-        if isinstance(content, Pixels) and manifest.task.kind != RAW and manifest.picture_inputs and not with_tensors:
+        if (
+            isinstance(content, Pixels)
+            and manifest.task.kind != RAW
+            and manifest.task.preprocessing
+            and not with_tensors
+        ):
             return predicted(self._client.predict(model, *content)), {}
         while True:
             inputs, size = _request(manifest, content)

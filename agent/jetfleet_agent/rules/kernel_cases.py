@@ -41,7 +41,9 @@ def usual_cases() -> Iterator[Case]:
         dtype, settings = next(types), Preprocessing(72, 56, next(resizes), filter, 114, next(layouts), next(colors))
         if dtype != "uint8":
             channels = 1 if settings.color == "grey" else 3
-            settings = settings._replace(scale=1 / 255, mean=(0.5, 0.4, 0.3)[:channels], std=(0.2, 0.25, 0.3)[:channels])
+            settings = settings._replace(
+                scale=1 / 255, mean=(0.5, 0.4, 0.3)[:channels], std=(0.2, 0.25, 0.3)[:channels]
+            )
         table = Table("output", bool(number % 2), 5, 9, objectness=number % 3 == 0)
         output = random.random((1, 11, 700) if table.transposed else (1, 700, 11)).astype("f2" if number % 5 else "f4")
         if number % 7 == 6:
