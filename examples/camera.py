@@ -1,6 +1,6 @@
 """Run a model on a camera or a video, and go on through rollouts: camera.py MODEL [SOURCE].
 
-For a model with one float input of 1x3xHxW, in RGB from 0 to 1. It needs OpenCV, and jetfleet_client.
+The model must have been pushed with a task. This needs OpenCV, and jetfleet_client.
 """
 
 import sys
@@ -15,23 +15,21 @@ def main(model: str, source: str = "0") -> None:
     camera = cv2.VideoCapture(int(source) if source.isdigit() else source)
     if not camera.isOpened():
         sys.exit(f"Cannot open {source}. Give a camera's number, a video file or an RTSP address.")
-    with Client() as client, client.session(model) as session:
-        (image,) = session.inputs.values()
+    width, height = int(camera.get(cv2.CAP_PROP_FRAME_WIDTH)), int(camera.get(cv2.CAP_PROP_FRAME_HEIGHT))
+    with Client() as client, client.frame_session(model, width, height) as session:
         while True:
-            got, frame = camera.read()
+            got, frame = camera.read(session.frame)  # straight into the memory that the GPU reads
             if not got:
                 break
-            # Straight into the memory that the engine reads.
-            image[:] = cv2.dnn.blobFromImage(frame, 1 / 255, (image.shape[3], image.shape[2]), swapRB=True)
             try:
-                result = session.run()
+                # If the stream changes its size, OpenCV returns a new array and leaves the session's as it was.
+                answer = session.predict() if frame is session.frame else client.predict(model, frame)
             except InferenceError as error:
                 if not error.retryable:
                     raise
                 time.sleep(1)  # it is being rebuilt, or restarted
                 continue
-            best = {name: int(output.argmax()) for name, output in result.items()}
-            print(f"version {result.version}, {result.latency_ms:.1f} ms: {best}")
+            print(f"version {answer.version}, {answer.latency_ms:.1f} ms: {answer.to_dict()['predictions']}")
 
 
 if __name__ == "__main__":

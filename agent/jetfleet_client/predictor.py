@@ -13,7 +13,7 @@ from jetfleet_client.channel import Memory, pack
 from jetfleet_client.connection import Connection, Reply
 from jetfleet_client.errors import BadInput, InferenceError
 from jetfleet_client.vision.geometry import MAX_KERNEL_FRAME_BYTES, Placement, frame_size, place
-from jetfleet_client.vision.preprocessing import normalise, to_pixels
+from jetfleet_client.vision.preprocessing import normalise, rows_used, to_pixels
 from jetfleet_client.vision.settings import Table, Task, task_from
 from jetfleet_client.vision.tasks import TASKS, decoder_of
 
@@ -57,6 +57,7 @@ class Request(NamedTuple):
     times: Any
     inputs: List[Any]
     by_kernels: bool
+    rows: List[slice]
     task: Task
     placement: Placement
     table: Optional[Table]
@@ -119,7 +120,8 @@ def _run(
     elif memory is None:
         if frame.size >= WORTH_WAKING_BYTES:
             connection.wake()
-        request.inputs[0][...] = frame
+        for rows in request.rows:
+            request.inputs[0][rows] = frame[rows]
     before_ms = 1e3 * (time.perf_counter() - started)
     wire.TIMES_FORMAT.pack_into(request.times, 0, before_ms, version.after_ms)
     reply, latency_ms = connection.exchange(request.packet)
@@ -154,4 +156,6 @@ def _lay_out(
         connection.use(memory if by_kernels else None)
     layout = [TIMES_LAYOUT, *([(version.inputs[0][0], "uint8", frame.shape)] if by_kernels else version.inputs)]
     times, *inputs = connection.room_for(layout)
-    return Request(pack(header, layout), times, inputs, by_kernels, task, place(size, task.preprocessing), table)
+    placement = place(size, task.preprocessing)
+    rows = rows_used(color, placement, task.preprocessing)
+    return Request(pack(header, layout), times, inputs, by_kernels, rows, task, placement, table)

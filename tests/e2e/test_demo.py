@@ -16,6 +16,7 @@ def test_the_demo_names_a_real_photo_with_a_pretrained_model(tmp_path):
     downloaded(examples.pretrained, tmp_path)
     shown = run("jetfleet_server", "demo", "--dir", tmp_path / "demo", "--exit").stdout
     assert "espresso" in shown.partition("LABEL\n")[2].splitlines()[0]
+    assert "<Answer of classifier:1 with espresso" in shown
     assert shown.count("classifier:1 serving") == 3
     assert "The backend was" in shown
     assert processes_in(tmp_path) == []

@@ -1,3 +1,4 @@
+import ast
 import os
 import subprocess
 import sys
@@ -19,13 +20,14 @@ def example(*command, **variables):
 
 def test_the_camera_names_the_strongest_colour_of_each_frame(site, tmp_path):
     device, nodes = site.device(), [models.node("GlobalAveragePool", ["x"], ["y"])]
-    site.deploy(models.save(tmp_path, nodes, {"x": [1, 3, 16, 24]}, {"y": [1, 3, 1, 1]}))
+    site.deploy(models.save(tmp_path, nodes, {"x": [1, 3, 16, 24]}, {"y": [1, 3, 1, 1]}), "--task", "classification")
     video = cv2.VideoWriter(str(tmp_path / "video.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 10, (64, 48))
     for blue_green_red in ((0, 0, 255), (255, 0, 0)):
         video.write(np.full((48, 64, 3), blue_green_red, np.uint8))
     video.release()
     done = example(sys.executable, "camera.py", site.name, tmp_path / "video.avi", JETFLEET_STATE_DIR=device.state)
-    assert [line.rpartition("ms: ")[2] for line in done.stdout.splitlines()] == ["{'y': 0}", "{'y': 2}"], done.stderr
+    best = [ast.literal_eval(line.partition("ms: ")[2])[0]["index"] for line in done.stdout.splitlines()]
+    assert best == [0, 2], done.stderr
 
 
 def test_the_deepstream_hook_names_each_new_plan(site, tmp_path):

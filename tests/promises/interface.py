@@ -56,8 +56,9 @@ def names():
         yield f"settings {file}: {' '.join(schema.model_fields)}"
     for name in jetfleet_client.__all__:
         kind = getattr(jetfleet_client, name)
-        yield f"class {name}: {' '.join(base.__name__ for base in kind.__bases__)}"
-        for method, function in vars(kind).items():
+        yield f"class {name}: {' '.join(base.__name__ for base in kind.__mro__[1:])}"
+        inherited = (base for base in kind.__mro__ if base is kind or base.__name__[0] == "_")
+        for method, function in (item for base in inherited for item in vars(base).items()):
             if inspect.isfunction(function) and (method[0] != "_" or (name, method) == ("Client", "__init__")):
                 yield f"method {name}.{method}: {' '.join(inspect.signature(function).parameters)}"
     yield f"topics gate-1: {topics.up('gate-1')} {topics.down('gate-1')} {topics.everyone()}"

@@ -14,7 +14,7 @@ from jetfleet_client.answer import decode
 from jetfleet_client.vision import settings as plain
 from jetfleet_client.vision.boxes import Boxes, kept, overlaps, to_source
 from jetfleet_client.vision.geometry import place
-from jetfleet_client.vision.preprocessing import to_pixels
+from jetfleet_client.vision.preprocessing import rows_used, to_pixels
 from jetfleet_protocol import manifest
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.images import open_image
@@ -155,3 +155,13 @@ def test_the_clients_settings_have_the_manifests_fields_and_defaults(name):
     fields, ours = getattr(manifest, name).model_fields, getattr(plain, name)
     defaults = {key: f.get_default(call_default_factory=True) for key, f in fields.items() if not f.is_required()}
     assert (set(ours._fields), ours._field_defaults) == (set(fields), defaults)
+
+
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(0, 1), st.sampled_from(["stretch", "crop", "letterbox"]))
+def test_the_rows_that_are_not_copied_change_nothing(side, factor, extra, resize):
+    frame = np.random.default_rng(side).integers(0, 256, (side * factor + extra, side * factor, 3), np.uint8)
+    settings, copied = plain.Preprocessing(side, side, resize, "opencv"), 255 - frame
+    for rows in rows_used("bgr", place(frame.shape[1::-1], settings), settings):
+        copied[rows] = frame[rows]
+    np.testing.assert_array_equal(to_pixels(copied, "bgr", settings), to_pixels(frame, "bgr", settings))
+    assert extra or factor < 3 or not np.array_equal(copied, frame)

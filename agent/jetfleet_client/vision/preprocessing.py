@@ -1,10 +1,10 @@
 """Turn a frame into a model's input. This is the reference for the kernel that does the same on the GPU."""
 
-from typing import Optional, Sequence
+from typing import List, Optional, Sequence
 
 import numpy as np
 
-from jetfleet_client.vision.geometry import COLORS, NV12, Spec, frame_size, input_shape, place
+from jetfleet_client.vision.geometry import COLORS, NV12, Placement, Spec, frame_size, input_shape, place
 from jetfleet_client.vision.resizing import Axis, resize
 from jetfleet_client.vision.settings import Array, Arrays, Preprocessing
 
@@ -28,6 +28,17 @@ def to_pixels(frame: Array, color: str, settings: Preprocessing) -> Array:
     for plane, values in zip(planes, channels[::-1] if settings.color == "bgr" else channels):
         plane[top:bottom, left:right] = values
     return pixels
+
+
+def rows_used(color: str, at: Placement, settings: Preprocessing) -> List[slice]:
+    """List the rows of a frame that its input depends on.
+
+    OpenCV's filter skips most rows when it shrinks by a whole factor: two in three, from 1080 to 360.
+    """
+    factor, rest = divmod(at.source[1], at.height)
+    if rest or factor < 3 or color == NV12 or settings.filter != "opencv":
+        return [slice(None)]
+    return [slice(first, None, factor) for first in range((factor - 1) // 2, factor // 2 + 1)]
 
 
 def to_rgb(frame: Array, color: str) -> Array:

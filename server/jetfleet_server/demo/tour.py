@@ -54,12 +54,20 @@ def _tour(fleet: LocalFleet, folder: Path) -> None:
     )
     jetfleet("rollout", "start", MODEL, "--wait")
     jetfleet("infer", "device-1", MODEL, example.picture)
+    _as_an_application(folder, example.picture.relative_to(folder))
     jetfleet("device", "list")
     platform = fleet.devices()[0].platform
     if platform and platform.backend == "tensorrt":
         say(f"\nThe backend was {platform.software} on {platform.gpu}.")
     elif platform:
         say(f"\nThe backend was {platform.software} on the CPU, in FP32: this machine has no working TensorRT.")
+
+
+def _as_an_application(folder: Path, picture: Path) -> None:
+    program = f'from jetfleet_client import Client; print(Client("device-1").predict("{MODEL}", "{picture}"))'
+    say(f"\nAn application on that device gives a path or a camera's frame:\n$ python -c {shlex.quote(program)}")
+    if subprocess.run([sys.executable, "-c", program], cwd=folder).returncode:
+        raise JetfleetError("That step of the demo failed.", "Run it with --dir to keep the logs.")
 
 
 def _example(folder: Path) -> examples.Example:
