@@ -48,7 +48,7 @@ def test_one_hang_of_a_new_version_is_enough(site, tmp_path):
 
     assert wait_for(version_for_unlucky) == 1
     assert "It hung" in wait_for(lambda: device.update(site.name).get("failure"))["cause"]
-    assert device.log.count("and is killed") == 1
+    assert (device.state / "run/serving.log").read_text().count("does not finish running") == 1
 
 
 def intakes(fleet):

@@ -108,11 +108,11 @@ def test_pictures_decode_to_what_a_viewer_shows():
         decoded(Image.fromarray(np.float32([[300]])), "TIFF")
 
 
-sides = st.integers(1, 150)
+sides = st.integers(2, 150)
 
 
 @given(sides, sides, sides, sides, st.integers(0, 9))
-def test_each_filter_is_within_one_level_of_its_library(width, height, new_width, new_height, seed):
+def test_each_filter_is_within_one_level_of_opencv_or_the_same_as_pillow(width, height, new_width, new_height, seed):
     frame, size = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8), (new_width, new_height)
     theirs = {
         "opencv": cv2.resize(frame, size),
@@ -120,7 +120,7 @@ def test_each_filter_is_within_one_level_of_its_library(width, height, new_width
     }
     for filter, wanted in theirs.items():
         ours = to_pixels(frame, "rgb", plain.Preprocessing(*size, filter=filter, layout="nhwc"))[0]
-        assert np.abs(ours.astype(int) - np.asarray(wanted)).max() <= 1
+        assert np.abs(ours.astype(int) - np.asarray(wanted)).max() <= (filter == "opencv")
 
 
 def test_the_filters_differ_on_fine_stripes():

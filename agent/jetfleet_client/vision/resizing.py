@@ -9,8 +9,9 @@ from jetfleet_client.vision.geometry import NV12
 from jetfleet_client.vision.settings import Array
 
 OPENCV_ONE = 2048  # OpenCV's weights are whole numbers of 11 bits
+PILLOW_ONE = 1 << 22
 BLOCK = 8  # pixels that one small matrix product makes; a whole row's matrix would be nearly all zeros
-STRIP_VALUES = 1 << 20  # so that a large picture is never held as floats
+STRIP_VALUES = 1 << 18  # so that a large picture is never held as floats
 
 
 class Axis(NamedTuple):
@@ -80,11 +81,13 @@ def _opencv(frame: Array, color: str, across: Axis, down: Axis) -> Array:
 
 def _triangle(axis: Axis, start: int) -> Tuple[slice, Array]:
     """Return the sources of the block of pixels at `start`, and their weights as sources by pixels."""
-    scale = axis.source / axis.resized
-    reach, centres = max(scale, 1), (np.arange(start, min(start + BLOCK, axis.end)) + 0.5) * scale
+    # Pillow holds the ends of a crop as float32, and its weights in 22 bits. So this gives the very same bytes.
+    first, last = (np.float32(end * (axis.source / axis.resized)) for end in (axis.start, axis.end))
+    scale, pixels = float(last - first) / (axis.end - axis.start), np.arange(start, min(start + BLOCK, axis.end))
+    reach, centres = max(scale, 1), float(first) + (pixels - axis.start + 0.5) * scale
     low, high = max(0, math.floor(centres[0] - reach)), min(axis.source, math.ceil(centres[-1] + reach))
     weights = np.maximum(0, 1 - np.abs(np.arange(low, high)[:, None] + 0.5 - centres) / reach)
-    return slice(low, high), (weights / weights.sum(axis=0)).astype(np.float32)
+    return slice(low, high), np.floor(weights / weights.sum(axis=0) * PILLOW_ONE + 0.5) / PILLOW_ONE
 
 
 def _pillow(frame: Array, color: str, across: Axis, down: Axis) -> Array:
@@ -101,14 +104,12 @@ def _pillow(frame: Array, color: str, across: Axis, down: Axis) -> Array:
         strip = (
             _from_nv12(frame, np.arange(start, end), np.arange(across.source)) if color == NV12 else frame[start:end]
         )
-        planes = strip.reshape(end - start, -1, step).transpose(0, 2, 1).astype(np.float32, order="C")
+        planes = strip.reshape(end - start, -1, step).transpose(0, 2, 1).astype(float, order="C")
         planes = planes.reshape(-1, across.source)
         values = np.concatenate([planes[:, sources] @ weights for sources, weights in columns], axis=1) + 0.5
         narrow[:, start - top : end - top] = values.T.reshape(-1, end - start, step)
     table = narrow.transpose(1, 0, 2).reshape(bottom - top, -1)
-    blocks = [
-        weights.T @ table[sources.start - top : sources.stop - top].astype(np.float32) for sources, weights in rows
-    ]
+    blocks = [weights.T @ table[sources.start - top : sources.stop - top].astype(float) for sources, weights in rows]
     return (np.concatenate(blocks) + 0.5).astype(np.uint8).reshape(down.end - down.start, -1, step)
 
 

@@ -48,6 +48,6 @@ def test_a_live_source_gives_a_settled_frame_and_is_opened_again_after_it_ends(t
         writer.write(np.full((16, 16, 3), 20 * number, np.uint8))
     writer.release()
     live = video.Live(str(path), stays_open=False)
-    assert [next(live.frames()).content.getpixel((0, 0))[0] for _ in range(2)] == pytest.approx([100, 100], abs=5)
+    assert [next(live.frames()).content.array[0, 0, 2] for _ in range(2)] == pytest.approx([100, 100], abs=5)
     with pytest.raises(JetfleetError, match="cannot open"):
         next(video.Live(str(tmp_path / "gone.avi"), stays_open=True).frames())
