@@ -40,11 +40,19 @@ class Answer:
             found.labels(names),
             found.boxes,
         )
-        self.masks, self.keypoints, self.corners = found.masks, found.keypoints, found.corners
+        self.keypoints, self.corners, self.outputs = found.keypoints, found.corners, found.outputs
+        self._masks = None
         self.model, self.version, self.engine = model, header["version"], header["engine"]
         self.before_ms, self.latency_ms, self.after_ms = times_ms
         self.output_layout = outputs
         self._found, self._names = found, names
+
+    @property
+    def masks(self) -> Any:
+        """N x H x W booleans in the frame's size, which are made when they are first read."""
+        if self._masks is None and self._found.masks:
+            self._masks = self._found.masks.dense()
+        return self._masks
 
     def __len__(self) -> int:
         return len(self.scores)

@@ -12,7 +12,7 @@ from jetfleet_client.answer import Answer, decode
 from jetfleet_client.channel import Memory, pack
 from jetfleet_client.connection import Connection, Reply
 from jetfleet_client.errors import BadInput, InferenceError
-from jetfleet_client.vision.geometry import MAX_KERNEL_FRAME_BYTES, Placement, frame_size, place
+from jetfleet_client.vision.geometry import MAX_KERNEL_FRAME_BYTES, Placement, filling, frame_size, place
 from jetfleet_client.vision.preprocessing import normalise, rows_used, to_pixels
 from jetfleet_client.vision.settings import Table, Task, task_from
 from jetfleet_client.vision.tasks import TASKS, decoder_of
@@ -115,8 +115,8 @@ def _run(
         assert task.preprocessing
         pixels = to_pixels(frame, color, task.preprocessing)
         normalise(pixels, task.preprocessing, version.inputs[0][1], out=request.inputs[0])
-        for mask in request.inputs[1:]:
-            mask[...] = 1
+        for other in request.inputs[1:]:
+            other[...] = filling(other.shape, task.preprocessing)
     elif memory is None:
         if frame.size >= WORTH_WAKING_BYTES:
             connection.wake()

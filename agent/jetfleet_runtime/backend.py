@@ -51,7 +51,7 @@ class Picture(NamedTuple):
     """How the kernels make the engine's inputs from a request's one tensor, which is a frame."""
 
     input: str
-    inputs: Tensors  # only their types and shapes; any but `input` is a mask of ones
+    inputs: Tensors  # only their types and shapes; any but `input` is filled with constants
     color: str
     preprocessing: Preprocessing
     table: Optional[Table]  # from which only the candidates are wanted

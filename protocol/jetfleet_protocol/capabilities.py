@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from jetfleet_client.vision.tasks import TASKS
 from jetfleet_protocol.manifest import Manifest
 
 
@@ -14,10 +15,23 @@ class Capability(NamedTuple):
     settings: frozenset[str]
 
 
+FIRST_TASKS = "raw classification yolov5 yolov8 yolo-e2e yolo-deepstream efficient-nms detectnet-v2 detr"
+
 # Every field and value that a manifest has gained since protocol 1 was released belongs to one. A test holds to that.
 CAPABILITIES = {
     "box_limits": Capability("limits on boxes", frozenset({"Decoding.box_limits", "Decoding.class_box_limits"})),
     "opencv_filter": Capability("OpenCV's resize filter", frozenset({"Preprocessing.filter"})),
+    "exact_sizes": Capability(
+        "its framework's own resized sizes", frozenset({"Preprocessing.truncate", "Preprocessing.crop_share"})
+    ),
+    "heads": Capability("several outputs of a classifier", frozenset({"Decoding.heads"})),
+    "keypoints": Capability("keypoints", frozenset({"Decoding.keypoints"})),
+    "pixels": Capability("a comparison of pixels", frozenset({"Comparator.kind=pixels"})),
+    **{
+        f"task:{kind}": Capability(f"the task {kind}", frozenset({f"Task.kind={kind}"}))
+        for kind in TASKS
+        if kind not in FIRST_TASKS.split()
+    },
 }
 
 

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,13 @@ from jetfleet_protocol.manifest import Comparator, Task, format_shape
 from jetfleet_protocol.tensors import Tensors
 
 RELATIVE, CHANNELS, EXACT, TOP_K, DETECTIONS = "relative", "channels", "exact", "top-k", "detections"
+PIXELS = "pixels"
 DISTANCES = {RELATIVE: measures.relative, CHANNELS: measures.by_channel}
 COMPLAINTS = {
     EXACT: "Output {output!r} differs from the reference in {wrong} of {of} values",
     TOP_K: "The best classes differ from the reference's on {wrong} of {of} samples",
-    DETECTIONS: "{wrong} of {of} boxes have no match of the same class, place and score on the other side",
+    DETECTIONS: "{wrong} of {of} boxes have no match of the same class, place, shape and score on the other side",
+    PIXELS: "{wrong} of {of} pixels are of another class than in the reference",
 }
 
 
@@ -60,7 +63,10 @@ def _sound(reference: Tensors, answer: Tensors, held_to_shape: set[str | None]) 
 def _measure(comparator: Comparator, task: settings.Task, reference: Tensors, answer: Tensors) -> float | Share:
     if (decoder := TASKS[task.kind].decoder) and comparator.kind == decoder.comparator:
         tolerance = Tolerance(comparator.margin, comparator.overlap, comparator.k)
-        pairs = zip(decoder.items(task, reference), decoder.items(task, answer), strict=True)
+        sides = decoder.items(task, reference), decoder.items(task, answer)
+        # A list of the whole batch's boxes does not show the last items if they have none.
+        nothing = sides[0][0]._replace(outputs={name: array[:0] for name, array in reference.items() if array.ndim})
+        pairs = zip_longest(*sides, fillvalue=nothing)
         return Share(*map(sum, zip(*(decoder.differences(task, *pair, tolerance) for pair in pairs), strict=True)))
     if comparator.output is None or comparator.kind not in (EXACT, *DISTANCES):
         raise WrongOutput(f"This agent must be upgraded to use the comparator {comparator.kind!r}")

@@ -115,6 +115,8 @@ class Preprocessing(Value):
     height: int = Field(gt=0)
     resize: Resize = "stretch"
     filter: Filter = "pillow"  # which is all that the first release had
+    truncate: bool = False  # the resized picture's sides are rounded down, as in torchvision and YOLOX
+    crop_share: float = Field(default=1.0, gt=0, le=1)  # of the shorter side, which a crop keeps
     pad: int = 0
     layout: Layout = "nchw"
     color: Color = "rgb"
@@ -139,7 +141,7 @@ class BoxLimits(Value):
 
 
 class Decoding(Value):
-    activation: Activation = "none"  # what turns a classifier's output into scores
+    activation: Activation = "none"  # what turns a classifier's or a segmenter's output into scores
     threshold: float = 0
     class_thresholds: dict[int, float] = Field(default_factory=dict)
     overlap: float = 0.45  # for NMS
@@ -147,6 +149,8 @@ class Decoding(Value):
     max_per_class: int | None = None
     box_limits: BoxLimits | None = None
     class_box_limits: dict[int, BoxLimits] = Field(default_factory=dict)  # in place of the above
+    keypoints: tuple[int, int] = (17, 3)  # their number, and the values of each
+    heads: dict[str, Activation] = Field(default_factory=dict)  # a classifier's outputs; with none, only its first
 
 
 class Task(Value):

@@ -1,6 +1,5 @@
-"""Reading the text files that people write, however their editor saved them."""
+"""Read the text files that people write."""
 
-import codecs
 import difflib
 import unicodedata
 from pathlib import Path
@@ -11,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from jetfleet_protocol.errors import JetfleetError
 
-MAX_TEXT_BYTES = 8 << 20
+MAX_TEXT_CHARS = 8_000_000
 
 
 class Settings(BaseModel):
@@ -22,10 +21,11 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, table: Any) -> Any:
+        known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in table if isinstance(table, dict) else ():
-            if key not in cls.model_fields:
-                close = difflib.get_close_matches(key.lower(), list(cls.model_fields), n=1)
-                hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(cls.model_fields)}"
+            if key not in known:
+                close = difflib.get_close_matches(key.lower(), known, n=1)
+                hint = f"did you mean {close[0]!r}?" if close else f"known: {', '.join(known)}"
                 raise ValueError(f"unknown setting {key!r} ({hint})")
         return table
 
@@ -33,24 +33,20 @@ class Settings(BaseModel):
 SettingsT = TypeVar("SettingsT", bound=BaseModel)
 
 
-def read_text(path: Path) -> str:
-    """Decode UTF-8, UTF-16 with a byte order mark, or Windows-1252, with any line ending."""
+def read_text(path: Path, encoding: str | None = None, remedy: str = "Save it as UTF-8.") -> str:
+    """Read UTF-8, with or without a byte order mark, and with any line ending."""
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_TEXT_BYTES + 1)
+        with path.open(encoding=encoding or "utf-8-sig") as file:
+            text = file.read(MAX_TEXT_CHARS + 1)
     except OSError as error:
         raise JetfleetError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
-    if len(raw) > MAX_TEXT_BYTES:
-        raise JetfleetError(f"{path} is over {MAX_TEXT_BYTES >> 20} MiB.", "Name the text file that you meant.")
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if utf16 else ["utf-8-sig", "cp1252"]:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"))
-    raise JetfleetError(f"{path} is not text in a known encoding.", "Save it as UTF-8.")
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:  # which is what UTF-16 looks like
+        raise JetfleetError(f"{path} is not text in the encoding {encoding or 'UTF-8'}.", remedy)
+    if len(text) > MAX_TEXT_CHARS:
+        raise JetfleetError(f"{path} has over {MAX_TEXT_CHARS:,} characters.", "Name the text file that you meant.")
+    return unicodedata.normalize("NFC", text.rstrip("\x1a"))
 
 
 def read_toml(path: Path) -> dict[str, Any]:

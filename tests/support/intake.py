@@ -12,17 +12,24 @@ from jetfleet_server.modelfiles.description import describe_version
 
 
 class Pushed:
-    def __init__(self, model, config=None, scratch=None, **flags):
+    def __init__(self, model, config=None, scratch=None, base=None, **flags):
+        """`base` is an earlier Pushed, for --from."""
+        flags |= {"from": "m:1"} if base else {}
         uploads, request = gather(*describe_version({"model": model, "name": "m"} | flags, config)[:3])
         self._workspace = Workspace(Path(tempfile.mkdtemp(dir=scratch or (model or config).parent)))
         for file in request.uploads:
             if not self._workspace.path(file).exists():
                 link_or_copy(uploads.paths[file.sha256], self._workspace.path(file))
-        self._workspace.job.write_text(Job(request=request).model_dump_json())
+        for file in base.manifest.files if base else ():
+            if not self._workspace.path(file).exists():
+                link_or_copy(base.path(file), self._workspace.path(file))
+        self._workspace.write_job(Job(request=request, base=base and base.manifest))
         outcome = examine(self._workspace)
         if outcome.manifest is None:
             raise JetfleetError(outcome.cause, outcome.remedy)
         self.manifest, self.survey, self.warnings = outcome.manifest, outcome.survey, " ".join(outcome.warnings)
+
+        self.sources = outcome.sources
 
     def path(self, file):
         return self._workspace.path(file)

@@ -148,7 +148,7 @@ def _request(manifest: Manifest, content: bytes | Pixels) -> tuple[Tensors, Size
             "Send an .npy or .npz, or push a version with --task.",
         )
     values = normalise(to_pixels(*content, settings), settings, manifest.inputs[0].dtype)
-    return feed(values, manifest.picture_inputs), frame_size(content.array.shape, content.color)
+    return feed(values, manifest.picture_inputs, settings), frame_size(content.array.shape, content.color)
 
 
 def _require_small_enough(manifest: Manifest, headers: Tensors) -> None:

@@ -91,7 +91,7 @@ class Summaries:
         record = self._inference.record(manifest, result, asked)
         if (found := record["predictions"]) is not None:
             self._decoded[name, version] += 1
-            best_of_each_item = {prediction.get("item"): prediction for prediction in reversed(found)}.values()
+            best_of_each_item = {(each.get("item"), each.get("output")): each for each in reversed(found)}.values()
             shown = best_of_each_item if manifest.task.kind == CLASSIFICATION else found
             self._classes[name, version].update(prediction["label"] for prediction in shown)
         if answer["single"] and reporting and (single := filtered(record, reporting.min_score)):

@@ -30,12 +30,18 @@ def overlaps(boxes: Array, others: Array) -> Array:
     return shared / np.maximum((x2 - x1) * (y2 - y1) + (right - left) * (bottom - top) - shared, 1e-12)
 
 
+def ranking(boxes: Boxes, decoding: Decoding) -> Array:
+    """Return the places of the boxes that reach their class's own threshold, best first."""
+    order = np.argsort(-boxes.scores, kind="mergesort")
+    if decoding.class_thresholds:
+        thresholds = [decoding.threshold_for(index) for index in boxes.classes[order].tolist()]
+        order = order[boxes.scores[order] >= np.array(thresholds, np.float32)]
+    return order[:MAX_CANDIDATES]
+
+
 def kept(boxes: Boxes, decoding: Decoding, suppress: bool) -> Boxes:
     """Apply the classes' own thresholds, NMS and the limits on numbers. Return what remains, best first."""
-    if decoding.class_thresholds:
-        thresholds = [decoding.threshold_for(index) for index in boxes.classes.tolist()]
-        boxes = boxes.take(boxes.scores >= np.array(thresholds, np.float32))
-    waiting = np.argsort(-boxes.scores, kind="mergesort")[:MAX_CANDIDATES]
+    waiting = ranking(boxes, decoding)
     chosen: List[int] = []
     counts: "Counter[int]" = Counter()
     while len(waiting) and len(chosen) < decoding.max_results:
@@ -71,7 +77,8 @@ def _too_close(corners: Array, overlap: float) -> Array:
 def to_source(points: Array, at: Placement) -> Array:
     """Convert rows of x, y, x, y and so on from the input's pixels to the picture's own."""
     pairs = points.shape[-1] // 2
-    return (points - (at.left, at.top) * pairs) * ((at.source[0] / at.width, at.source[1] / at.height) * pairs)
+    scales = (1 / at.factor,) * 2 if at.factor else (at.source[0] / at.width, at.source[1] / at.height)
+    return (points - (at.left, at.top) * pairs) * (scales * pairs)
 
 
 def within_limits(corners: Array, classes: Array, decoding: Decoding, picture_height: int) -> Tuple[Array, Array]:

@@ -1,19 +1,19 @@
-"""Decode a classifier's scores."""
+"""Decode a classifier's scores. The classes of several outputs are numbered on from one output to the next."""
 
-from typing import Iterator, Sequence
+from typing import Dict, Iterator, Sequence
 
 import numpy as np
 
 from jetfleet_client.vision.decoder import (
-    Classes,
     Decoder,
+    Fit,
     Found,
     Item,
     OutputMismatch,
     Share,
     Tolerance,
-    sigmoid,
-    softmax,
+    activated,
+    by_first_axis,
 )
 from jetfleet_client.vision.settings import Array, Arrays, Task
 
@@ -21,33 +21,49 @@ from jetfleet_client.vision.settings import Array, Arrays, Task
 class Classifier(Decoder):
     comparator = "top-k"
 
-    def split(self, outputs: Arrays) -> Iterator[Arrays]:
-        name, output = next(iter(outputs.items()))
-        output = np.atleast_2d(output)
-        if output.dtype.kind != "f" or sum(size > 1 for size in output.shape[1:]) > 1 or not output.size:
+    def split(self, task: Task, outputs: Arrays) -> Iterator[Arrays]:
+        heads = {name: np.atleast_2d(outputs[name]) for name in task.decoding.heads or list(outputs)[:1]}
+        if not all(map(holds_classes, heads.values())):
             raise OutputMismatch("N x classes, as scores or logits")
-        for row in output.reshape(len(output), -1):
-            yield {name: row}
+        return by_first_axis({name: head.reshape(len(head), -1) for name, head in heads.items()})
 
-    def recognise(self, task: Task, answers: Sequence[Arrays]) -> Classes:
-        rows = [probabilities(item, "none") for answer in answers for item in self.items(task, answer)]
-        return Classes(len(rows[0]))
+    def recognise(self, task: Task, answers: Sequence[Arrays]) -> Fit:
+        items = [item.outputs for answer in answers for item in self.items(task, answer)]
+        if any(head.shape != items[0][name].shape for item in items for name, head in item.items()):
+            raise OutputMismatch("the same number of classes in every answer")
+        values = {name: np.array([item[name] for item in items]) for name in items[0]}
+        if not all(np.isfinite(rows).all() for rows in values.values()):
+            raise OutputMismatch("finite scores")
+        return Fit(list(values), sum(rows.shape[1] for rows in values.values()), values=values)
 
     def decode(self, task: Task, item: Item) -> Found:
-        decoding, scores = task.decoding, probabilities(item, task.decoding.activation)
-        best = np.argsort(-scores, kind="mergesort")[: decoding.max_results]
-        best = best[scores[best] >= [decoding.threshold_for(index) for index in best.tolist()]]
-        return Found(scores[best].astype(np.float32), best)
+        decoding, heads, first, chosen = task.decoding, _scores(task, item), 0, []
+        for name, scores in heads.items():
+            best = np.argsort(-scores, kind="mergesort")[: decoding.max_results if len(heads) == 1 else 1].tolist()
+            chosen += [(scores[i], first + i, name) for i in best if scores[i] >= decoding.threshold_for(first + i)]
+            first += len(scores)
+        found = Found(np.array([row[0] for row in chosen], np.float32), np.array([row[1] for row in chosen], int))
+        return found._replace(outputs=[row[2] for row in chosen]) if len(heads) > 1 else found
 
     def differences(self, task: Task, reference: Item, answer: Item, tolerance: Tolerance) -> Share:
-        """Count the item if its best k classes are not the reference's. Near ties may change places."""
-        wanted, got = (probabilities(side, task.decoding.activation) for side in (reference, answer))
-        picked, deserved = wanted[np.argsort(-got, kind="mergesort")[: tolerance.k]], -np.sort(-wanted)[: tolerance.k]
-        return Share(int((picked < deserved - np.abs(deserved) * tolerance.margin - 0.005).any()), 1)
+        """Count the outputs whose best k classes are not the reference's. Near ties may change places."""
+        wrong = []
+        for wanted, got in zip(_scores(task, reference).values(), _scores(task, answer).values()):
+            picked = wanted[np.argsort(-got, kind="mergesort")[: tolerance.k]]
+            deserved = -np.sort(-wanted)[: tolerance.k]
+            wrong.append(bool((picked < deserved - np.abs(deserved) * tolerance.margin - 0.005).any()))
+        return Share(sum(wrong), len(wrong))
 
 
-def probabilities(item: Item, activation: str) -> Array:
-    scores = next(iter(item.outputs.values())).astype(np.float64)
-    if not np.isfinite(scores).all():
+def holds_classes(output: Array) -> bool:
+    return bool(output.dtype.kind == "f" and output.size and sum(size > 1 for size in output.shape[1:]) <= 1)
+
+
+def _scores(task: Task, item: Item) -> Dict[str, Array]:
+    if not all(np.isfinite(head).all() for head in item.outputs.values()):
         raise OutputMismatch("finite scores")
-    return sigmoid(scores) if activation == "sigmoid" else softmax(scores) if activation == "softmax" else scores
+    decoding = task.decoding
+    return {
+        name: activated(head.astype(np.float64), decoding.heads.get(name, decoding.activation))
+        for name, head in item.outputs.items()
+    }

@@ -1,11 +1,12 @@
 """What every decoder does, and the predictions that it returns."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence
 
 import numpy as np
 
 from jetfleet_client.vision.geometry import Placement, Size
+from jetfleet_client.vision.masks import Masks
 from jetfleet_client.vision.settings import Array, Arrays, Table, Task
 from jetfleet_client.vision.tables import Rows
 
@@ -20,9 +21,10 @@ class Found(NamedTuple):
     scores: Array
     classes: Array
     boxes: Optional[Array] = None  # x1, y1, x2, y2
-    masks: Any = None
-    keypoints: Optional[Array] = None
-    corners: Optional[Array] = None
+    masks: Optional[Masks] = None
+    keypoints: Optional[Array] = None  # N x K x 3, as x, y and score
+    corners: Optional[Array] = None  # N x 4 x 2, of oriented boxes
+    outputs: Optional[List[str]] = None  # the one that each came from, for a classifier with several
 
     def labels(self, names: Sequence[str]) -> List[str]:
         return [names[index] if index < len(names) else str(index) for index in self.classes.tolist()]
@@ -30,8 +32,17 @@ class Found(NamedTuple):
     def predictions(self, names: Sequence[str]) -> List[Dict[str, Any]]:
         """Describe each prediction in plain values, as results and HTTP give it."""
         columns = {"index": self.classes.tolist(), "label": self.labels(names), "score": _rounded(self.scores, 4)}
-        if self.boxes is not None:
-            columns["box"] = _rounded(self.boxes, 1)
+        for name, values, digits in (
+            ("box", self.boxes, 1),
+            ("keypoints", self.keypoints, 2),
+            ("corners", self.corners, 1),
+        ):
+            if values is not None:
+                columns[name] = _rounded(values, digits)
+        if self.masks:
+            columns["mask"] = self.masks.encoded()
+        if self.outputs is not None:
+            columns["output"] = self.outputs
         return [dict(zip(columns, row)) for row in zip(*columns.values())]
 
 
@@ -43,10 +54,19 @@ class Item(NamedTuple):
     placement: Optional[Placement] = None  # with none, predictions stay in the input's pixels
     rows: Optional[Rows] = None  # the candidates, where they have been picked from the table already
 
+    @property
+    def at(self) -> Placement:
+        return self.placement or Placement(self.size, 0, 0, *self.size)
 
-class Classes(NamedTuple):
-    number: Optional[int]  # None where the outputs hold class numbers, and so do not tell
-    least: int = 0
+
+class Fit(NamedTuple):
+    """What a decoder makes of the answers to a version's samples."""
+
+    outputs: Sequence[str]  # those that it reads
+    classes: Optional[int]  # None where the outputs hold class numbers, and so do not tell
+    least_classes: int = 0
+    likely: bool = True  # if not, the task is taken only when it is named
+    values: Mapping[str, Array] = {}  # rows by classes, of each output that may need a softmax or a sigmoid
 
 
 class Share(NamedTuple):
@@ -66,7 +86,7 @@ class Decoder(ABC):
     needs_nms = False
 
     @abstractmethod
-    def recognise(self, task: Task, answers: Sequence[Arrays]) -> Classes:
+    def recognise(self, task: Task, answers: Sequence[Arrays]) -> Fit:
         """Raise OutputMismatch unless the answers to a version's samples are this task's."""
 
     @abstractmethod
@@ -80,18 +100,26 @@ class Decoder(ABC):
         """Find the output from which the GPU can pick the candidates, if there is one."""
         return None
 
-    def split(self, outputs: Arrays) -> Iterator[Arrays]:
+    def split(self, task: Task, outputs: Arrays) -> Iterator[Arrays]:
         """Yield the outputs for each item of the batch."""
-        sizes = {len(array) if array.ndim else 0 for array in outputs.values()}
-        if len(sizes) > 1 or 0 in sizes:
-            raise OutputMismatch("outputs that all start with the batch")
-        for index in range(sizes.pop() if sizes else 1):
-            yield {name: array[index] for name, array in outputs.items()}
+        return by_first_axis(outputs)
 
     def items(self, task: Task, outputs: Arrays, size: Optional[Size] = None) -> List[Item]:
         """Split a batch. `size` is the input's, where that is not the usual one."""
         usual = (task.preprocessing.width, task.preprocessing.height) if task.preprocessing else (0, 0)
-        return [Item(own, size or usual) for own in self.split(outputs)]
+        return [Item(own, size or usual) for own in self.split(task, outputs)]
+
+
+def by_first_axis(outputs: Arrays) -> Iterator[Arrays]:
+    sizes = {len(array) if array.ndim else 0 for array in outputs.values()}
+    if len(sizes) > 1 or 0 in sizes:
+        raise OutputMismatch("outputs that all start with the batch")
+    for index in range(sizes.pop() if sizes else 1):
+        yield {name: array[index] for name, array in outputs.items()}
+
+
+def activated(values: Array, activation: str) -> Array:
+    return sigmoid(values) if activation == "sigmoid" else softmax(values) if activation == "softmax" else values
 
 
 def softmax(logits: Array) -> Array:

@@ -1,6 +1,6 @@
 """The shapes of frames, and where a frame lies in a model's input."""
 
-from typing import Any, List, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 from jetfleet_client.vision.settings import Preprocessing
 
@@ -44,16 +44,21 @@ class Placement(NamedTuple):
     top: int
     width: int
     height: int
+    factor: Optional[float] = None  # by which predictions are scaled back, if not by the sides' own ratios
 
 
 def place(source: Size, settings: Preprocessing) -> Placement:
+    wanted, crop = (settings.width, settings.height), settings.resize == "crop"
     if settings.resize == "stretch":
-        return Placement(source, 0, 0, settings.width, settings.height)
-    factor = (max if settings.resize == "crop" else min)(settings.width / source[0], settings.height / source[1])
-    width, height = max(1, round(source[0] * factor)), max(1, round(source[1] * factor))
+        return Placement(source, 0, 0, *wanted)
+    factors = [(int(side / settings.crop_share) if crop else side) / own for side, own in zip(wanted, source)]
+    factor = max(factors) if crop else min(factors)
+    width, height = (max(1, int(own * factor + 1e-9) if settings.truncate else round(own * factor)) for own in source)
     if settings.resize == "letterbox-corner":
-        return Placement(source, 0, 0, width, height)
-    return Placement(source, (settings.width - width) // 2, (settings.height - height) // 2, width, height)
+        return Placement(source, 0, 0, width, height, factor if settings.truncate else None)
+    spare = (wanted[0] - width, wanted[1] - height)
+    left, top = (round(each / 2) if crop and settings.truncate else each // 2 for each in spare)
+    return Placement(source, left, top, width, height)
 
 
 def input_shape(settings: Preprocessing, batch: int) -> Tuple[int, ...]:
@@ -62,10 +67,20 @@ def input_shape(settings: Preprocessing, batch: int) -> Tuple[int, ...]:
 
 
 def request_shapes(settings: Preprocessing, inputs: Sequence[Mapping[str, Any]], batch: int) -> List[Spec]:
-    """List the inputs of a request for one picture. Any after the first is a mask, as DETR has."""
-    masks, usual = inputs[1:], (batch, settings.height, settings.width)
-    shapes = [tuple(size if size > 0 else own for size, own in zip(m["shape"] or usual, usual)) for m in masks]
-    return [(s["name"], s["dtype"], shape) for s, shape in zip(inputs, [input_shape(settings, batch), *shapes])]
+    """List the inputs of a request for one picture. Any after the first is filled by `filling`."""
+    shapes = [input_shape(settings, batch)]
+    for shape in (spec["shape"] for spec in inputs[1:]):
+        usual = (batch, 2) if len(shape) == 2 else (batch, settings.height, settings.width)
+        shapes.append(tuple(size if size > 0 else own for size, own in zip(shape, usual)))
+    return [(spec["name"], spec["dtype"], shape) for spec, shape in zip(inputs, shapes)]
+
+
+def filling(shape: Sequence[int], settings: Preprocessing) -> Tuple[int, ...]:
+    """Return the values that are repeated through a further input.
+
+    DETR's mask gets ones. The size to which RT-DETR and D-FINE scale their boxes is the input's own.
+    """
+    return (settings.width, settings.height) if len(shape) == 2 else (1,)
 
 
 def input_size(shape: Sequence[int], settings: Preprocessing) -> Size:

@@ -4,7 +4,7 @@ from typing import List, Optional, Sequence
 
 import numpy as np
 
-from jetfleet_client.vision.geometry import COLORS, NV12, Placement, Spec, frame_size, input_shape, place
+from jetfleet_client.vision.geometry import COLORS, NV12, Placement, Spec, filling, frame_size, input_shape, place
 from jetfleet_client.vision.resizing import Axis, resize
 from jetfleet_client.vision.settings import Array, Arrays, Preprocessing
 
@@ -61,7 +61,8 @@ def normalise(pixels: Array, settings: Preprocessing, dtype: str, out: Optional[
     return out
 
 
-def feed(image: Array, shapes: Sequence[Spec]) -> Arrays:
-    """Make a whole request for `request_shapes`: the picture, repeated to fill the batch, and ones in any mask."""
-    (name, _, shape), *masks = shapes
-    return dict({name: np.repeat(image, shape[0], axis=0)}, **{n: np.ones(s, dtype) for n, dtype, s in masks})
+def feed(image: Array, shapes: Sequence[Spec], settings: Preprocessing) -> Arrays:
+    """Make a whole request for `request_shapes`, with the picture repeated to fill the batch."""
+    (name, _, shape), *others = shapes
+    filled = {other: np.full(own, filling(own, settings), dtype) for other, dtype, own in others}
+    return {name: np.repeat(image, shape[0], axis=0), **filled}

@@ -50,10 +50,9 @@ def _from_nv12(frame: Array, rows: Array, columns: Array) -> Array:
 def _two_nearest(axis: Axis) -> Tuple[Array, Array, Array]:
     """Return each pixel's two sources, and the weight of the second."""
     centres = ((np.arange(axis.start, axis.end) + 0.5) * (axis.source / axis.resized) - 0.5).astype(np.float32)
-    centres = np.clip(centres, 0, axis.source - 1)
-    first = centres.astype(np.intp)
+    first = np.floor(centres).astype(np.intp)
     weights = np.rint((centres - first) * OPENCV_ONE).astype(np.int32)
-    return first, np.minimum(first + 1, axis.source - 1), weights
+    return np.maximum(first, 0), np.minimum(first + 1, axis.source - 1), weights
 
 
 def _opencv(frame: Array, color: str, across: Axis, down: Axis) -> Array:
@@ -81,7 +80,8 @@ def _opencv(frame: Array, color: str, across: Axis, down: Axis) -> Array:
 
 def _triangle(axis: Axis, start: int) -> Tuple[slice, Array]:
     """Return the sources of the block of pixels at `start`, and their weights as sources by pixels."""
-    # Pillow holds the ends of a crop as float32, and its weights in 22 bits. So this gives the very same bytes.
+    # Pillow holds the ends of a crop as float32, and its weights in 22 bits. This gives the same bytes, except where
+    # Pillow 13 takes the columns first, as for a tall picture. They then differ by one level at most.
     first, last = (np.float32(end * (axis.source / axis.resized)) for end in (axis.start, axis.end))
     scale, pixels = float(last - first) / (axis.end - axis.start), np.arange(start, min(start + BLOCK, axis.end))
     reach, centres = max(scale, 1), float(first) + (pixels - axis.start + 0.5) * scale

@@ -19,6 +19,8 @@ class Preprocessing(NamedTuple):
     scale: float = 1.0
     mean: Sequence[float] = (0.0,)
     std: Sequence[float] = (1.0,)
+    truncate: bool = False
+    crop_share: float = 1.0
 
 
 class BoxLimits(NamedTuple):
@@ -40,6 +42,8 @@ class Decoding(NamedTuple):
     max_per_class: Optional[int] = None
     box_limits: Optional[BoxLimits] = None
     class_box_limits: Mapping[int, BoxLimits] = {}
+    keypoints: Sequence[int] = (17, 3)
+    heads: Mapping[str, str] = {}
 
     def threshold_for(self, index: int) -> float:
         return self.class_thresholds.get(index, self.threshold)

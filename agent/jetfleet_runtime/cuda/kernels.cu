@@ -49,9 +49,9 @@ typedef struct {
 
 HELPER Pair two_nearest(int at, double scale, int length) {
     float centre = (float)((at + 0.5) * scale - 0.5);
-    centre = centre < 0 ? 0 : centre > length - 1 ? length - 1 : centre;
-    int first = (int)centre;
-    return (Pair){first, clamp(first + 1, 0, length - 1), (int)__builtin_rintf((centre - first) * 2048)};
+    int first = (int)__builtin_floorf(centre);
+    return (Pair){clamp(first, 0, length - 1), clamp(first + 1, 0, length - 1),
+                  (int)__builtin_rintf((centre - first) * 2048)};
 }
 
 HELPER Rgb as_opencv(const Job *job, int x, int y) {

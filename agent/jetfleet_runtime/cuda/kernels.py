@@ -48,7 +48,7 @@ def describe(
     return SETTINGS.pack(
         *(at.source[0] / at.width, at.source[1] / at.height),
         *(*at.source, *COLORS[picture.color], picture.color == NV12),
-        *at[1:],
+        *(at.left, at.top, at.width, at.height),
         *(settings.width, settings.height, shape[0], 1 if settings.color == "grey" else 3),
         *(settings.color == "bgr", settings.layout == "nhwc", TYPES.index(input_type)),
         *(settings.filter == "pillow", settings.pad, settings.scale, *mean, *std),

@@ -5,6 +5,7 @@ import sys
 from functools import partial
 from typing import Any, Dict, Optional, Tuple
 
+from jetfleet_client.vision.geometry import filling
 from jetfleet_client.wire import Tensor, byte_count
 from jetfleet_runtime import faults
 from jetfleet_runtime.backend import Bound, Picture, Place, Runner, Tensors
@@ -172,8 +173,9 @@ class TensorRtRunner(Runner):
     def _fill_masks(self, picture: Picture) -> None:
         for name, dtype in self.input_types.items():
             if name != picture.input:
-                one = struct.pack("=" + CODES[dtype], 1)
-                self.buffers[name].upload(one * byte_count("uint8", picture.inputs[name].shape))
+                values = filling(picture.inputs[name].shape, picture.preprocessing)
+                packed = struct.pack("=" + CODES[dtype] * len(values), *values)
+                self.buffers[name].upload(packed * (byte_count("uint8", picture.inputs[name].shape) // len(values)))
 
     def _all_buffers(self) -> Tuple[Buffer, ...]:
         return (*self.buffers.values(), *(self._kernels.buffers if self._kernels else ()))

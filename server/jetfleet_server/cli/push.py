@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from rich.filesize import decimal
 
-from jetfleet_client.vision.tasks import CLASSIFICATION, RAW, TASKS, defaults_of
+from jetfleet_client.vision.tasks import CLASSIFICATION, RAW, TASKS, defaults_of, finds_boxes
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Activation, Color, Filter, Layout, Precision, Resize
 from jetfleet_protocol.textfiles import validated
@@ -14,8 +14,9 @@ from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, refuse_unused
 from jetfleet_server.cli.output import note, print_json, say
 from jetfleet_server.cli.uploads import Uploads
+from jetfleet_server.modelfiles import metadata
 from jetfleet_server.modelfiles.description import Description, describe_version
-from jetfleet_server.modelfiles.labels import read_labels
+from jetfleet_server.modelfiles.labels import Labels, read_labels
 from jetfleet_server.modelfiles.shapes import from_trtexec
 from jetfleet_server.models.descriptions import evidence, forecast_lines, preprocessing_text
 from jetfleet_server.schemas.models import PushRequest, PushView
@@ -35,6 +36,9 @@ def push(
     context: typer.Context,
     file: Annotated[Path | None, typer.Argument(help="The ONNX model, or a .toml file of settings.")] = None,
     name: Annotated[str | None, typer.Option(help="What devices and applications call it.")] = None,
+    base: Annotated[
+        str | None, typer.Option("--from", metavar="NAME:VERSION", help="Take whatever is not given from this version.")
+    ] = None,
     config: Annotated[Path | None, typer.Option(help="A TOML file of these settings. Flags override it.")] = None,
     deepstream_config: Annotated[Path | None, typer.Option(help="An nvinfer file to take settings from.")] = None,
     precision: Annotated[Precision | None, build(help="Default: the graph's own.")] = None,
@@ -56,17 +60,25 @@ def push(
     tolerance: Annotated[
         list[str] | None, check(metavar="[WHAT=]LIMIT", help="The error allowed, for all or for one comparison.")
     ] = None,
-    task: Annotated[str | None, picture(help=f"One of {', '.join(TASKS)}.")] = None,
+    task: Annotated[str | None, picture(help=f"One of yolo, {', '.join(TASKS)}. Default: by the metadata.")] = None,
     labels: Annotated[Path | None, picture(help="Class names, one a line.")] = None,
+    encoding: Annotated[str | None, picture(help="The encoding of that file, if it is not UTF-8.")] = None,
     size: Annotated[str | None, picture(metavar="WxH", help="For a model that takes any size.")] = None,
     resize: Annotated[Resize | None, picture(help="How a picture is fitted to that size.")] = None,
     filter: Annotated[Filter | None, picture(help="Whose bilinear resize the model was trained with.")] = None,
+    crop_share: Annotated[float | None, picture(help="How much of the shorter side a crop keeps, as in 0.875.")] = None,
     pad: Annotated[int | None, picture(help="The letterbox's grey, from 0 to 255.")] = None,
     color: Annotated[Color | None, picture(help="The model's colour order.")] = None,
     layout: Annotated[Layout | None, picture(help="Default: by the input's shape.")] = None,
     scale: Annotated[str | None, picture(metavar="1/255", help="input = (pixel * scale - mean) / std")] = None,
     mean: Annotated[str | None, picture(metavar="A,B,C", help="One value, or one for each channel.")] = None,
     std: Annotated[str | None, picture(metavar="A,B,C", help="Likewise.")] = None,
+    keypoints: Annotated[
+        str | None, picture(metavar="17x3", help="A pose model's points, and the values of each.")
+    ] = None,
+    head: Annotated[
+        list[str] | None, picture(help="An output of a classifier to decode. Default: all of them.")
+    ] = None,
     activation: Annotated[Activation | None, picture(help="For a classifier's output. Default: by the graph.")] = None,
     threshold: Annotated[float | None, picture(help="The least score that is reported.")] = None,
     overlap: Annotated[float | None, picture(help="The IoU threshold of NMS.")] = None,
@@ -86,7 +98,11 @@ def push(
     spelt = "int8" if int8 else "fp16" if fp16 else precision
     if precision not in (None, spelt) or (file and onnx):
         raise JetfleetError("The precision or the model is given twice.", "Give each in one spelling.")
-    flags = {key: value for key, value in context.params.items() if key in Description.model_fields} | {
+    flags = {
+        key: value for key, value in context.params.items() if key in Description.model_fields.keys() - {"base"}
+    } | {
+        "from": base,
+        "head": head or None,
         "model": file or onnx,
         "deepstream_config": deepstream_config,
         "precision": spelt,
@@ -95,10 +111,14 @@ def push(
         "labels": labels,
     }
     name, model, description, ignored = describe_version(flags, config)
-    _refuse_unused_flags(description, flags)
+    uploads, request = gather(name, model, description)
+    # Where the task comes from the model or an earlier version, only the server can tell which flags it uses.
+    if description.task or not (description.base or request.metadata or (model and metadata.in_onnx(model))):
+        _refuse_unused_flags(description, flags)
+    if not isinstance(description.labels, Path):
+        refuse_unused("without --labels", encoding=encoding)
     if ignored:
         note(f"Ignored in {description.deepstream_config}: {', '.join(ignored)}.")
-    uploads, request = gather(name, model, description)
     with Api() as api:
         pushed = uploads.push(api, request)
     for warning in (*pushed.warnings, *forecast_lines(pushed.check)):
@@ -107,22 +127,30 @@ def push(
 
 
 def _refuse_unused_flags(description: Description, flags: dict[str, Any]) -> None:
-    task, resize = description.settings.task, description.settings.resize
-    of_boxes = ("overlap", "max_per_class")
-    unused = {RAW: ("threshold", "max_results", "activation", *of_boxes), CLASSIFICATION: of_boxes}
-    refuse_unused(f"with --task {task}", **{name: flags[name] for name in unused.get(task, ("activation",))})
-    if not (resize or defaults_of(task).resize).startswith("letterbox"):
+    task, used = description.task or RAW, {"threshold", "max_results"}
+    used |= {"overlap", "max_per_class"} if finds_boxes(task) else {"activation"}
+    used |= {"head"} if task == CLASSIFICATION else {"keypoints"} if task == "yolo" or "pose" in task else set()
+    decoding = ("threshold", "max_results", "activation", "overlap", "max_per_class", "head", "keypoints")
+    refuse_unused(f"with --task {task}", **{name: flags[name] for name in decoding if task == RAW or name not in used})
+    resize = description.resize or (None if description.base else defaults_of(task).resize)
+    if resize and not resize.startswith("letterbox"):
         refuse_unused("without --resize letterbox", pad=flags["pad"])
+    if resize and resize != "crop":
+        refuse_unused("without --resize crop", crop_share=flags["crop_share"])
 
 
-def gather(name: str, model: Path, description: Description) -> tuple[Uploads, PushRequest]:
-    uploads, labels = Uploads(), description.labels
+def gather(name: str, model: Path | None, description: Description) -> tuple[Uploads, PushRequest]:
+    uploads, given = Uploads(), description.labels
+    labels = read_labels(given, description.encoding) if isinstance(given, Path) else Labels(list(given or ()))
     values = {
         "name": name,
-        "files": uploads.add_model(model),
+        "base": description.base,
+        "files": uploads.add_model(model) if model else (),
         "samples": uploads.add_all(description.samples),
         "expected": uploads.add_all(description.expected),
-        "labels": read_labels(labels) if isinstance(labels, Path) else labels or (),
+        "labels": labels.names,
+        "labels_from_one": labels.from_one,
+        "metadata": metadata.beside(model) if model and description.task != RAW else None,
         "calibration_cache": description.calibration_cache and uploads.add(description.calibration_cache),
         "settings": description.settings,
     }
@@ -137,4 +165,6 @@ def _tell(pushed: PushView) -> None:
     say(f"Pushed {reference}: {decimal(pushed.size)}, {pushed.precision}, {evidence(pushed.manifest.proof)}.")
     if task.preprocessing:
         note(f"Pictures for {task.kind}: {preprocessing_text(task.preprocessing)}.")
+    for source, settings in pushed.sources.items():
+        note(f"From {source}: {', '.join(settings)}.")
     note(f"Next: jetfleet rollout start {reference} --wait")

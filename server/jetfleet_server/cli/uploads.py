@@ -91,7 +91,9 @@ class Uploads:
                 length = {"Content-Length": str(path.stat().st_size)}
                 api.send("PUT", "files", sha256, content=_blocks(path, bar, task), headers=length, wait_s=600)
             bar.update(task, description="The server is reading and running the model")
-            return api.call("POST", PushView, "models", json=request.model_dump(mode="json"), wait_s=None)
+            return api.call(
+                "POST", PushView, "models", json=request.model_dump(mode="json", exclude_unset=True), wait_s=None
+            )
 
 
 def _require_file(path: Path) -> None:

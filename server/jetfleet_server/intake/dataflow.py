@@ -22,13 +22,14 @@ def outputs_after(model: onnx.ModelProto, operators: set[str]) -> list[str]:
     return [output.name for output in model.graph.output if output.name in reached]
 
 
-def ends_in_scores(model: onnx.ModelProto) -> bool:
-    """Whether the first output has been through a softmax or a sigmoid."""
-    makers = {output: node for node in model.graph.node for output in node.output}
-    node = makers.get(model.graph.output[0].name)
-    while node and node.op_type in VALUES_UNCHANGED:
-        node = makers.pop(node.input[0], None)
-    return bool(node and node.op_type in ("Softmax", "Sigmoid", "HardSigmoid"))
+def activated_outputs(model: onnx.ModelProto) -> set[str]:
+    """Find the outputs that have been through a softmax or a sigmoid."""
+    activated: set[str] = set()
+    for node in model.graph.node:
+        passed_on = node.op_type in (*VALUES_UNCHANGED, "Transpose", "Resize") and activated & set(node.input[:1])
+        if passed_on or node.op_type in ("Softmax", "Sigmoid", "HardSigmoid"):
+            activated.update(node.output)
+    return activated & {output.name for output in model.graph.output}
 
 
 def overflow_prone(model: onnx.ModelProto, constants: Constants) -> tuple[str, ...]:

@@ -38,7 +38,7 @@ def references(
         foreign = next((use for use in operator_usage.uses if use.introduced is None and not use.form), None)
         if foreign is None:
             raise
-        raise JetfleetError(
+        raise CannotLoad(
             f"ONNX Runtime has no {foreign.operator} (node {foreign.node!r}), so the server cannot compute the "
             "outputs that devices are held to.",
             error.remedy,

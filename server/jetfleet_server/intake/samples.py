@@ -11,7 +11,8 @@ from jetfleet_client.vision.preprocessing import feed, normalise, to_pixels
 from jetfleet_protocol import tensors
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.images import open_image, require_image
-from jetfleet_protocol.manifest import Preprocessing, Profile, Shape, ShapeRange, TensorSpec, format_shape
+from jetfleet_protocol.manifest import Manifest, Preprocessing, Profile, Shape, ShapeRange, TensorSpec, format_shape
+from jetfleet_protocol.samples import read_samples
 from jetfleet_protocol.tensors import Array, Tensors
 from jetfleet_server.modelfiles.shapes import Input, admitted
 from jetfleet_server.schemas.models import MAX_SAMPLES
@@ -51,6 +52,27 @@ def load_samples(
         else:
             samples.append(_read_picture(name, path, inputs, ranges, preprocessing))
         _require_within_limits(len(samples), sum(a.nbytes for s in samples for a in s.arrays.values()))
+    return samples
+
+
+def inherited_samples(
+    base: Manifest, path: Path, inputs: Sequence[Input], ranges: Ranges, preprocessing: Preprocessing | None
+) -> list[Sample]:
+    """Make samples from a version's own. Its pictures were kept only as resized, so another size is made from those."""
+    source, before, first = f"the samples of {base.reference}", base.task.preprocessing, base.inputs[0].name
+    samples = []
+    for stored, arrays in zip(tensors.read_series(path), read_samples(path, base), strict=True):
+        is_picture = bool(before and stored[first].dtype == np.uint8)
+        if not (base.proof.real or (is_picture and base.inputs[0].dtype != "uint8")):  # they were made up
+            return []
+        if before and preprocessing and is_picture:
+            pixels = stored[first][0].transpose(1, 2, 0) if before.layout == "nchw" else stored[first][0]
+            whole = preprocessing.model_copy(update={"crop_share": 1})  # it has been cropped already
+            samples.append(_picture(source, pixels, inputs, ranges, whole, before.color))
+        elif set(arrays) == {i.name for i in inputs} and all(_fits(arrays[i.name].shape, i.shape) for i in inputs):
+            samples.append(Sample(source, tensors.bind(arrays, [given.spec for given in inputs], source)))
+        else:
+            raise JetfleetError(f"The model's inputs do not fit {source}.", "Give --samples for this one.")
     return samples
 
 
@@ -148,10 +170,7 @@ def _read_headers(name: str, path: Path, inputs: Sequence[Input]) -> Tensors | N
     with path.open("rb") as file:
         if not tensors.is_numpy(file.read(8)):
             return None
-        headers = tensors.named(tensors.peek(file, name), [given.spec for given in inputs], name)
-    if empty := [tensor for tensor, array in headers.items() if not array.size]:
-        raise JetfleetError(f"{empty[0]!r} in {name} is empty.", "Use real inputs.")
-    return headers
+        return tensors.named(tensors.peek(file, name), [given.spec for given in inputs], name)
 
 
 def _read_arrays(name: str, path: Path, inputs: Sequence[Input]) -> Tensors:
@@ -176,10 +195,12 @@ def _read_picture(
     )
 
 
-def _picture(name: str, rgb: Array, inputs: Sequence[Input], ranges: Ranges, preprocessing: Preprocessing) -> Sample:
+def _picture(
+    name: str, frame: Array, inputs: Sequence[Input], ranges: Ranges, preprocessing: Preprocessing, color: str = "rgb"
+) -> Sample:
     first, settings = inputs[0], preprocessing.plain()
     shapes = request_shapes(settings, [given.spec.model_dump() for given in inputs], _batch_size(first, ranges))
-    pixels = feed(to_pixels(rgb, "rgb", settings), shapes)
+    pixels = feed(to_pixels(frame, color, settings), shapes, settings)
     return Sample(name, pixels | {first.name: normalise(pixels[first.name], settings, first.dtype)}, pixels)
 
 
@@ -202,11 +223,13 @@ def _pieces(name: str, array: Array, given: Input, ranges: Ranges, alone: bool) 
     # In a folder, a file that the ranges admit stays whole, so that larger batches can be checked too.
     stays_whole = not alone and any(limits.admits(array.shape) for limits in ranges.get(given.name, ()))
     pieces = [array]
+    if array.ndim == rank + 1 and not len(array):
+        raise JetfleetError(f"{given.name!r} in {name} holds no samples.", "Use real inputs.")
     if array.ndim == rank + 1:
         pieces = [np.asarray(piece) for piece in array[: MAX_SAMPLES + 1]]
     elif array.ndim == rank - 1:
         pieces = [array[None]]
-    elif array.ndim == rank and batched and len(array) % batch == 0 and not stays_whole:
+    elif array.ndim == rank and batched and len(array) and len(array) % batch == 0 and not stays_whole:
         pieces = [array[start : start + batch] for start in range(0, len(array), batch)[: MAX_SAMPLES + 1]]
     if not _fits(pieces[0].shape, given.shape):
         channels_last = array.ndim > 2 and rank > 2 and array.shape[-1] == given.shape[-3] != given.shape[-1]
@@ -220,7 +243,7 @@ def _pieces(name: str, array: Array, given: Input, ranges: Ranges, alone: bool) 
 
 def _batch_size(given: Input, ranges: Ranges) -> int:
     if given.name in ranges:
-        return min(limits.min[0] for limits in ranges[given.name])
+        return max(1, min(limits.min[0] for limits in ranges[given.name]))
     return max(1, given.shape[0]) if given.shape else 1
 
 

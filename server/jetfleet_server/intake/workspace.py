@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from pydantic import Field
+
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.storage import link_or_copy, sha256_of
@@ -11,7 +13,12 @@ from jetfleet_server.schemas.models import PushRequest
 
 class Job(Value):
     request: PushRequest
+    base: Manifest | None = None
     known_digests: tuple[str, ...] = ()
+
+    @property
+    def model_files(self) -> tuple[File, ...]:
+        return self.request.files or (self.base.original.files if self.base else ())
 
 
 class Outcome(Value):
@@ -19,6 +26,7 @@ class Outcome(Value):
     survey: Survey | None = None
     duplicate_of: str | None = None
     warnings: tuple[str, ...] = ()
+    sources: dict[str, list[str]] = Field(default_factory=dict)
     cause: str = ""
     remedy: str = ""
 
@@ -28,6 +36,9 @@ class Workspace:
         self.root = root
         self.job = root / "job.json"
         self.outcome = root / "outcome.json"
+
+    def write_job(self, job: Job) -> None:
+        self.job.write_text(job.model_dump_json(exclude_unset=True))  # a setting that was not given must stay so
 
     def path(self, file: File) -> Path:
         return self.root / "files" / file.sha256

@@ -1,5 +1,6 @@
 """A version's settings from a DeepStream nvinfer file, in its INI or YAML form."""
 
+import configparser
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -8,12 +9,24 @@ from typing import Any, NamedTuple, TypeVar
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.textfiles import read_text
+from jetfleet_server.modelfiles.yamlfiles import load_yaml
 
 T = TypeVar("T")
 
 PROPERTY, ALL_CLASSES = "property", "class-attrs-all"
 OTHER_MODELS = ("tlt-encoded-model", "uff-file", "model-file", "model-engine-file")
-PARSERS = {"efficientnms": "efficient-nms", "yolo": "yolo"}  # by a part of the function's name
+PARSERS = {  # by a pattern in the function's name
+    "efficientnms": "efficient-nms",
+    "ddetr": "tao-detr",
+    "yolo.*seg": "yolo-seg",
+    "yolo.*pose": "yolo-pose",
+    "yolo.*obb": "yolo-obb",
+    "yolox": "yolox",
+    "yolo": "yolo",
+    "rt_?detr|dfine": "rt-detr",
+    "rf_?detr": "rf-detr",
+}
+CLASSIFIER, SEMANTIC, INSTANCES = 1, 2, 3
 GROUPING, DBSCAN, NMS, HYBRID, NO_CLUSTERING = "rectangle grouping", "DBSCAN", "NMS", "DBSCAN and then NMS", "none"
 BILINEAR = 1
 BOX_LIMITS = {
@@ -25,8 +38,7 @@ BOX_LIMITS = {
     "roi-bottom-offset": "bottom",
 }
 
-_GROUP = re.compile(r"\[\s*([\w-]+)\s*\]|(property|class-attrs-\w+|user-configs)\s*:")
-_ENTRY = re.compile(r"([\w-]+)\s*[=:]\s*(.*)")
+_YAML_GROUP = re.compile(r"^property\s*:", re.M)
 
 
 class Imported(NamedTuple):
@@ -40,27 +52,23 @@ class _Entries:
     def __init__(self, path: Path, decided: Mapping[str, Any]) -> None:
         self.path, self.decided = path, decided
         self.unmet: list[str] = []
-        self.values: dict[tuple[str, str], tuple[str, int]] = {}
         self.used: set[tuple[str, str]] = set()
-        group = ""
-        for number, raw in enumerate(read_text(path).split("\n"), 1):
-            line = re.sub(r"(^|\s)#.*|^\s*(;|//).*", "", raw).strip()
-            if header := _GROUP.fullmatch(line):
-                group = (header[1] or header[2]).lower()
-            elif entry := _ENTRY.fullmatch(line):  # a repeated key counts last, as in DeepStream
-                value = entry[2].strip(" \t;,").strip("\"'\u201c\u201d").strip(" \t;,")
-                self.values[group, entry[1].lower()] = (value, number)
-            elif line and line != "---":
-                raise JetfleetError(f"{path}, line {number}: {line[:80]!r} cannot be read.", "Write it as key=value.")
+        text = read_text(path)
+        groups = _from_yaml(text, path) if _YAML_GROUP.search(text) else _from_ini(text, path)
+        self.values = {
+            (group.strip().lower(), key.lower()): value.strip(" \t;,").strip("\"'\u201c\u201d").strip(" \t;,")
+            for group, entries in groups.items()
+            for key, value in entries.items()
+        }
 
     def get(self, key: str, convert: Callable[[str], T], default: T, group: str = PROPERTY) -> T:
         self.used.add((group, key))
-        text, number = self.values.get((group, key), ("", 0))
+        text = self.values.get((group, key), "")
         try:
             return convert(text) if text else default
         except (ValueError, KeyError):
             raise JetfleetError(
-                f"{self.path}, line {number}: {key} cannot be {text[:80]!r}.",
+                f"{self.path}, in [{group}]: {key} cannot be {text[:80]!r}.",
                 "Write numbers with a decimal point, lists with semicolons, and choices as DeepStream numbers them.",
             ) from None
 
@@ -74,6 +82,31 @@ class _Entries:
         """Refuse a key that changes answers and has no counterpart here, unless flags say what to do in its place."""
         if missing := [f"--{setting.replace('_', '-')}" for setting in settings if setting not in self.decided]:
             self.unmet.append(f"{reason} Add {' and '.join(missing)}.")
+
+
+def _from_ini(text: str, path: Path) -> Mapping[str, Mapping[str, str]]:
+    # As in DeepStream, a repeated key counts last, and an indented line is no continuation.
+    parser = configparser.ConfigParser(
+        strict=False, interpolation=None, comment_prefixes=("#", ";", "//"), inline_comment_prefixes=("#",)
+    )
+    try:
+        parser.read_file(map(str.strip, text.split("\n")), path.name)
+    except configparser.Error as error:
+        problem = " ".join(str(error).split())[:300]
+        raise JetfleetError(
+            f"{path} cannot be read: {problem}.", "Write each line as key=value, under [property]."
+        ) from None
+    return parser
+
+
+def _from_yaml(text: str, path: Path) -> Mapping[str, Mapping[str, str]]:
+    def as_text(value: Any) -> str:
+        items = value if isinstance(value, list) else [value]
+        return ";".join(item if isinstance(item, str) else "{...}" for item in items[:1000])
+
+    document = load_yaml(text, path)
+    groups = document.items() if isinstance(document, dict) else ()
+    return {name: {key: as_text(v) for key, v in group.items()} for name, group in groups if isinstance(group, dict)}
 
 
 def read_deepstream(path: Path, decided: Mapping[str, Any]) -> Imported:
@@ -151,12 +184,20 @@ def _preprocessing(entries: _Entries) -> dict[str, Any]:
 
 def _task(entries: _Entries) -> dict[str, Any]:
     network = entries.get("network-type", _whole, entries.choice("is-classifier", 0, 1))
-    if network == 1:
+    if network == CLASSIFIER:
         return _classifier(entries)
-    if network in (2, 3):
-        entries.require("Segmentation is not decoded: the task raw returns its tensors.", "task")
-    undecoded = network or str(entries.decided.get("task")).lower() == "raw"
-    return {"task": "raw"} if undecoded else _detector(entries)
+    if network not in (0, SEMANTIC, INSTANCES) or str(entries.decided.get("task")).lower() == "raw":
+        return {"task": "raw"}
+    if network == SEMANTIC:
+        if parser := entries.get("parse-segmentation-func-name", str, ""):
+            entries.require(f"It decodes with {parser}, whose layout is unknown here.", "task")
+        if entries.get("segmentation-threshold", _number, 0.0) > 0:
+            entries.require("segmentation-threshold holds for each pixel, and here for a class's mean.", "threshold")
+        return {"task": "semantic"}
+    if network == INSTANCES:
+        parser = entries.get("parse-bbox-instance-mask-func-name", str, "")
+        return _detector(entries, parser or "DeepStream's own parser for masks")
+    return _detector(entries, entries.get("parse-bbox-func-name", str, ""))
 
 
 def _classifier(entries: _Entries) -> dict[str, Any]:
@@ -168,9 +209,9 @@ def _classifier(entries: _Entries) -> dict[str, Any]:
     return {"task": "classification", "threshold": threshold, "activation": activation}
 
 
-def _detector(entries: _Entries) -> dict[str, Any]:
-    parser = entries.get("parse-bbox-func-name", str, "")
-    task = next((task for part, task in PARSERS.items() if part in parser.lower()), None) if parser else "detectnet-v2"
+def _detector(entries: _Entries, parser: str) -> dict[str, Any]:
+    named = (task for pattern, task in PARSERS.items() if re.search(pattern, parser, re.I))
+    task = next(named, None) if parser else "detectnet-v2"
     if task is None:
         entries.require(f"It decodes with {parser}, whose layout is unknown here.", "task")
     groups = {found[1]: group for group, _ in entries.values if (found := re.fullmatch(r"class-attrs-(\d+)", group))}

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field, field_validator
+
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.program import has_control_characters
@@ -21,15 +23,29 @@ class Description(VersionSettings):
     samples: Path | None = None
     expected: Path | None = None
     labels: Path | tuple[str, ...] | None = None
+    encoding: str | None = None  # of the labels' file
+    base: str | None = Field(default=None, alias="from")
     calibration_cache: Path | None = None
     deepstream_config: Path | None = None
 
     @property
     def settings(self) -> VersionSettings:
-        return VersionSettings(**{key: getattr(self, key) for key in VersionSettings.model_fields})
+        """Only those that were given count as set, so that the others can come from elsewhere."""
+        return VersionSettings(
+            **{key: getattr(self, key) for key in VersionSettings.model_fields.keys() & self.model_fields_set}
+        )
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            "a".encode(name)
+        except (LookupError, ValueError):
+            raise ValueError("name one such as cp1252, shift_jis, gbk or utf-16") from None
+        return name
 
 
-def describe_version(flags: dict[str, Any], config: Path | None) -> tuple[str, Path, Description, list[str]]:
+def describe_version(flags: dict[str, Any], config: Path | None) -> tuple[str, Path | None, Description, list[str]]:
     """Return the name, the model's path, the other settings, and the DeepStream keys that were ignored."""
     values = _from_toml(config) if config else {}
     values |= {key: value for key, value in flags.items() if value is not None}
@@ -41,11 +57,12 @@ def describe_version(flags: dict[str, Any], config: Path | None) -> tuple[str, P
             imported.pop("calibration_cache", None)
         values, source = imported | values, f"Options and {nvinfer}"
     description = validated(Description, values, source)
-    if description.model is None:
+    if description.model is None and description.base is None:
         raise JetfleetError("No model is named.", 'Give its file, or write model = "FILE" in the settings.')
-    if description.name is None:
+    name = description.name or (description.base or "").partition(":")[0].strip()
+    if not name:
         raise JetfleetError("The model has no name.", 'Add --name, or write name = "NAME" in the settings.')
-    return checked_name(description.name, "model name"), description.model, description, ignored
+    return checked_name(name, "model name"), description.model, description, ignored
 
 
 def _from_toml(path: Path) -> dict[str, Any]:

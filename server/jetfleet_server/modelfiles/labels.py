@@ -5,28 +5,43 @@ import csv
 import json
 import re
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import one_line
 from jetfleet_protocol.textfiles import read_text
+from jetfleet_server.modelfiles.yamlfiles import load_yaml
 
 MAX_LITERAL_CHARS = 1 << 20
 _COMMENT = re.compile(r"(^|\s)(#\s.*|#$)|^(#|//).*")
-_YAML_NAMES = re.compile(r"^names\s*:(.*\n(?:(?:[ \t\]#-].*)?\n)*)", re.M)
+MAX_LABELS = 100_000
+ENCODINGS = "Save it as UTF-8, or name its encoding, as in --encoding cp1252, shift_jis, gbk or utf-16."
+_YAML_NAMES = re.compile(r"^(?:\{.*[{,\s])?names\s*:", re.M)
+_LABEL_MAP = re.compile(r"^\s*item\s*:?\s*\{", re.M)
 _NUMBERED = re.compile(r"(\d{1,6})(?:\s*[:,;=\t]\s*|[.)]?\s+)(\S.*)")
 
 
-def read_labels(path: Path) -> list[str]:
-    text = read_text(path).strip()
-    if names := _YAML_NAMES.search(text + "\n"):
-        text = _from_yaml(names[1])
-    is_literal = text.startswith("{") or re.match(r"""\[\s*["']""", text)
-    labels = labels_in_literal(text) if is_literal else _listed(text, path)
+class Labels(NamedTuple):
+    names: list[str]
+    from_one: bool = False  # the first has the id 1, which may or may not be the model's class 0
+
+
+def read_labels(path: Path, encoding: str | None = None) -> Labels:
+    text = read_text(path, encoding, ENCODINGS)
+    if _LABEL_MAP.search(text):
+        return _from_label_map(text, path)
+    if _YAML_NAMES.search(text):
+        document = load_yaml(text, path)
+        labels = _as_labels(document.get("names") if isinstance(document, dict) else None)
+    elif (text := text.strip()).startswith("{") or re.match(r"""\[\s*["']""", text):
+        labels = labels_in_literal(text)
+    else:
+        labels = _listed(text, path)
     if not labels:
         raise JetfleetError(
-            f"{path} holds no list of labels.", "Write one label a line, or a JSON list, or an object keyed 0, 1, 2."
+            f"{path} holds no list of labels.", "Write one label a line, or a list, or a map keyed 0, 1, 2."
         )
-    return labels
+    return Labels(labels)
 
 
 def labels_in_literal(text: str) -> list[str]:
@@ -39,20 +54,38 @@ def labels_in_literal(text: str) -> list[str]:
             value = json.loads(text)
         except ValueError:
             value = ast.literal_eval(text[:MAX_LITERAL_CHARS])
-        if isinstance(value, dict):
-            numbered = {int(key): name for key, name in value.get("id2label", value).items()}
-            value = [numbered[index] for index in range(len(numbered))]
-    except (ValueError, SyntaxError, TypeError, KeyError, AttributeError, RecursionError, MemoryError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return []
+    return _as_labels(value.get("id2label", value) if isinstance(value, dict) else value)
+
+
+def _as_labels(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        numbered = {str(key): name for key, name in value.items()}
+        value = [numbered.get(str(index)) for index in range(len(numbered))]
     return list(map(_tidy, value)) if isinstance(value, list) and all(isinstance(v, str) for v in value) else []
 
 
-def _from_yaml(block: str) -> str:
-    """The `names` of an Ultralytics data file, as a plain list."""
-    lines = [_COMMENT.sub("", line.strip()).strip() for line in block.split("\n")]
-    joined = " ".join(lines).strip()
-    items = joined[1:-1].split(",") if joined.startswith("[") else [line.removeprefix("- ") for line in lines]
-    return "".join(f"{_unquoted(item.strip())};\n" for item in items)
+def _from_label_map(text: str, path: Path) -> Labels:
+    """Read TensorFlow's label_map.pbtxt. An id that it skips, as COCO's map does, gets its number as a label."""
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+    schema = """name: "map" message_type { name: "Item"
+        field { name: "name" number: 1 type: TYPE_STRING } field { name: "id" number: 2 type: TYPE_INT32 }
+        field { name: "display_name" number: 3 type: TYPE_STRING } }
+        message_type { name: "Map" field { name: "item" number: 1 label: LABEL_REPEATED type_name: "Item" } }"""
+    (pool := descriptor_pool.DescriptorPool()).Add(text_format.Parse(schema, descriptor_pb2.FileDescriptorProto()))
+    label_map: Any = message_factory.GetMessageClass(pool.FindMessageTypeByName("Map"))()
+    try:
+        items = text_format.Parse(text, label_map, allow_unknown_field=True).item
+    except (text_format.ParseError, RecursionError) as error:
+        remedy = "Write each as item { id: 1 name: 'helmet' }."
+        raise JetfleetError(f"{path} is not a valid label map: {str(error)[:200].rstrip('.')}.", remedy) from None
+    names = {item.id: _tidy(item.display_name or item.name) for item in items if item.HasField("id")}
+    if not (names and len(names) == len(items) and all(names.values()) and 0 <= min(names) <= max(names) < MAX_LABELS):
+        raise JetfleetError(f"{path} has an item with no name, or with no id of its own.", "Give each item both.")
+    first = min(1, *names)
+    return Labels([names.get(number, str(number)) for number in range(first, max(names) + 1)], from_one=first == 1)
 
 
 def _listed(text: str, path: Path) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from jetfleet_client.vision.tasks import TASKS
-from jetfleet_protocol.compare import CHANNELS, DETECTIONS, DISTANCES, EXACT, RELATIVE, TOP_K
+from jetfleet_protocol.compare import CHANNELS, DETECTIONS, DISTANCES, EXACT, PIXELS, RELATIVE, TOP_K
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Comparator, Manifest, Precision
 from jetfleet_protocol.tensors import Tensors
@@ -49,7 +49,7 @@ def weakness(manifest: Manifest) -> JetfleetError | None:
             f"{manifest.reference} is {precision} and smoke_only: its check cannot see overflow on real data.",
             "Push it again with --samples, a few real inputs in which the model finds something.",
         )
-    by_task = any(comparator.kind in (TOP_K, DETECTIONS) for comparator in proof.comparators)
+    by_task = any(comparator.kind in (TOP_K, DETECTIONS, PIXELS) for comparator in proof.comparators)
     loose = [c.output for c in proof.comparators if (c.median, c.limit) == (CALIBRATED.median, CALIBRATED.worst)]
     if limits_for(precision, manifest.original.precision) == CALIBRATED and loose and not by_task:
         return JetfleetError(
@@ -79,6 +79,8 @@ def default_comparators(task: str, limits: Limits, outputs: Tensors, decided: Se
     if by_task == DETECTIONS:
         margin, overlap = limits.score_margin, limits.overlap
         comparators.append(Comparator(kind=DETECTIONS, limit=limits.unmatched, margin=margin, overlap=overlap))
+    elif by_task == PIXELS and real:
+        comparators.append(Comparator(kind=PIXELS, limit=limits.flipped, margin=limits.score_margin))
     elif by_task == TOP_K and real:  # on noise every class is tied
         comparators.append(Comparator(kind=TOP_K, limit=limits.misranked, margin=limits.rank_margin, k=3))
     return comparators

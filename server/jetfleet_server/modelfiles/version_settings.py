@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from jetfleet_client.vision.tasks import ANY_YOLO, RAW, TASKS
+from jetfleet_client.vision.tasks import TASKS
 from jetfleet_protocol.manifest import Activation, BoxLimits, Color, Filter, Layout, Precision, Resize
 from jetfleet_protocol.textfiles import Settings
 
@@ -38,6 +38,13 @@ def _per_channel(value: Any) -> Any:
     return list(map(_number, parts))
 
 
+def _keypoints(value: Any) -> Any:
+    parts = re.split(r"\s*[xX\u00d7*,]\s*", str(value).strip("[]() ")) if isinstance(value, str | int) else value
+    if not (isinstance(parts, list | tuple) and len(parts) in (1, 2) and all(str(p).isdecimal() for p in parts)):
+        raise ValueError("write it as COUNTx3, or as COUNTx2 for points with no score")
+    return (*parts, 3)[:2]
+
+
 def _size(value: Any) -> Any:
     sides = re.split(r"\s*[xX\u00d7*]\s*", str(value).strip()) if isinstance(value, str | int) else value
     if not (isinstance(sides, list | tuple) and len(sides) in (1, 2) and all(str(s).isdecimal() for s in sides)):
@@ -65,10 +72,12 @@ class VersionSettings(Settings):
     library_tactics: bool = False
     tolerance: Flags = Field(default=(), max_length=256)
 
-    task: str = RAW
+    task: str | None = None  # with none, the model's metadata decides
     size: Annotated[tuple[Side, Side], BeforeValidator(_size)] | None = None
     resize: Annotated[Resize, Lower] | None = None
     filter: Annotated[Filter, Lower] | None = None
+    truncate: bool | None = None
+    crop_share: Annotated[Positive, Field(ge=0.1, le=1)] | None = None
     pad: int | None = Field(default=None, ge=0, le=255)
     color: Annotated[Color, Lower] | None = None
     layout: Annotated[Layout, Lower] | None = None
@@ -77,6 +86,13 @@ class VersionSettings(Settings):
     std: Annotated[tuple[Positive, ...], BeforeValidator(_per_channel)] | None = None
 
     classes: int | None = Field(default=None, ge=1)
+    keypoints: (
+        Annotated[
+            tuple[Annotated[int, Field(ge=1, le=1000)], Annotated[int, Field(ge=2, le=3)]], BeforeValidator(_keypoints)
+        ]
+        | None
+    ) = None
+    head: Flags = Field(default=(), max_length=256)
     activation: Annotated[Activation, Lower] | None = None
     threshold: float | None = Field(default=None, ge=0)  # over 1 turns off the classes that have none of their own
     class_thresholds: dict[str, Annotated[float, Field(ge=0)]] = Field(default_factory=dict, max_length=10_000)
@@ -89,9 +105,13 @@ class VersionSettings(Settings):
 
     @field_validator("task")
     @classmethod
-    def _known_task(cls, text: str) -> str:
+    def _known_task(cls, text: str | None) -> str | None:
+        if text is None:
+            return None
         bare = re.sub(r"[-_\s]", "", text.lower())
-        spellings = {task.replace("-", ""): task for task in (*TASKS, ANY_YOLO)}
+        spellings = {
+            task.replace("-", ""): task for name, row in TASKS.items() for task in (name, *row.families.split())
+        }
         spellings |= {row.aliases: task for task, row in TASKS.items() if row.aliases}
         task = next((task for pattern, task in spellings.items() if re.fullmatch(pattern, bare)), None)
         if task is None:

@@ -20,6 +20,7 @@ def preprocessing_text(settings: Preprocessing) -> str:
         return " ".join(f"{value:.4g}" for value in values)
 
     padding = f" on {settings.pad}" if settings.resize.startswith("letterbox") else ""
+    padding += f" from {settings.crop_share:.3g} of the shorter side" if settings.crop_share < 1 else ""
     scale = f"1/{1 / settings.scale:.5g}" if settings.scale < 1 else f"{settings.scale:g}"
     return (
         f"{settings.resize} to {settings.width}x{settings.height}{padding} by the {settings.filter} filter, "

@@ -4,19 +4,21 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.storage import link_or_copy
 from jetfleet_server.core.config import Config
 from jetfleet_server.core.cpu_affinity import use_all_cores
 from jetfleet_server.core.errors import ClientGone, Conflict, TooMany
 from jetfleet_server.intake.workspace import Job, Outcome, Workspace
-from jetfleet_server.models.storage import add_version, complete_version, list_versions
+from jetfleet_server.models.storage import add_version, complete_version, find_version, list_versions
 from jetfleet_server.schemas.models import NOT_UPLOADED, PushRequest
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.files import Files
@@ -56,15 +58,21 @@ class PushQueue:
             self._running.release()
 
 
+class Pushed(NamedTuple):
+    version: ModelVersion
+    created: bool
+    sources: dict[str, list[str]]
+
+
 class Push:
     def __init__(self, config: Config, database: Database, files: Files, client_gone: threading.Event) -> None:
         self._config, self._database, self._files, self._client_gone = config, database, files, client_gone
 
-    def accept(self, queue: PushQueue, request: PushRequest) -> tuple[ModelVersion, bool]:
-        """Run intake on a push. Return the version, and whether it is new."""
+    def accept(self, queue: PushQueue, request: PushRequest) -> Pushed:
         with queue.place(), self._files.scratch() as scratch:
             # Before it waits, since an earlier push that shares one of the uploads drops it when it ends.
-            self._link_uploads(request, workspace := Workspace(Path(scratch)))
+            if missing := self._link(request.uploads, workspace := Workspace(Path(scratch))):
+                raise Conflict(f"{missing.name} {NOT_UPLOADED}", "Push again.")
             try:
                 with queue.turn(self._require_client):
                     return self._admit(request, workspace)
@@ -75,15 +83,25 @@ class Push:
         if self._client_gone.is_set():
             raise ClientGone("The client disconnected, so its push was cancelled.")
 
-    def _link_uploads(self, request: PushRequest, workspace: Workspace) -> None:
-        for file in {file.sha256: file for file in request.uploads}.values():
+    def _link(self, files: Iterable[File], workspace: Workspace) -> File | None:
+        """Put the files in the workspace. Return one that the server does not have."""
+        for file in (file for file in files if not workspace.path(file).exists()):
             with suppress(FileNotFoundError):
                 if (source := self._files.find(file.sha256)) and source.stat().st_size == file.size:
                     link_or_copy(source, workspace.path(file))
                     continue
-            raise Conflict(f"{file.name} {NOT_UPLOADED}", "Push again.")
+            return file
+        return None
 
-    def _admit(self, request: PushRequest, workspace: Workspace) -> tuple[ModelVersion, bool]:
+    def _base(self, reference: str, workspace: Workspace) -> Manifest:
+        with self._database.read() as session:
+            base = find_version(session, reference).manifest()
+        if self._link((*base.original.files, *base.companions), workspace):
+            raise Conflict(f"The server lacks the files of {base.reference}.", "Push it again, or use another version.")
+        return base
+
+    def _admit(self, request: PushRequest, workspace: Workspace) -> Pushed:
+        base = self._base(request.base, workspace) if request.base else None
         with self._database.read() as session:
             known = {version.digest: version for version in list_versions(session, request.name)}
         whole = [
@@ -91,10 +109,10 @@ class Push:
             for digest, version in known.items()
             if all(self._files.has(f.sha256) for f in version.manifest().files) and version.has_files
         ]
-        workspace.job.write_text(Job(request=request, known_digests=tuple(whole)).model_dump_json())
+        workspace.write_job(Job(request=request, base=base, known_digests=tuple(whole)))
         outcome = self._run_intake(workspace)
         if outcome.duplicate_of:
-            return known[outcome.duplicate_of], False
+            return Pushed(known[outcome.duplicate_of], False, outcome.sources)
         if outcome.manifest is None or outcome.survey is None:
             raise JetfleetError(outcome.cause, outcome.remedy)
         for file in outcome.manifest.files:
@@ -102,8 +120,8 @@ class Push:
         with self._database.write() as session:
             details = outcome.manifest, outcome.survey, list(outcome.warnings)
             if lacking := known.get(outcome.manifest.digest):
-                return complete_version(session, lacking.id, *details), False
-            return add_version(session, *details), True
+                return Pushed(complete_version(session, lacking.id, *details), False, outcome.sources)
+            return Pushed(add_version(session, *details), True, outcome.sources)
 
     def _run_intake(self, workspace: Workspace) -> Outcome:
         limit_mb = self._config.intake_memory_mb or (psutil.virtual_memory().total >> 20) * 3 // 4

@@ -27,8 +27,10 @@ def push_model(action: Action, queue: PushQueue, request: PushRequest, client_go
     """Intake can take minutes, so the push opens its transaction only to add the version."""
     server = action.server
     with action.audited():
-        version, created = Push(server.config, server.database, server.files, client_gone).accept(queue, request)
+        version, created, sources = Push(server.config, server.database, server.files, client_gone).accept(
+            queue, request
+        )
     with server.database.read() as session:
         reports, offline = all_reports(session), offline_ids(session)
     view = version_view(version, reports, offline)
-    return PushView(**dict(view), created=created, check=check_view(version, reports))
+    return PushView(**dict(view), created=created, sources=sources, check=check_view(version, reports))

@@ -3,13 +3,14 @@
 from datetime import datetime
 from typing import Annotated
 
-from pydantic import Field, StringConstraints
+from pydantic import Field, StringConstraints, model_validator
 
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.names import Name
 from jetfleet_protocol.status import ModelStatus
 from jetfleet_protocol.textfiles import Settings
+from jetfleet_server.modelfiles.metadata import Metadata
 from jetfleet_server.modelfiles.version_settings import VersionSettings
 
 MAX_FILE_BYTES = 64 << 30
@@ -20,12 +21,21 @@ NOT_UPLOADED = "has not been uploaded."
 
 class PushRequest(Settings):
     name: Name
-    files: tuple[File, ...] = Field(min_length=1, max_length=MAX_MODEL_FILES)
+    base: str | None = Field(default=None, max_length=200)  # NAME:VERSION, which gives whatever is not given here
+    files: tuple[File, ...] = Field(default=(), max_length=MAX_MODEL_FILES)
     samples: tuple[File, ...] = Field(default=(), max_length=MAX_SAMPLES)
     expected: tuple[File, ...] = Field(default=(), max_length=MAX_SAMPLES)
     labels: tuple[Annotated[str, StringConstraints(max_length=1000)], ...] = Field(default=(), max_length=100_000)
+    labels_from_one: bool = False
     calibration_cache: File | None = None
     settings: VersionSettings = VersionSettings()
+    metadata: Metadata | None = None  # from the files beside the model
+
+    @model_validator(mode="after")
+    def _has_a_model(self) -> "PushRequest":
+        if not (self.files or self.base):
+            raise ValueError("give the model's files, or a base version")
+        return self
 
     @property
     def uploads(self) -> tuple[File, ...]:
@@ -72,4 +82,5 @@ class CheckView(Value):
 
 class PushView(VersionView):
     created: bool
+    sources: dict[str, list[str]] = Field(default_factory=dict)  # the settings that were not given, by their origin
     check: CheckView

@@ -111,7 +111,7 @@ def test_outputs_fit_their_own_task_and_any_other_is_told_which(family, tmp_path
     model = models.answering(tmp_path, detectors.OUTPUTS[family])
     assert Pushed(model, task=family, labels=detectors.LABELS).manifest.task.kind == family
     for other in {*detectors.OUTPUTS, "classification"} - {family}:
-        assert f"They fit {family}: push it with --task {family}." in refusal(model, task=other)
+        assert f"They have the form of {family}. Name" in refusal(model, task=other)
     assert "There are 2 labels" in refusal(model, task=family, labels=detectors.LABELS[:2])
 
 
@@ -119,7 +119,7 @@ def test_a_yolo_parser_in_deepstream_is_settled_by_the_outputs_or_refused(tmp_pa
     (config := tmp_path / "pgie.txt").write_text("[property]\nparse-bbox-func-name=NvDsInferParseYolo\n")
     yolo, detectnet = (models.answering(tmp_path, detectors.OUTPUTS[name]) for name in ("yolov8", "detectnet-v2"))
     assert Pushed(yolo, deepstream_config=config).manifest.task.kind == "yolov8"
-    assert "push it with --task detectnet-v2" in refusal(detectnet, deepstream_config=config)
+    assert "the form of detectnet-v2. Name" in refusal(detectnet, deepstream_config=config)
 
 
 @pytest.mark.parametrize(
