@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from typing import Any, DefaultDict, Dict, List, Tuple
+from typing import Any, DefaultDict, Dict, List, Sequence, Tuple
 
 from jetfleet_client import wire
 from jetfleet_runtime import faults
@@ -24,7 +24,7 @@ class Counts:
         usage, self._usage = self._usage, defaultdict(Usage)
         return [dict(counts.summary(), model=key[0], version=key[1], engine=key[2]) for key, counts in usage.items()]
 
-    def add_answer(self, call: Call) -> None:
+    def add_answer(self, call: Call, around_ms: Sequence[float]) -> None:
         """Call this once the caller is on its way. Only this process writes to the outputs."""
         assert call.runner
         model, outputs, usage = call.model, call.bound[call.runner].outputs, self._usage[call.model.identity]
@@ -35,10 +35,9 @@ class Counts:
             usage.add_answer(call.latency_ms)
         else:
             self._count_not_finite(call, output)
-        if call.times:
-            around = wire.TIMES_FORMAT.unpack(call.times.data)
-            usage.around.add(*around)
-            model.record.around.add(*around)
+        if around_ms:
+            usage.around.add(*around_ms)
+            model.record.around.add(*around_ms)
         inputs = call.picture.inputs if call.picture else call.inputs
         self.output_samples.offer(model.identity, inputs, outputs, call.latency_ms, call.peer.trusted, call.notes)
 

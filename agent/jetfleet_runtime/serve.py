@@ -207,8 +207,10 @@ class Server:
         if fault:
             self._counts.add_error(call.model, fault)
             raise fault
+        # Read first, since the client writes its next request as soon as it has this answer.
+        around_ms = wire.TIMES_FORMAT.unpack(call.times.data) if call.times else ()
         peer.send(call.answer.packet, call.latency_ms)
-        self._counts.add_answer(call)
+        self._counts.add_answer(call, around_ms)
         if len(peer.calls) >= KEPT_CALLS:
             peer.calls.clear()
         peer.calls[call.packet] = call

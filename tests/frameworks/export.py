@@ -22,7 +22,7 @@ NAMES = dict(enumerate(["nut", "bolt", "washer", "gear", "spring"]))
 WIDTH, HEIGHT, FOUND = 320, 256, 8
 
 
-def batch(width=WIDTH, height=HEIGHT):
+def batch(width, height):
     return (
         torch.from_numpy(np.stack([cv2.resize(rgb, (width, height)) for rgb in PHOTOS.values()])).permute(0, 3, 1, 2)
         / 255
@@ -66,6 +66,7 @@ def spread(layers, run, share, shift=0):
 
 def ultralytics(folder, architecture, **options):
     from ultralytics import RTDETR, YOLO
+    from ultralytics.data.augment import LetterBox
     from ultralytics.nn.tasks import yaml_model_load
     from ultralytics.utils import DEFAULT_CFG_DICT
 
@@ -76,7 +77,9 @@ def ultralytics(folder, architecture, **options):
     model.names, model.task, model.args, head = NAMES, wrapper.task, DEFAULT_CFG_DICT | {"imgsz": size}, model.model[-1]
     if options:
         model.end2end = True
-    enliven(model, run := lambda: model(batch(*size[::-1])))
+    fit = LetterBox(size, scale_fill=kind is RTDETR or wrapper.task == "classify")
+    pixels = torch.from_numpy(np.stack([fit(image=rgb) for rgb in PHOTOS.values()])).permute(0, 3, 1, 2) / 255
+    enliven(model, run := lambda: model(pixels))
     branches = [b for name in ("cv3", "one2one_cv3") for b in getattr(head, name, None) or ()]
     layers = [branch[-1] for branch in branches] or [*getattr(head, "dec_score_head", ())[-1:]]
     spread(layers or [head.linear], run, 0.01 if layers else 0.3, shift=1.1)

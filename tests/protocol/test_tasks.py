@@ -19,14 +19,14 @@ from jetfleet_protocol import manifest
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.images import open_image
 from jetfleet_protocol.manifest import Decoding, Preprocessing, Task
-from tests.support.detectors import LABELS, OUTPUTS
+from tests.support.detectors import EVERY_FAMILY, LABELS, OUTPUTS
 
 LETTERBOX = Preprocessing(width=64, height=64, resize="letterbox", pad=114)
 
 
 def found(kind, outputs=None, settings=LETTERBOX, source=(640, 320), **decoding):
     task = Task(kind=kind, preprocessing=settings, decoding=Decoding(**{"threshold": 0.25} | decoding))
-    answer = decode(task.plain(), outputs or OUTPUTS[kind], (), place(source, settings))[0]
+    answer = decode(task.plain(), outputs or EVERY_FAMILY[kind], (), place(source, settings))[0]
     return [(p["label"], p["score"], tuple(p.get("box", ()))) for p in answer.predictions(LABELS)]
 
 
@@ -36,7 +36,7 @@ def decoded(image, format="PNG", **options):
     return np.asarray(open_image(buffer, "it"))
 
 
-@pytest.mark.parametrize("kind", OUTPUTS)
+@pytest.mark.parametrize("kind", EVERY_FAMILY)
 def test_every_family_gives_the_same_boxes_in_source_pixels(kind):
     assert found(kind) == [("person", 0.9, (80, 40, 240, 240)), ("car", 0.8, (320, 80, 600, 280))]
 

@@ -50,16 +50,17 @@ def test_each_answer_is_by_the_settings_of_its_own_version_across_swaps(served):
     frames.check_swaps_under_load(served, served.small, served.large, 6)
 
 
-@pytest.mark.parametrize("kind", detectors.OUTPUTS)
+@pytest.mark.parametrize("kind", [*detectors.OUTPUTS, "yolo-seg", "yolo-pose", "yolox", "yolov7-e2e", "boxes"])
 def test_every_family_of_detector(served, kind, tmp_path):
     task = frames.task(threshold=0.25).model_copy(update={"kind": kind})
     entry = served.for_pictures(
-        served.build(models.answering(tmp_path, detectors.OUTPUTS[kind])), task, detectors.LABELS
+        served.build(models.answering(tmp_path, detectors.EVERY_FAMILY[kind])), task, detectors.LABELS
     )
     served.switch("family", entry, {})
     for _ in range(3):
         answer = served.client.predict("family", np.zeros((320, 640, 3), np.uint8))
         assert found(answer) == {"person": (80, 40, 240, 240), "car": (320, 80, 600, 280)}
+        assert kind != "yolo-seg" or answer.masks.sum(axis=(1, 2)).tolist() == [80 * 200, 280 * 200]
 
 
 def test_a_mask_input_is_ones_also_after_a_request_with_tensors(served, tmp_path):

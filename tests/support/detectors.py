@@ -60,3 +60,72 @@ OUTPUTS = {
     "detectnet-v2": _detectnet(),
     "detr": _detr(),
 }
+
+
+def _with_tail(table, tail):
+    """Give the three objects' rows these further values."""
+    more = np.zeros((*table.shape[:2], np.shape(tail)[1]), np.float32)
+    more[0, : len(tail)] = tail
+    return np.concatenate([table, more], axis=2)
+
+
+def _prototypes():
+    """The first is positive left of x = 16, and the second everywhere."""
+    planes = np.ones((1, 2, 16, 16), np.float32)
+    planes[0, 0, :, 4:] = -1
+    return planes
+
+
+def _undecoded():
+    table = _dense(CELLS, objectness=1)
+    table[0, :, :4] = np.random.default_rng(0).uniform(0.1, 1, (CELLS, 4))
+    scores, table[0, :3, 4:] = table[0, :3, 4:].copy(), 0.001
+    # Their cells: column 1 of row 3 at stride 8, column 2 of row 2 at stride 16, and the first at stride 32.
+    for (x, y, width, height), own, (row, column, line, stride) in zip(
+        _centred(WITH_TWIN), scores, [(25, 1, 3, 8), (74, 2, 2, 16), (80, 0, 0, 32)], strict=True
+    ):
+        table[0, row] = x / stride - column, y / stride - line, np.log(width / stride), np.log(height / stride), *own
+    return {"output": table}
+
+
+def _queries(first=0):
+    logits, boxes = np.full((1, 10, 3 + first), -6, np.float32), np.full((1, 10, 4), 0.5, np.float32)
+    logits[0, range(2), OBJECTS[:, 5].astype(int) + first] = np.log(OBJECTS[:, 4] / (1 - OBJECTS[:, 4]))
+    boxes[0, :2] = _centred(OBJECTS) / 64
+    return {"logits": logits, "pred_boxes": boxes}
+
+
+def _channels_first(table):
+    return table.transpose(0, 2, 1).copy()
+
+
+WEIGHTS, ANGLES = [[3, 0], [0, 3], [3, 0]], [[0], [np.pi], [0]]
+POINTS = np.tile(np.float32([[10, 22, 0.9], [40, 30, 0.8], [10, 22, 0.9]]), 17)
+_CENTRED = np.hstack([_centred(OBJECTS), OBJECTS[:, 4:]])
+_LISTS = {"labels": OBJECTS[:, 5].astype(np.int64), "boxes": OBJECTS[:, :4], "scores": OBJECTS[:, 4]}
+_V8, _V5, _E2E = _dense(CELLS, objectness=0), _dense(3 * CELLS, objectness=1), _padded(OBJECTS, 30)
+MORE_OUTPUTS = {
+    "yolo-seg": {"output0": _channels_first(_with_tail(_V8, WEIGHTS)), "output1": _prototypes()},
+    "yolo-seg-e2e": {"output0": _with_tail(_E2E, WEIGHTS), "output1": _prototypes()},
+    "yolov5-seg": {"output0": _with_tail(_V5, WEIGHTS), "output1": _prototypes()},
+    "yolo-pose": {"output0": _channels_first(_with_tail(_V8, POINTS))},
+    "yolo-pose-e2e": {"output0": _with_tail(_E2E, POINTS)},
+    "yolo-obb": {"output0": _channels_first(_with_tail(_V8, ANGLES))},
+    "yolo-obb-e2e": {"output0": _with_tail(_padded(_CENTRED, 30), ANGLES)},
+    "yolox": _undecoded(),
+    "yolox-decoded": {"output": _dense(CELLS, objectness=1)},
+    "yolov7-e2e": {"output": np.hstack([np.zeros((2, 1), "f"), OBJECTS[:, [0, 1, 2, 3, 5, 4]]])},
+    "rt-detr": _queries(),
+    "rf-detr": dict(reversed(_queries().items())),
+    "rt-detr-ultralytics": {"output0": _padded(_CENTRED / np.float32([64] * 4 + [1] * 2), 30)},
+    "boxes": _LISTS,
+    "boxes-normalised": {name: array[None] for name, array in (_LISTS | {"boxes": OBJECTS[:, :4] / 64}).items()},
+    "boxes-tensorflow": {
+        "detection_boxes": _padded(WITH_TWIN, 4)[..., [1, 0, 3, 2]] / 64,
+        "detection_classes": _padded(WITH_TWIN, 4)[..., 5],
+        "detection_scores": _padded(WITH_TWIN, 4)[..., 4],
+        "num_detections": np.float32([2]),
+    },
+}
+BACKGROUND_FIRST = _queries(first=1)
+EVERY_FAMILY = OUTPUTS | MORE_OUTPUTS

@@ -1,6 +1,7 @@
 """Detectors that find more than boxes: masks, keypoints or angles. Those are the last values of each row."""
 
-from functools import partial
+import math
+from functools import partial, reduce
 from typing import List, Tuple
 
 import numpy as np
@@ -70,7 +71,16 @@ class OrientedDetector(Detector):
 
     def _with_details(self, task: Task, item: Item, reading: Reading, rows: Array, found: Found) -> Found:
         assert reading.values is not None
-        return found._replace(corners=to_source(_corner_points(reading.values[rows]), item.at).astype(np.float32))
+        values, at = reading.values[rows], item.at
+        if task.preprocessing and task.preprocessing.resize == "stretch":
+            points = to_source(_corner_points(values), at)
+        else:  # the two axes' scales differ only by rounding, and this keeps the corners square
+            values[:, :2], values[:, 2:4] = (
+                to_source(values[:, :2], at),
+                to_source(values[:, 2:4], at._replace(left=0, top=0)),
+            )
+            points = _corner_points(values)
+        return found._replace(corners=points.astype(np.float32))
 
     def _same_details(self, task: Task, one: Reading, row: int, other: Reading, other_row: int, least: float) -> bool:
         return bool(_likeness(_gaussians(one, [row]), _gaussians(other, [other_row]))[0] >= least)
@@ -94,6 +104,12 @@ def _logits(reading: Reading, rows: Array) -> Array:
 
 def _regions(grids: Array, boxes: Array, at: Placement, size: Size) -> List[Region]:
     inside = np.clip(np.ceil(boxes), 0, at.source * 2).astype(int).tolist()
+    rows, columns = grids.shape[1:]
+    # Ultralytics first refines the grid until the picture's edges lie between cells, which rounds the outlines.
+    stride = max(1, size[0] // columns)
+    factor = stride // reduce(math.gcd, (at.left, at.top, at.width, at.height), stride)
+    finer = Placement((columns * factor, rows * factor), 0, 0, *size)
+    grids = (enlarged(grid, finer, size, (0, 0, *finer.source)) if factor > 1 else grid for grid in grids)
     return [Region(box[0], box[1], enlarged(grid, at, size, box) > 0) for grid, box in zip(grids, inside)]
 
 

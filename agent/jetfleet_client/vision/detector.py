@@ -78,9 +78,9 @@ class Detector(Decoder):
         if task.preprocessing is None:
             raise OutputMismatch("a picture as the input")
         found = [self._reading(task, item, None) for answer in answers for item in self.items(task, answer)]
+        first, likely = found[0], self._confirm(found)
         if 0 < max(r.corners.max() if r.corners.size else 0 for r in found) <= MAX_NORMALISED_CORNER:
             raise OutputMismatch("boxes in the input's pixels, not from 0 to 1")
-        first, likely = found[0], self._confirm(found)
         highest = max(max(reading.over(0.01).classes.tolist(), default=0) for reading in found)
         return Fit(
             first.outputs, first.scores.shape[1] if first.classes is None else first.class_slots, highest + 1, likely

@@ -57,7 +57,9 @@ def confirm_sigmoid(readings: List[Reading]) -> bool:
 
 
 def confirm_background_first(readings: List[Reading]) -> bool:
-    return bool(np.mean([reading.scores > 0.5 for reading in readings]) < 0.5)  # most queries find nothing
+    """Most queries find nothing. In DETR, most have the last class."""
+    found = [(reading.scores > 0.5) | (reading.classes == (reading.class_slots or 0) - 1) for reading in readings]
+    return bool(np.mean(found) < 0.5)
 
 
 def _boxes_and_logits(item: Item, classes: str, least: int) -> Tuple[List[str], Array, Array]:

@@ -117,7 +117,7 @@ def read_v7(task: Task, item: Item) -> Reading:
 
 def confirm_decoded(readings: List[Reading]) -> bool:
     if _has_offsets(readings):
-        raise OutputMismatch("centres in the input's pixels, not offsets from their cells")
+        raise OutputMismatch("centres in the input's pixels, not from 0 to 1 and not offsets from their cells")
     return True
 
 

@@ -26,7 +26,7 @@ COLUMNS = (
     *("time", "device", "stream", "sequence", "type", "job", "frame", "model", "version", "engine", "latency_ms"),
     *("item", "label", "score", "x1", "y1", "x2", "y2", "outputs"),
     *("requests", "errors", "p50_ms", "p95_ms", "p99_ms", "decoded", "classes", "unreported", "frames", "skipped"),
-    *("backlog", "ignored", "error"),
+    *("backlog", "ignored", "error", "output", "keypoints", "corners"),
 )
 
 

@@ -5,9 +5,10 @@ from collections import defaultdict
 import onnx
 
 from jetfleet_server.intake.constants import Constants
-from jetfleet_server.intake.graph import nodes, reads
+from jetfleet_server.intake.graph import inputs_of, nodes, reads
 
 RANKING = {"TopK", "NonMaxSuppression"}
+SIZED_BY_DATA = {"NonZero", "NonMaxSuppression", "Compress", "Unique"}
 DECIDING = {"ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round"}
 VALUES_UNCHANGED = {"Cast", "Flatten", "Identity", "Reshape", "Squeeze", "QuantizeLinear", "DequantizeLinear"}
 BETWEEN_SUM_AND_ROOT = {"Add", "Mul", "Div", "Max", "Clip"}
@@ -20,6 +21,18 @@ def outputs_after(model: onnx.ModelProto, operators: set[str]) -> list[str]:
         if node.op_type in operators or (node.op_type != "Shape" and reached & reads(node)):
             reached.update(node.output)
     return [output.name for output in model.graph.output if output.name in reached]
+
+
+def data_dependent(model: onnx.ModelProto) -> set[str]:
+    """Find the tensors that depend on the values of the model's inputs, and not only on their shapes."""
+    values, sizes = {given.name for given in inputs_of(model)}, set[str]()
+    for node in nodes(model):
+        read = reads(node)
+        if read & sizes or (node.op_type in SIZED_BY_DATA and read & values):
+            sizes.update(node.output)
+        if read & (sizes if node.op_type in ("Shape", "Size") else values):
+            values.update(node.output)
+    return values
 
 
 def activated_outputs(model: onnx.ModelProto) -> set[str]:

@@ -1,5 +1,6 @@
 """Computing ahead of time what a graph derives from constants and fixed shapes."""
 
+import copy
 import warnings
 from contextlib import suppress
 
@@ -11,7 +12,7 @@ from jetfleet_protocol.tensors import Array
 from jetfleet_server.intake.constants import MAX_ELEMENTS, Constants
 from jetfleet_server.intake.graph import attribute, graphs, inferred_types, is_standard, opset_of, reads
 
-MAX_PASSES = 4  # each can settle shapes for the next
+MAX_PASSES = 8  # each can settle shapes for the next
 # Q/DQ around a weight tells TensorRT its INT8 range, and must stay.
 NEVER_FOLDED = ("Constant", "QuantizeLinear", "Random", "Bernoulli", "Multinomial", "Dropout", "If", "Loop", "Scan")
 
@@ -27,8 +28,42 @@ def fold_constants(model: onnx.ModelProto, constants: Constants) -> None:
                 model.graph.initializer.extend(map(constants.add, node.output, values))
         for index in reversed(folded):
             del model.graph.node[index]
-        if not folded:
+        if not (_settle_branches(model.graph, constants) or folded):
             break
+
+
+def _settle_branches(graph: onnx.GraphProto, constants: Constants) -> bool:
+    """Put in the place of each If whose condition is a constant the branch that it takes."""
+    settled = False
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        if node.op_type != "If" or not is_standard(node) or (condition := constants.value(node.input[0])) is None:
+            continue
+        branch = attribute(node, "then_branch" if condition.all() else "else_branch", None)
+        own = {
+            *(name for inner in branch.node for name in inner.output),
+            *(tensor.name for tensor in branch.initializer),
+        }
+        names = {name: f"{node.output[0]}/{name}" for name in own if name}  # another If may use the same ones
+        for inner in graphs(branch):
+            for child in inner.node:
+                child.input[:] = [names.get(name, name) for name in child.input]
+                child.output[:] = [names.get(name, name) for name in child.output]
+            values: list[onnx.ValueInfoProto | onnx.TensorProto] = [*inner.output, *inner.initializer]
+            for value in values:
+                value.name = names.get(value.name, value.name)
+        ends = [
+            onnx.helper.make_node("Identity", [own.name], [name])
+            for own, name in zip(branch.output, node.output, strict=True)
+        ]
+        graph.initializer.extend(branch.initializer)
+        constants.learn(branch)
+        inlined = [copy.deepcopy(child) for child in (*branch.node, *ends)]
+        del graph.node[index]
+        for child in reversed(inlined):
+            graph.node.insert(index, child)
+        settled = True
+    return settled
 
 
 def drop_unused(model: onnx.ModelProto) -> None:

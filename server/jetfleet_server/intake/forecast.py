@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from jetfleet_protocol.manifest import Manifest, Release
 from jetfleet_protocol.status import Platform
 from jetfleet_server.intake import operator_table
+from jetfleet_server.intake.limits import LIMITS, SYMMETRIC_QDQ
 from jetfleet_server.intake.operator_table import Survey, Use
 from jetfleet_server.schemas.models import Forecast, Obstacle
 
@@ -69,8 +70,10 @@ def _obstacle(use: Use, release: Release, has_plugins: bool) -> Obstacle | None:
         return None
     lack = f"needs TensorRT {since[0]}.{since[1]}" if since else "is in no TensorRT release"
     if use.form:
-        form = operator_table.FORMS[use.form]
-        return _at(use, f"with {form.text} {lack}", form.remedy, form.certain)
+        limit = LIMITS[use.form]
+        certain = limit.doubt_from is None or release < limit.doubt_from
+        lack = lack if certain else "is refused by some TensorRT releases, perhaps this one too"
+        return _at(use, f"with {limit.text} {lack}", limit.remedy, certain)
     if use.introduced is None:
         if use.domain.startswith(("com.microsoft", "ai.onnx.")):
             return _at(use, "is ONNX Runtime's own", "Push the export itself, unoptimised.", certain=not has_plugins)
@@ -78,7 +81,7 @@ def _obstacle(use: Use, release: Release, has_plugins: bool) -> Obstacle | None:
         maybe = has_plugins or operator.endswith(("_TRT", "Plugin", "PluginDynamic")) or operator.startswith("TRT_")
         return _at(use, "needs a plugin", "List its library under plugins in the devices' agent.toml.", not maybe)
     if operator in operator_table.INTEGER_QUANTISED:
-        return _at(use, lack, operator_table.SYMMETRIC_QDQ, certain=not has_plugins)
+        return _at(use, lack, SYMMETRIC_QDQ, certain=not has_plugins)
     remedy = f"Export the model without that operator{', or upgrade JetPack' if since else ''}."
     # A plugin can stand in for any operator that the parser lacks.
     return _at(

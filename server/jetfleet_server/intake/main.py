@@ -68,7 +68,7 @@ class Intake:
 
         def verify(path: Path, exact: bool) -> None:
             if found.computed:  # if not, only the devices' own check covers it
-                proof.require_same_answers(path, used, manifest, found.computed, exact)
+                proof.require_same_answers(path, used, manifest, found.computed, exact, self._ranked)
 
         variants.add_rewritten(verify)
         if self._original.precision == "fp32" and manifest.recipe.precision != "fp32":
@@ -187,7 +187,7 @@ class Intake:
             inputs, ranges, [s.shapes for s in real + pictures], self._settings.max_batch
         )
         samples.require_admitted(real + pictures, profiles)
-        used = real or samples.made_up_samples(inputs, profiles)
+        used = real or samples.made_up_samples(inputs, profiles, preprocessing)
         given = samples.load_expected(self._named(request.expected), self._outputs, real) if request.expected else None
         try:
             found = proof.references(self._path, self._operator_usage, used, given)

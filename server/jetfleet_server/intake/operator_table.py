@@ -1,27 +1,25 @@
-"""Which TensorRT release first parses each ONNX operator, and each form of one that matters.
+"""Which TensorRT release first parses each ONNX operator. `limits` has the forms of them that are refused.
 
 From NVIDIA's operator tables and parser changelog. Tests hold it to the real parsers that they can run. A standard
 operator from opset 17 or earlier that is not named here is in every release from 8.0.
 """
 
-from typing import NamedTuple
-
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.manifest import Release
+from jetfleet_server.intake.limits import LIMITS, OLDEST
 
-OLDEST: Release = (8, 0)
 LAST_OPSET_OF_8 = 17
-ALLOWZERO_OPSET = 14
 DOCUMENTED_OPSETS: dict[Release, int] = {(8, 0): 13, (8, 4): LAST_OPSET_OF_8, (10, 0): 20, (10, 15): 24}
 
 _ADDED: dict[Release, str] = {
     OLDEST: "ImageScaler ParametricSoftplus ScaledTanh",
     (8, 2): "Einsum GatherND IsNaN Round Scatter ScatterElements ScatterND Sign",
-    (8, 4): "Shrink Xor",
-    (8, 5): "GridSample HardSwish MeanVarianceNormalization Mod NonMaxSuppression NonZero OneHot RandomNormal "
+    (8, 4): "HardSwish Shrink Xor",
+    (8, 5): "GridSample MeanVarianceNormalization Mod NonMaxSuppression NonZero OneHot RandomNormal "
     "RandomNormalLike RoiAlign Trilu",
     (8, 6): "GroupNormalization IsInf LayerNormalization",
     (10, 0): "CastLike Gelu Hardmax Mish",
+    (10, 1): "DeformConv",
     (10, 14): "Attention",
     (10, 15): "RMSNormalization RotaryEmbedding TensorScatter",
 }
@@ -40,32 +38,6 @@ STOCK_PLUGINS = frozenset(
     {"BatchedNMS_TRT", "BatchedNMSDynamic_TRT", "EfficientNMS_TRT", "GridAnchor_TRT", "NMS_TRT", "NMSDynamic_TRT"}
 )
 
-SYMMETRIC_QDQ = (
-    "Quantise it to symmetric Q/DQ in int8 (ONNX Runtime: QuantFormat.QDQ, QuantType.QInt8, ActivationSymmetric), "
-    "or push the float model with --precision int8."
-)
-
-
-class Form(NamedTuple):
-    since: Release | None
-    text: str
-    remedy: str
-    certain: bool = True
-
-
-FORMS = {
-    "uint8": Form((8, 5), "uint8", "Export the model with float32 there."),
-    "zero_point": Form(None, "a zero point that is not an int8 0", SYMMETRIC_QDQ),
-    "int32_bias": Form((11, 0), "an int32 input", "Quantise it with the biases left as floats."),
-    "computed_k": Form((8, 6), "a K that is not a constant", "Export the model with a fixed K and fixed shapes."),
-    "shape_slice": Form((8, 5), "start or end", "Export the model for opset 13."),
-    "allowzero": Form((8, 5), "allowzero", "Export the model for opset 13."),
-    "no_allowzero": Form((8, 4), "no allowzero in opset 14 or later", "Export the model for opset 13."),
-    "computed_scales": Form((8, 4), "scales that are not a constant", "Export the model with fixed scales or sizes."),
-    "past_17": Form((10, 0), "inputs or attributes from past opset 17", "Export the model for opset 17.", False),
-    "function": Form((10, 0), "a local function as its body", "Export the model without functions."),
-}
-
 
 class Use(Value):
     """An operator, or one form of it, with the first node that uses it."""
@@ -80,7 +52,7 @@ class Use(Value):
     @property
     def since(self) -> Release | None:
         if self.form:
-            return FORMS[self.form].since if self.form in FORMS else OLDEST
+            return LIMITS[self.form].since if self.form in LIMITS else OLDEST
         if self.operator in DURING_10:
             return (11, 0)
         usual = self.introduced is not None and self.introduced <= LAST_OPSET_OF_8 and self.operator not in NEVER

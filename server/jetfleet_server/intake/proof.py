@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jetfleet_client.vision.tasks import decode_batch
+from jetfleet_client.vision.tasks import RAW, decode_batch
 from jetfleet_protocol.compare import DETECTIONS, DISTANCES, WrongOutput, compare
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Comparator, Manifest, Task
@@ -100,10 +100,27 @@ def _has_sure_box(task: Task, expected: Sequence[Tensors], margin: float) -> boo
 
 
 def require_same_answers(
-    path: Path, samples: Sequence[Sample], manifest: Manifest, original: list[Tensors], exact: bool
+    path: Path,
+    samples: Sequence[Sample],
+    manifest: Manifest,
+    original: list[Tensors],
+    exact: bool,
+    ranked: Sequence[str],
 ) -> None:
     """Check that a derived graph answers as the original does. An exact rewrite may differ only by rounding."""
     # Q/DQ and FP16 magnify rounding, and then the device's own limits are the tightest that hold.
     tighter = {"limit": REWRITE_LIMIT} if exact and manifest.original.precision == "fp32" else {}
-    comparators = [c.model_copy(update=tighter) if c.kind in DISTANCES else c for c in manifest.proof.comparators]
-    compare(comparators, manifest.task, original, run_reference(path, samples))
+    by_row = {c.output for c in manifest.proof.comparators if c.kind in DISTANCES and c.output in ranked}
+    comparators = [
+        c.model_copy(update=tighter) if c.kind in DISTANCES and c.output not in by_row else c
+        for c in manifest.proof.comparators
+    ]
+
+    def in_any_order(answer: Tensors) -> Tensors:
+        """Rounding can swap rows that were chosen by score, so each column is compared as a sorted list."""
+        return answer | {n: np.sort(a, axis=max(0, a.ndim - 2)) for n, a in answer.items() if n in by_row and a.ndim}
+
+    sides = (original, run_reference(path, samples))
+    compare(
+        comparators, manifest.task, *(map(in_any_order, side) if manifest.task.kind == RAW else side for side in sides)
+    )

@@ -9,11 +9,21 @@ import onnx
 from onnx import TensorProto, helper
 
 from jetfleet_server.intake.constants import Constants
-from jetfleet_server.intake.graph import attribute, graphs, inferred_types, is_standard, node_name, nodes, opset_of
-from jetfleet_server.intake.operator_table import ALLOWZERO_OPSET
+from jetfleet_server.intake.dataflow import SIZED_BY_DATA
+from jetfleet_server.intake.graph import (
+    attribute,
+    graphs,
+    inferred_types,
+    is_standard,
+    node_name,
+    nodes,
+    opset_of,
+    reads,
+)
+from jetfleet_server.intake.limits import ALLOWZERO_OPSET
 
 AXES_AS_INPUT = 18
-CAN_BE_EMPTY = {"NonZero", "NonMaxSuppression", "Compress"}
+ONLY_MOVE = {"Transpose", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Gather", "Identity"}
 
 
 class Replacement:
@@ -43,7 +53,7 @@ class Replacement:
 class Context:
     def __init__(self, model: onnx.ModelProto, constants: Constants) -> None:
         self.opset, self.constants, self.types = opset_of(model), constants, inferred_types(model)
-        self.has_empty_tensors = any(node.op_type in CAN_BE_EMPTY for node in nodes(model))
+        self.has_empty_tensors = any(node.op_type in SIZED_BY_DATA for node in nodes(model))
 
     def type_of(self, name: str) -> int | None:
         return self.types[name].elem_type if name in self.types else self.constants.type_of(name)
@@ -65,6 +75,26 @@ def rewrite_operators(model: onnx.ModelProto, constants: Constants) -> None:
             rewritten += replacement.nodes if replacement and replacement.nodes else [node]
         graph.ClearField("node")
         graph.node.extend(rewritten)
+
+
+def cast_bytes_first(model: onnx.ModelProto) -> None:
+    """Move the Cast of a uint8 input before the nodes that only rearrange it, since only a Cast may read uint8."""
+    graph = model.graph
+    for given in (value for value in graph.input if value.type.tensor_type.elem_type == TensorProto.UINT8):
+        moved, readers = {given.name}, []
+        for node in (node for node in graph.node if reads(node) & moved and node.op_type != "Shape"):
+            if node.op_type in ONLY_MOVE and not moved & set(node.input[1:]):
+                moved.update(node.output)
+            else:
+                readers.append(node)
+        only_casts = all(node.op_type == "Cast" for node in readers)
+        if len(moved) > 1 and only_casts and not moved & {output.name for output in graph.output}:
+            # Every byte is exact as a float, and the later Casts then convert from that.
+            for node in (node for node in graph.node if node.input[:1] == [given.name]):
+                node.input[0] = f"{given.name}/float"
+            graph.node.insert(0, helper.make_node("Cast", [given.name], [f"{given.name}/float"], to=TensorProto.FLOAT))
+            for value in (value for value in graph.value_info if value.name in moved - {given.name}):
+                value.type.tensor_type.elem_type = TensorProto.FLOAT
 
 
 def _layer_normalization(new: Replacement) -> None:
@@ -103,8 +133,21 @@ def _mish(new: Replacement) -> None:
     new.add("Mul", new.node.input[0], new.add("Tanh", new.add("Softplus", new.node.input[0])))
 
 
+def _boolean_where(new: Replacement) -> None:
+    condition, one, other = new.node.input
+    if new.context.type_of(one) == TensorProto.BOOL:
+        new.add("Or", new.add("And", condition, one), new.add("And", new.add("Not", condition), other))
+
+
 def _is_nan(new: Replacement) -> None:
     new.add("Not", new.add("Equal", new.node.input[0], new.node.input[0]))
+
+
+def _cast(new: Replacement) -> None:
+    """uint8 can be cast only to a float, which holds every byte exactly."""
+    target = attribute(new.node, "to", 0)
+    if new.type == TensorProto.UINT8 and target not in (TensorProto.FLOAT, TensorProto.FLOAT16):
+        new.add("Cast", new.add("Cast", new.node.input[0], to=TensorProto.FLOAT), to=target)
 
 
 def _cast_like(new: Replacement) -> None:
@@ -128,6 +171,7 @@ def _reshape(new: Replacement) -> None:
 
 
 REWRITES: dict[str, Callable[[Replacement], None]] = {
+    "Cast": _cast,
     "CastLike": _cast_like,
     "Gelu": _gelu,
     "HardSwish": _hard_swish,
@@ -136,4 +180,5 @@ REWRITES: dict[str, Callable[[Replacement], None]] = {
     "Mish": _mish,
     "Reshape": _reshape,
     "Shape": _shape,
+    "Where": _boolean_where,
 }

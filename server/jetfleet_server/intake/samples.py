@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jetfleet_client.vision.geometry import request_shapes
+from jetfleet_client.vision.geometry import filling, request_shapes
 from jetfleet_client.vision.preprocessing import feed, normalise, to_pixels
 from jetfleet_protocol import tensors
 from jetfleet_protocol.errors import JetfleetError
@@ -110,10 +110,14 @@ def require_admitted(samples: Sequence[Sample], profiles: Sequence[Profile]) -> 
             )
 
 
-def made_up_samples(inputs: Sequence[Input], profiles: Sequence[Profile]) -> list[Sample]:
+def made_up_samples(
+    inputs: Sequence[Input], profiles: Sequence[Profile], preprocessing: Preprocessing | None
+) -> list[Sample]:
     random = np.random.default_rng(0)
 
     def values(given: Input, shape: Shape) -> Array:
+        if preprocessing and given != inputs[0]:
+            return np.full(shape, filling(shape, preprocessing.plain()), given.dtype)
         if given.dtype.startswith("float"):
             return np.asarray(random.random(shape), given.dtype)
         # Other integers are mostly indices and masks, for which 1 is nearly always valid.

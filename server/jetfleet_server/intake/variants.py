@@ -12,17 +12,17 @@ from jetfleet_server.intake.dataflow import overflow_prone
 from jetfleet_server.intake.folding import drop_unused, fold_constants
 from jetfleet_server.intake.graph import load_graph, load_whole
 from jetfleet_server.intake.half import MAX_PROTOBUF_BYTES, to_fp16
-from jetfleet_server.intake.operator_table import OLDEST, OperatorUsage
+from jetfleet_server.intake.limits import ELEVEN, OLDEST
+from jetfleet_server.intake.operator_table import OperatorUsage
 from jetfleet_server.intake.operator_usage import take_operator_usage
 from jetfleet_server.intake.opset import lower_opset
-from jetfleet_server.intake.rewrites import rewrite_operators
+from jetfleet_server.intake.rewrites import cast_bytes_first, rewrite_operators
 from jetfleet_server.intake.workspace import Workspace
 
 Verify = Callable[[Path, bool], None]  # raises unless that graph answers as the original does: exactly, or nearly
 
 REWRITTEN, FP16 = "rewritten", "fp16"
 TEN: Release = (10, 0)
-ELEVEN: Release = (11, 0)
 
 
 class Variants:
@@ -33,7 +33,9 @@ class Variants:
         self._workspace, self._original, self._paths = workspace, original, {original.purpose: path}
 
     def add_rewritten(self, verify: Verify) -> None:
-        """Add a graph with newer operators written out in older ones. It shares the original's weight files."""
+        """Add a graph with constants folded, and newer operators written out in older ones.
+
+        It shares the original's weight files."""
         operator_usage, source = self.censuses[self._original.purpose], self._paths[self._original.purpose]
         if all(use.since == OLDEST for use in operator_usage.uses):
             return
@@ -88,6 +90,7 @@ def rewrite(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
     if model.functions:
         model = inline_local_functions(model, convert_version=True)
     fold_constants(model, Constants(model, folder))
+    cast_bytes_first(model)
     rewrite_operators(model, Constants(model, folder))
     lower_opset(model, Constants(model, folder))
     drop_unused(model)

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from jetfleet_server.intake import rewrites
+from jetfleet_server.intake import proof, rewrites
 from jetfleet_server.intake.forecast import forecasts, forecasts_by_jetpack
 from tests.support import alterations, models, values
 from tests.support.intake import Pushed
@@ -162,3 +162,61 @@ def test_jetpack_4_gets_resize_scales_as_a_constant_or_is_told_no(tmp_path):
     assert operators(pushed.graph("rewritten")[1]) == {"Resize"}
     pushed = Pushed(models.resizing(tmp_path, by_input=True))
     assert (on(pushed, "8.2").parses, on(pushed, "8.4").parses) == ("no", "yes")
+
+
+def parses(pushed):
+    return {version: on(pushed, version).parses for version in ("8.0.1", "8.5.2", "10.3.0")}
+
+
+def test_a_k_past_tensorrts_limit_is_named(tmp_path):
+    def top(k):
+        nodes = [models.node("TopK", ["x", "k"], ["best", "places"], "rank")]
+        return Pushed(models.save(tmp_path, nodes, {"x": [1, 4000]}, {"best": [1, k]}, {"k": np.int64([k])}))
+
+    assert (set(parses(top(3840)).values()), set(parses(top(3841)).values())) == ({"yes"}, {"no"})
+    assert "TopK ('rank') with a K over 3840" in on(top(3841), "8.5.2").obstacles[0].cause
+
+
+@pytest.mark.parametrize(("middle", "verdict"), [(1, "yes"), ("steps", "no")])
+def test_an_if_whose_branches_differ_is_settled_by_fixed_shapes_or_named(middle, verdict, tmp_path):
+    def branch(node, shape):
+        return onnx.helper.make_graph([node], "branch", [], [onnx.helper.make_tensor_value_info("same", 1, shape)])
+
+    branches = {
+        "then_branch": branch(models.node("Squeeze", ["x", "one"], ["same"]), [2, 5]),
+        "else_branch": branch(models.node("Identity", ["x"], ["same"]), [2, middle, 5]),
+    }
+    nodes = [
+        models.node("Shape", ["x"], ["shape"]),
+        models.node("Gather", ["shape", "one"], ["size"]),
+        models.node("Equal", ["size", "one"], ["single"]),
+        *(models.node("If", ["single"], [name], f"squeeze_{name}", **branches) for name in "ab"),
+        models.node("Add", ["a", "b"], ["y"]),
+    ]
+    model = models.save(tmp_path, nodes, {"x": [2, middle, 5]}, {"y": [2, 5]}, {"one": np.int64([1])})
+    pushed = Pushed(model, shape=["x:2x1x5:2x1x5:2x1x5"])
+    assert set(parses(pushed).values()) == {verdict}
+    if verdict == "yes":
+        assert "If" not in {node.op_type for node in onnx.load(pushed.graph("rewritten")[1]).graph.node}
+    else:
+        assert "If ('squeeze_a' and 1 more)" in on(pushed, "10.3.0").obstacles[0].cause
+
+
+@pytest.mark.parametrize(("between", "verdict"), [("Transpose", "yes"), ("Abs", "no")])
+def test_bytes_are_cast_before_they_are_moved_or_the_node_that_reads_them_is_named(between, verdict, tmp_path):
+    nodes = [models.node(between, ["x"], ["z"], "first"), models.node("Cast", ["z"], ["y"], to=1)]
+    pushed = Pushed(models.save(tmp_path, nodes, {"x": ("uint8", [4, 4])}, {"y": [4, 4]}))
+    assert parses(pushed) == {"8.0.1": "no", "8.5.2": verdict, "10.3.0": verdict}
+    assert verdict == "yes" or "Abs ('first') with uint8" in on(pushed, "8.5.2").obstacles[0].cause
+
+
+def test_a_rewritten_graph_may_order_rows_otherwise_that_were_chosen_by_score(tmp_path, monkeypatch):
+    nodes = [models.node("HardSwish", ["x"], ["z"]), models.node("TopK", ["z", "k"], ["y", "places"], axis=1)]
+    model = models.save(tmp_path, nodes, {"x": [1, 40, 3]}, {"y": [1, 9, 3]}, {"k": np.int64([9])}, opset=14)
+    run = proof.run_reference
+
+    def reordered(path, samples):
+        return [{"y": answer["y"][:, ::-1]} if "rewritten" in path.name else answer for answer in run(path, samples)]
+
+    monkeypatch.setattr(proof, "run_reference", reordered)
+    assert [graph.purpose for graph in Pushed(model).manifest.variants] == ["rewritten"]

@@ -12,8 +12,6 @@ SAVINGS = {
     "clean": lambda text: text.encode(),
     "bom_and_crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "old_mac": lambda text: text.replace("\n", "\r").encode(),
-    "utf16": lambda text: text.encode("utf-16"),
-    "windows_1252": lambda text: text.encode("cp1252"),
     "decomposed_accents": lambda text: unicodedata.normalize("NFD", text).encode(),
     "blank_lines": lambda text: ("\n \n" + text.replace("\n", "  \n\n")).encode(),
     "comments": lambda text: ("# für alle\n" + text.replace("\n", "  # note\n#off=1\n")).encode(),
@@ -72,7 +70,7 @@ def from_nvinfer(path, **flags):
     ],
 )
 def test_labels(saved, text):
-    assert read_labels(saved(text)) == LABELS
+    assert read_labels(saved(text)).names == LABELS
 
 
 @pytest.mark.parametrize(
@@ -83,17 +81,44 @@ def test_labels(saved, text):
         ("tench, Tinca tinca\nC#\n", ["tench, Tinca tinca", "C#"]),
         ("نیم\u200cفاصله\n30\u00a0km\n赤\u3000信号\n", ["نیم\u200cفاصله", "30\u00a0km", "赤\u3000信号"]),  # noqa: RUF001
         ("0\n1\n2\n", ["0", "1", "2"]),
+        ('names:\n- "\\u99AC"\n- "na\\xEFve"\n', ["馬", "naïve"]),
+        ("names:\n- 0 t\n- 1 t\n- no\n- 007\n", ["0 t", "1 t", "no", "007"]),
+        ("names: ['nail, long', nail]\n", ["nail, long", "nail"]),
+        ("nc: 2\nnames: {1: emu, 0: ox}\n", ["ox", "emu"]),
+        ("item { id: 0 name: 'ox' }\nitem { id: 2 name: 'emu' }\n", ["ox", "1", "emu"]),
         ("30 km/h\n50 km/h\n", ["30 km/h", "50 km/h"]),
     ],
 )
 def test_labels_keep_what_is_theirs(tmp_path, text, labels):
     (tmp_path / "labels").write_text(text)
-    assert read_labels(tmp_path / "labels") == labels
+    assert read_labels(tmp_path / "labels").names == labels
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("鶏\n馬\n", "shift_jis"), ("鸡\n马\n", "gbk"), ("crème\nñu\n", "cp1252"), ("ox\nemu\n", "utf-16")],
+)
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, text, encoding):
+    (path := tmp_path / "labels.txt").write_text(text, encoding)
+    with pytest.raises(JetfleetError, match=r"labels\.txt is not text in the encoding UTF-8.*--encoding"):
+        read_labels(path)
+    assert read_labels(path, encoding).names == text.split()
+    with pytest.raises(JetfleetError, match=r"labels\.txt is not text.*Save it as UTF-8"):
+        describe_version({}, path)
 
 
 @pytest.mark.parametrize(
     ("text", "complaint"),
-    [("# none\n", "no list"), ("1 a\n2 b", "none for 0"), ("0: a\n2: b", "none for 1"), ('{"a": 1}', "no list")],
+    [
+        ("# none\n", "no list"),
+        ("1 a\n2 b", "none for 0"),
+        ("0: a\n2: b", "none for 1"),
+        ('{"a": 1}', "no list"),
+        ("names: [a, b\n", "not valid YAML.*line 1"),
+        ("names: " + "[" * 9999, "not valid YAML"),
+        ("item { id: 1 name: 'a'", "not a valid label map"),
+        ("item { id: 1 name: 'a' } item { id: 1 name: 'b' }", "id of its own"),
+    ],
 )
 def test_labels_that_cannot_be_used(tmp_path, text, complaint):
     (tmp_path / "labels").write_text(text)
@@ -112,7 +137,7 @@ def test_toml_with_paths_from_its_own_folder_and_flags_over_it(saved, tmp_path):
     ("line", "complaint"),
     [
         ('shapes = ["x:1"]', "did you mean 'shape'"),
-        ('task = "ssd"', "choose one of"),
+        ('task = "centernet"', "choose one of"),
         ('mean = "0,485;0,456;0,406"', "decimal points"),
         ('samples = "data\\test"', "forward slashes"),
     ],
@@ -158,8 +183,8 @@ def test_deepstream(saved, text, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
-        ("factor=0.5", "factor=0,5", "line 5: net-scale-factor cannot be '0,5'"),
-        ("network-mode=2", "network-mode=16", "line 10: network-mode"),
+        ("factor=0.5", "factor=0,5", r"in \[property\]: net-scale-factor cannot be '0,5'"),
+        ("network-mode=2", "network-mode=16", "network-mode cannot be '16'"),
         ("onnx-file", "tlt-encoded-model", "as tlt-encoded-model.*TAO 5"),
         ("gpu-id=0", "mean-file=mean.ppm", "mean-file"),
         ("gpu-id=0", "parse-bbox-func-name=NvDsInferParseCustomSSD", "--task"),
