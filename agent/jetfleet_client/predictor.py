@@ -132,7 +132,9 @@ def _run(
         if version.kernels and version.table is None:
             decoder = decoder_of(task.kind)
             table = decoder.table(task, decoder.items(task, outputs)[0])
-            version.table = table if table and table.output not in (version.infinite or ()) else None
+            # The kernel takes infinity for a fault, so it is not used where the reference may have some.
+            is_finite = table and version.infinite is not None and table.output not in version.infinite
+            version.table = table if is_finite else None
     version.after_ms = 1e3 * (time.perf_counter() - started)
     times = (before_ms, latency_ms, version.after_ms)
     return Answer(found, version.labels, version.model, reply.header, times, version.outputs)

@@ -49,7 +49,7 @@ class CrashMarker:
             count = self.crashes.pop(self.culprit, 0) + 1
             self.crashes = dict([*self.crashes.items(), (self.culprit, count)][-KEPT_ENGINES:])
             self.hung = [*self.hung, self.culprit][-KEPT_ENGINES:] if hung else self.hung
-        elif loading:
+        elif loading and not running:
             self.fatal = [*self.fatal, loading][-KEPT_ENGINES:]
         if loading or self.culprit:
             self._save()

@@ -14,11 +14,10 @@ from jetfleet_client.wire import Frame, Tensor
 from jetfleet_runtime import faults
 from jetfleet_runtime.backend import Runner, Settings, Tensors
 from jetfleet_runtime.crash_marker import CrashMarker
-from jetfleet_runtime.cuda.base import Budget
 from jetfleet_runtime.faults import Fault
 from jetfleet_runtime.finite import FiniteCheck
 from jetfleet_runtime.interface import Interface
-from jetfleet_runtime.pool import Pool
+from jetfleet_runtime.pool import Pool, Spares
 from jetfleet_runtime.probe import Probed
 from jetfleet_runtime.usage import Record
 from jetfleet_runtime.workers import Workers
@@ -65,7 +64,7 @@ class Models:
 
     def __init__(self, state_dir: str, settings: Settings, probed: Probed, loader: Workers) -> None:
         self._state_dir, self._probed, self._loader = state_dir, probed, loader
-        self._budget, self._kernels_passed = Budget(settings.overlap_bytes), False
+        self.spares, self._kernels_passed = Spares(settings.overlap_bytes), False
         self._passing_verdict = {
             "kernels": settings.kernels,
             "fingerprint": probed.facts["fingerprint"],
@@ -102,10 +101,10 @@ class Models:
         header = dict({key: model.entry.get(key) for key in FOR_CLIENTS}, token=model.token, kernels=model.takes_frames)
         return header, {"labels": Tensor("uint8", (len(labels),), labels)}
 
-    def shrink(self, at_once: bool = False) -> None:
+    def shrink(self) -> None:
         for model in self._active.values():
             if model.pool:
-                model.pool.shrink(at_once)
+                model.pool.shrink()
 
     def describe(self, interfaces: bool = True) -> Dict[str, Any]:
         return {
@@ -162,6 +161,7 @@ class Models:
             return
 
         def loaded(runner: Optional[Runner], fault: Optional[Fault]) -> None:
+            self.spares.preparing -= 1
             self._rest_until = min(self._rest_until, time.monotonic() + REST_S)
             if not fault:
                 self._free(self._prepared.get(name))
@@ -172,7 +172,8 @@ class Models:
         if current and current.state == CRASHING:  # it must not come back while its successor loads
             self._rest_until = float("inf")
         self._free(self._prepared.pop(name, None))
-        self.shrink(at_once=True)  # the new engine comes before overlap
+        self.spares.preparing += 1
+        self.shrink()
         self._loader.submit(partial(self._load, entry, sample), loaded)
 
     def suspend(self, name: str, done: Callable[[], None]) -> None:
@@ -203,7 +204,7 @@ class Models:
         def load_another() -> Runner:
             return self._probed.working_backend().load(self._verified_folder(entry), Interface(**entry["interface"]))
 
-        return Pool(runner, load_another, self._loader, self._budget) if runner else None
+        return Pool(runner, load_another, self._loader, self.spares) if runner else None
 
     def _free(self, model: Optional[Model]) -> None:
         pool = model.give_up_pool() if model else None

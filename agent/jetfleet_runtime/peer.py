@@ -1,7 +1,7 @@
 """The answering end of one connection, and what is kept so that its next request costs no parsing."""
 
 import socket
-from typing import Any, Callable, Dict, Optional, Set
+from typing import Any, Callable, Dict, List, Optional, Set
 
 from jetfleet_client import wire
 from jetfleet_client.channel import LATENCY, Channel, Memory, PacketTooLong, pack, tensors_in
@@ -65,12 +65,13 @@ class Peer:
     def refuse(self, fault: Fault) -> None:
         self.reply({"error": fault.kind, "message": str(fault)[:4000]})
 
-    def close(self) -> None:
-        for memory in list(self._unlocks):
-            self._forget(memory)
+    def close(self) -> List[Callable[[], None]]:
+        """Return the functions that unlock its memory."""
+        unlocks, self._unlocks = [unlock for unlock in self._unlocks.values() if unlock], {}
         self.calls.clear()
         self.channel.socket.close()
         self.call = self.channel.ours = self.channel.theirs = None
+        return unlocks
 
     def _forget(self, memory: Optional[Memory]) -> None:
         self.calls.clear()

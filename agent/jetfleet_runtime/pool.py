@@ -6,11 +6,24 @@ from typing import Callable, List, Optional
 
 from jetfleet_runtime.backend import Runner
 from jetfleet_runtime.cuda.base import Budget
-from jetfleet_runtime.faults import Fault
+from jetfleet_runtime.faults import UNLOADABLE, Fault
 from jetfleet_runtime.workers import Workers
 
 MAX_RUNNERS = 4
-SPARE_KEPT_S = 60
+SPARE_KEPT_S = RETRY_AFTER_S = 60
+
+
+class Spares:
+    """What all further runners share. They have a thread of their own, so that none can hold up a rollback."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.budget, self.worker = Budget(most_bytes), Workers(1, UNLOADABLE)
+        self.building, self.preparing = False, 0
+
+    @property
+    def wanted(self) -> bool:
+        """A build or a new engine needs the memory more."""
+        return not (self.building or self.preparing)
 
 
 class Pool:
@@ -19,11 +32,11 @@ class Pool:
     Each is a whole copy of the engine, since before TensorRT 8.6 two contexts cannot share a range of shapes.
     """
 
-    def __init__(self, runner: Runner, load: Callable[[], Runner], loader: Workers, budget: Budget) -> None:
+    def __init__(self, runner: Runner, load: Callable[[], Runner], loader: Workers, spares: Spares) -> None:
         self.runners, self._idle = [runner], [runner]
-        self._load, self._loader, self._budget = load, loader, budget
+        self._load, self._loader, self._spares, self._budget = load, loader, spares, spares.budget
         self._charges: List[int] = []
-        self._overlapped_at, self._growing, self._may_grow = 0.0, False, True
+        self._overlapped_at, self._growing, self._next_try = 0.0, False, 0.0
         self._when_closed: Optional[Callable[[], None]] = None
 
     def take(self, preferred: Optional[Runner]) -> Optional[Runner]:
@@ -38,17 +51,21 @@ class Pool:
         self._idle.append(runner)
         if self._when_closed:
             self._close_if_idle()
+        elif len(self.runners) > 1 and not self._spares.wanted:
+            self.shrink()
 
     def reserve_another(self) -> bool:
         """Set memory aside for one more runner, if it may have one. `grow` must follow."""
-        size = self.runners[0].copy_bytes() if self._may_grow and not self._growing else None
-        if size is None or len(self.runners) >= MAX_RUNNERS or not self._budget.take(size):
+        if self._growing or len(self.runners) >= MAX_RUNNERS or not self._spares.wanted:
+            return False
+        size = self.runners[0].copy_bytes() if time.monotonic() > self._next_try else None
+        if size is None or not self._budget.take(size):
             return False
         self._charges.append(size)
         self._growing = True
         return True
 
-    def grow(self, warm: Callable[[Runner], None], done: Callable[[], None]) -> None:
+    def grow(self, warm: Callable[[Runner], None], done: Callable[[Optional[Fault]], None]) -> None:
         def load() -> Runner:
             runner = self._load()
             try:
@@ -62,18 +79,18 @@ class Pool:
             self._growing, self._overlapped_at = False, time.monotonic()
             if fault:
                 print("A further copy of an engine does not load: {}".format(fault), file=sys.stderr)
-                self._may_grow = False
+                self._next_try = time.monotonic() + RETRY_AFTER_S
                 self._budget.give_back(self._charges.pop())
                 self._close_if_idle()
             else:
                 self.runners.append(runner)
                 self.give_back(runner)
-            done()
+            done(fault)
 
-        self._loader.submit(load, loaded)
+        self._spares.worker.submit(load, loaded)
 
-    def shrink(self, at_once: bool = False) -> None:
-        if at_once or time.monotonic() - self._overlapped_at > SPARE_KEPT_S:
+    def shrink(self) -> None:
+        if not self._spares.wanted or time.monotonic() - self._overlapped_at > SPARE_KEPT_S:
             while len(self.runners) > 1 and self._idle:
                 self._free(self._idle.pop(0))
 
@@ -97,4 +114,4 @@ class Pool:
         self.runners.remove(runner)
         if self.runners:
             self._budget.give_back(self._charges.pop(0))
-        self._loader.submit(runner.close)
+        (self._loader if self._when_closed else self._spares.worker).submit(runner.close)

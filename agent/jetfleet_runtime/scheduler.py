@@ -28,6 +28,14 @@ class Running(NamedTuple):
     since: float
 
 
+class Copying(NamedTuple):
+    """A further runner that is being loaded and warmed."""
+
+    build: str
+    slot: int
+    since: float
+
+
 class Scheduler:
     """Requests start in order of arrival. One is passed only by those for other models, while its own are all busy."""
 
@@ -39,12 +47,12 @@ class Scheduler:
         outdated: Callable[[Call], None],
     ) -> None:
         self.workers = Workers(MAX_RUNNING, faults.RUN_FAILED)
-        self.may_grow, self.closed = True, False
+        self.closed = False
         self.running: Dict[Call, Running] = {}
         self._probed, self._marker, self._ended, self._outdated = probed, marker, ended, outdated
         self._waiting: List[Call] = []
         self._polled: List[Call] = []
-        self._copying: Optional[str] = None  # the build of which a further runner is being loaded
+        self._copying: Optional[Copying] = None
 
     def submit(self, call: Call) -> None:
         self._waiting.append(call)
@@ -71,7 +79,7 @@ class Scheduler:
                 self._start(call, pool, runner)
                 continue
             self._waiting.append(call)
-            if not held and self.may_grow and self._copying is None:
+            if not held and self._copying is None:
                 self._grow(call, pool)
         for call in outdated:
             self._outdated(call)
@@ -96,13 +104,21 @@ class Scheduler:
         return pause
 
     def give_up_on_hung(self, deadline_s: float) -> bool:
-        hung = [each.slot for each in self.running.values() if time.perf_counter() - each.since > deadline_s]
+        started = [(each.slot, each.since) for each in self.running.values()]
+        started += [(self._copying.slot, self._copying.since)] if self._copying else []
+        hung = [slot for slot, since in started if time.perf_counter() - since > deadline_s]
         if hung:
             self._marker.seal(hung)
         return bool(hung)
 
+    def abandon_copy(self) -> None:
+        """Call this before a clean exit, which the next process must not take for a crash."""
+        if self._copying:
+            self._marker.leave(self._copying.slot)
+
     def _must_wait(self, call: Call) -> bool:
-        builds = {call.model.build, self._copying or call.model.build, *(other.model.build for other in self.running)}
+        builds = {other.model.build for other in (call, *self.running)}
+        builds |= {self._copying.build} if self._copying else set()
         return len(builds) > 1 and not builds.isdisjoint(self._marker.apart)
 
     def _start(self, call: Call, pool: Pool, runner: Runner) -> None:
@@ -132,13 +148,16 @@ class Scheduler:
         if call.model.build in self._marker.apart or not pool.reserve_another():
             return
         inputs, picture = {name: t._replace(data=bytearray(t.data)) for name, t in call.inputs.items()}, call.picture
-        self._copying, slot = call.model.build, self._marker.enter(call.model.mark)
+        slot = self._marker.enter(call.model.mark)
+        self._copying = Copying(call.model.build, slot, time.perf_counter())
 
         def warm(runner: Runner) -> None:
             for _ in range(WARM_UP_RUNS):
                 runner.infer(inputs, picture)
 
-        def done() -> None:
+        def done(fault: Optional[Fault]) -> None:
+            if fault and fault.kind == faults.GPU_FAULT:
+                self._marker.seal()
             self._copying = None
             self._marker.leave(slot)
 

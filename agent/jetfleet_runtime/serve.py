@@ -48,7 +48,7 @@ class Server:
         self._answered_at = self._spin_until = 0.0
         self._spin_after_answer, self._watchdog_due = False, 0.0
         self._models.sync()
-        for workers in (self._loader, self._scheduler.workers):
+        for workers in (self._loader, self._models.spares.worker, self._scheduler.workers):
             self._poll.register(workers.bell, select.EPOLLIN)
             self._others[workers.bell] = workers.collect
         self._listen(locations.inference_socket(state_dir), 0o660, trusted=False)
@@ -69,6 +69,7 @@ class Server:
         deadline = clock() + LAST_ANSWERS_S
         while self._scheduler.running and not self._models.crash_marker.sealed and clock() < deadline:
             self._turn()
+        self._scheduler.abandon_copy()
 
     def _turn(self) -> None:
         pause = self._scheduler.poll()
@@ -95,10 +96,12 @@ class Server:
         if self._scheduler.give_up_on_hung(self._deadline_s) or self._loader.stuck_for_s() > LOAD_DEADLINE_S:
             print("Restarting, because an engine does not finish running or loading.", file=sys.stderr)
             self.stop()
+        if self._models.crash_marker.sealed:
+            self.stop()
+        self._models.shrink()
         if time.monotonic() > self._watchdog_due:
             self._watchdog_due = time.monotonic() + WATCHDOG_INTERVAL_S
             _notify_systemd("WATCHDOG=1")
-            self._models.shrink()
             self._models.crash_marker.expire()
 
     def _listen(self, path: str, mode: int, trusted: bool) -> None:
@@ -228,7 +231,7 @@ class Server:
         if operation == "sync":
             models.sync()
             self._counts.building = header.get("building", self._counts.building)
-            self._scheduler.may_grow = not self._counts.building  # a build needs the memory more
+            models.spares.building = self._counts.building
             process = {"pid": os.getpid(), "fingerprint": self._probed.facts["fingerprint"]}
             requests = self._counts.from_applications
             peer.reply(dict(process, models=models.describe(interfaces=False), from_applications=requests))
@@ -259,7 +262,8 @@ class Server:
     def _drop(self, peer: Peer) -> None:
         descriptor = peer.channel.socket.fileno()
         self._poll.unregister(descriptor)
-        self._peers.pop(descriptor).close()
+        for unlock in self._peers.pop(descriptor).close():
+            self._scheduler.workers.submit(unlock)  # the driver may wait in it for whatever the GPU is running
         # An agent that dies in mid-swap must not leave a model unloaded.
         for name in peer.touched:
             self._models.release(name)

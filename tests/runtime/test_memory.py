@@ -56,3 +56,12 @@ def test_model_files_leave_the_page_cache(tmp_path):
     with closing(Database(layout.database)) as database:
         Cache(layout, database).drop_from_page_cache()
     assert cached_pages() == 0
+
+
+def test_a_buffer_that_cannot_grow_keeps_the_memory_that_other_requests_use(monkeypatch):
+    buffer = Buffer(cuda := CountingCuda())
+    buffer.reserve(70)
+    monkeypatch.setattr(cuda, "allocate", lambda size: bytearray(1 << 62))
+    with pytest.raises(MemoryError):
+        buffer.reserve(90)
+    assert (buffer.device.address, buffer.capacity) == (1, 70)

@@ -150,3 +150,29 @@ def test_a_hang_is_blamed_on_the_model_that_hung_while_its_neighbour_goes_on(tmp
         served.restart()
         hung = {name: model["hung"] for name, model in served.client.models().items()}
         assert (served.crashes(), hung) == ({"neighbour": 0, "culprit": 1}, {"neighbour": False, "culprit": True})
+
+
+def test_a_copy_that_is_stuck_delays_no_switch_and_a_clean_stop_is_no_crash(tmp_path):
+    with board(tmp_path) as served:
+        entry = served.add("m", "wait_on_13")
+        served.add("other")
+        waiting = served.stack.enter_context(Connection(inference_socket(str(served.folder)), 30))
+        served.send("m", THIRTEEN)
+        waiting.channel.send(request(waiting, "m", THIRTEEN))
+        wait_for(lambda: (served.folder / "run/engines").read_bytes().count(b"model-") == 2, "a copy to be warmed")
+        served.switch("other", entry | {"version": 2, "build": "second"}, X)
+        served.jetson.misbehave("go_on")
+        served.process.terminate()
+        served.restart()
+        assert served.crashes() == {"m": 0, "other": 0}
+
+
+def test_busy_copies_give_their_memory_to_a_build(tmp_path):
+    with board(tmp_path) as served, Connection(control_socket(str(served.folder)), 30) as control:
+        served.add("m", "wait_on_13")
+        for _ in range(2):
+            served.send("m", THIRTEEN)
+        assert served.client.models()["m"]["streams"] == 2
+        control.call({"op": "sync", "building": True})
+        served.jetson.misbehave("go_on")
+        wait_for(lambda: served.client.models()["m"]["streams"] == 1, timeout=30)

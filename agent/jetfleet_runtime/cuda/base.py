@@ -99,9 +99,9 @@ class Buffer:
     def reserve(self, size: int) -> int:
         """Return the device address of at least this many bytes. Even an empty tensor needs an address."""
         if self._device is None or size > self.capacity:
+            larger = self._cuda.allocate(max(size, 1))  # first, since other requests rely on the old one if this fails
             self.free()
-            self._device = self._cuda.allocate(max(size, 1))
-            self.capacity = max(size, 1)
+            self._device, self.capacity = larger, max(size, 1)
         return self._device.address
 
     def upload(self, data: Any) -> int:
