@@ -59,7 +59,11 @@ def print_answer(answer: dict[str, Any]) -> None:
         rows = [(name, tensor["dtype"], format_shape(tensor["shape"])) for name, tensor in answer["outputs"].items()]
         print_table(["output", "type", "shape"], rows)
     else:
-        found = [(f"{p['score']:.3f}", p["label"], *map(round, p.get("box", ()))) for p in answer["predictions"]]
-        print_table(
-            ["score", "label", "x1", "y1", "x2", "y2"][: len(found[0]) if found else 0], found, "It found nothing."
-        )
+        found = [_columns(prediction) for prediction in answer["predictions"]]
+        print_table(list(found[0]) if found else [], [list(row.values()) for row in found], "It found nothing.")
+
+
+def _columns(prediction: dict[str, Any]) -> dict[str, Any]:
+    columns = {"output": prediction["output"]} if "output" in prediction else {}
+    columns |= {"score": f"{prediction['score']:.3f}", "label": prediction["label"]}
+    return columns | dict(zip(("x1", "y1", "x2", "y2"), map(round, prediction.get("box", ())), strict=False))

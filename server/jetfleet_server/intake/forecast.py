@@ -71,8 +71,8 @@ def _obstacle(use: Use, release: Release, has_plugins: bool) -> Obstacle | None:
     lack = f"needs TensorRT {since[0]}.{since[1]}" if since else "is in no TensorRT release"
     if use.form:
         limit = LIMITS[use.form]
-        certain = limit.doubt_from is None or release < limit.doubt_from
-        lack = lack if certain else "is refused by some TensorRT releases, perhaps this one too"
+        certain = limit.is_certain(release)
+        lack = lack if certain else "fails in some TensorRT releases, perhaps in this one too"
         return _at(use, f"with {limit.text} {lack}", limit.remedy, certain)
     if use.introduced is None:
         if use.domain.startswith(("com.microsoft", "ai.onnx.")):

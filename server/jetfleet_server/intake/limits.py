@@ -23,6 +23,7 @@ SYMMETRIC_QDQ = (
 )
 FIXED = "Export the model with fixed shapes, and with that value as a constant."
 AS_FLOAT = "Export the model with float32 there."
+CAST_FIRST = "Export the model with a Cast to float32 first."
 WITHOUT = "Export the model without that form of it."
 OPSET_13 = "Export the model for opset 13."
 WITHOUT_NMS = (
@@ -57,6 +58,12 @@ class Limit(NamedTuple):
     since: Release | None  # the first release that is known to take it
     remedy: str = WITHOUT
     doubt_from: Release | None = None  # from here until `since`, it may or may not
+    doubt_until: Release | None = None  # from here on it is refused for certain
+
+    def is_certain(self, release: Release) -> bool:
+        if self.doubt_until and release >= self.doubt_until:
+            return True
+        return self.doubt_from is None or release < self.doubt_from
 
     def covers(self, operator: str) -> bool:
         first, *others = self.operators.split()
@@ -80,8 +87,12 @@ def _both_ways_differ(node: Node) -> bool:
     return bool(node.attribute("direction") == "bidirectional" and names[: len(names) // 2] != names[len(names) // 2 :])
 
 
-REDUCTIONS = (
-    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
+def _dilated(node: Node) -> bool:
+    return set(node.attribute("dilations", [1])) != {1}
+
+
+OTHER_REDUCTIONS = (
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSumSquare"
 )
 QUANTISING = "QuantizeLinear DequantizeLinear"
 RESIZES = "Resize Upsample"
@@ -107,16 +118,17 @@ LIMITS = {
         lambda n: "uint8" in n.types(),
         "uint8, which only a Cast may read,",
         None,
-        "Export the model with a Cast to float32 first.",
+        CAST_FIRST,
     ),
     "moved_uint8": Limit(
-        "Transpose Reshape Squeeze Unsqueeze Equal",
+        "Transpose Reshape Squeeze Unsqueeze",
         _typed("uint8"),
         "uint8, which only a Cast may read,",
         None,
-        "Export the model with a Cast to float32 first.",
+        CAST_FIRST,
         UNREAD,
     ),
+    "equal_uint8": Limit("Equal", _typed("uint8"), "uint8", None, CAST_FIRST, (8, 5)),
     "integer_uint8": Limit(
         "Cast",
         lambda n: "uint8" in n.types() and n.types() & {*INTEGERS, "bool", "int8"},
@@ -134,11 +146,12 @@ LIMITS = {
     ),
     "bool_tile": Limit("Tile", _typed("bool"), "booleans", (8, 2), AS_FLOAT),
     "bool_where": Limit("Where", _typed("bool", at=(1,)), "booleans to choose from", (8, 5), AS_FLOAT),
-    "bool_reduction": Limit(REDUCTIONS, _typed("bool"), "booleans", None, AS_FLOAT, OLDEST),
+    "bool_reduction": Limit(f"ReduceSum {OTHER_REDUCTIONS}", _typed("bool"), "booleans", None, AS_FLOAT, OLDEST),
     "float_remainder": Limit(
         "Mod", lambda n: not n.attribute("fmod") and n.types(0) - {*INTEGERS}, "fmod=0 on anything but integers", None
     ),
-    "half_celu": Limit("Celu Range", _typed("float16"), "float16", None, AS_FLOAT),
+    "half_celu": Limit("Celu", _typed("float16"), "float16", None, AS_FLOAT, OLDEST),
+    "half_range": Limit("Range", _typed("float16"), "float16", None, AS_FLOAT),
     "zero_point": Limit(QUANTISING, _has_zero_point, "a zero point that is not an int8 0", None, SYMMETRIC_QDQ),
     "int32_bias": Limit(
         "DequantizeLinear", _typed("int32"), "an int32 input", ELEVEN, "Quantise it with the biases left as floats."
@@ -154,11 +167,19 @@ LIMITS = {
         (8, 6),
     ),
     "computed_axes": Limit(
-        f"{REDUCTIONS} CumSum", lambda n: n.computed(1), "axes that are not a constant", ELEVEN, FIXED, UNREAD
+        "ReduceSum CumSum", lambda n: n.computed(1), "axes that are not a constant", ELEVEN, FIXED, UNREAD
     ),
     "data_axes": Limit(
-        f"{REDUCTIONS} Squeeze Unsqueeze", lambda n: n.from_data(1), "axes that depend on the data", None, FIXED
+        "ReduceSum Squeeze Unsqueeze", lambda n: n.from_data(1), "axes that depend on the data", None, FIXED
     ),
+    # Older parsers take these three, and ignore the axes or the dilations. The output check then fails the engine.
+    "ignored_axes": Limit(
+        OTHER_REDUCTIONS, lambda n: n.computed(1), "axes that are not a constant", ELEVEN, FIXED, OLDEST
+    ),
+    "ignored_data_axes": Limit(
+        OTHER_REDUCTIONS, lambda n: n.from_data(1), "axes that depend on the data", None, FIXED, OLDEST, (10, 0)
+    ),
+    "ignored_dilations": Limit("LpPool", _dilated, "dilations", None, doubt_from=OLDEST),
     "computed_squeeze": Limit(
         "Squeeze", lambda n: n.computed(1), "axes that are not a constant", ELEVEN, FIXED, UNREAD
     ),
@@ -250,9 +271,7 @@ LIMITS = {
         None,
         "Export the model for inference.",
     ),
-    "dilated_pool": Limit(
-        "AveragePool MaxPool LpPool", lambda n: set(n.attribute("dilations", [1])) != {1}, "dilations", None
-    ),
+    "dilated_pool": Limit("AveragePool MaxPool", _dilated, "dilations", None),
     "high_norm": Limit("LpPool GlobalLpPool LpNormalization", lambda n: n.attribute("p", 2) > 2, "a p over 2", None),
     "cubic": Limit("Resize", lambda n: n.attribute("mode") == "cubic", "cubic interpolation", (8, 5)),
     "coordinates": Limit(
