@@ -59,7 +59,7 @@ def test_the_runs_are_cocos_and_ragged_masks_are_thinned_to_fit_a_record():
     pixels = np.zeros((40, 50), bool)
     pixels[5:30, 10:13], pixels[:, 49] = True, True
     assert masks.Masks((50, 40), lambda: [masks.Region(0, 0, pixels)]).encoded() == [
-        {"size": [40, 50], "counts": 'e<i0?000k\\1?'}
+        {"size": [40, 50], "counts": "e<i0?000k\\1?"}
     ]
     noise = np.random.default_rng(0).random((1080, 1920)) < 0.5
     (thinned,) = masks.Masks((1920, 1080), lambda: [masks.Region(0, 0, noise)]).encoded()
