@@ -30,6 +30,9 @@ ROUNDS, RUNS, ROUND_S, FRAME_GAP_S, RATE_S = 10, 60, 0.3, 0.033, 3
 PREDICT, BY_HAND, SESSION, TENSORS = "predict", "OpenCV by hand", "frame session, filled", "Session.run on tensors"
 
 
+CAMERA = "predict, 33 ms apart"
+
+
 def frame_of(size):
     """The same soft blobs at any size, so that the model finds the same things."""
     blobs = np.random.default_rng(0).integers(0, 256, (18, 32, 3), np.uint8)
@@ -189,7 +192,7 @@ def load(state, way):
         session = client.frame_session(MODEL, *SIZES["1080p"])
         session.frame[...], ask = frame, session.predict
     else:
-        ask = (lambda: client.predict(MODEL, frame)) if way == PREDICT else client.session(way).run
+        ask = (lambda: client.predict(MODEL, frame)) if way in (PREDICT, CAMERA) else client.session(way).run
     for _ in range(20):
         ask()
     print(flush=True)
@@ -201,6 +204,8 @@ def load(state, way):
         except InferenceError:
             failures += 1
         times.append(1e3 * (time.perf_counter() - start))
+        if way == CAMERA:
+            time.sleep(0.033)
     return len(times) / (time.perf_counter() - began), failures, np.median(times), max(times), len(versions)
 
 

@@ -6,31 +6,38 @@ python -m benchmarks.frames                              # the CPU backend
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from contextlib import closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 from benchmarks import frame_application as application
-from benchmarks.frame_application import BY_HAND, MODEL, PREDICT, RATE_S, SESSION, SIZES, TENSORS, frame_of
+from benchmarks.frame_application import BY_HAND, CAMERA, MODEL, PREDICT, RATE_S, SESSION, SIZES, TENSORS, frame_of
 from benchmarks.serving import memory_mb
 from benchmarks.yolo import TASK, write_large, write_yolo
 from jetfleet_agent.answers.local_inference import LocalInference, Pixels
+from jetfleet_agent.answers.request_samples import RequestSamples
 from jetfleet_agent.jobs.run import Run
 from jetfleet_agent.jobs.sources import Frame
 from jetfleet_agent.state.database import Database
 from jetfleet_agent.state.outbox import Outbox
+from jetfleet_agent.work.shadow import Version, shadow_reports
 from jetfleet_protocol.jobs import Job
+from jetfleet_protocol.manifest import TensorSpec
+from jetfleet_protocol.quality import ShadowReport
 from jetfleet_runtime.cuda.driver import DriverCuda
 from tests.support import frames, models
 from tests.support.serving import Served
 from tests.support.values import manifest
 
 SWAPS, CLIENTS = 20, 4
-PARTS = ("ways", "job", "overlap", "swaps", "memory")
+SHADOW_ROUNDS, SHADOW_S = 3, 3
+PARTS = ("ways", "job", "shadow", "overlap", "swaps", "memory")
 
 
 class Benchmark:
@@ -90,6 +97,24 @@ class Benchmark:
             f"\nA job's frame at 1080p, median and p99: {times}; {times['job'][0] / times[PREDICT][0]:.2f} of predict"
         )
 
+    def shadow(self):
+        """One client's median, in turns without a shadow and with one, as the agent runs it."""
+        inputs = [TensorSpec(**spec) for spec in self.entry["interface"]["inputs"]]
+        version, medians = Version(manifest(name=MODEL, task=TASK, inputs=inputs), ()), defaultdict(list)
+        with self.served.engine_process(self.entry) as process, closing(RequestSamples(self.served.folder)) as samples:
+            report = ShadowReport()
+            for way in [CAMERA, PREDICT] * SHADOW_ROUNDS:
+                with self.load(way) as alone:
+                    time.sleep(SHADOW_S)
+                with self.load(way) as shadowed:
+                    reports, end = shadow_reports(report, samples, version, version, process), report.seconds + SHADOW_S
+                    report = next(each for each in reports if each.seconds > end)
+                medians[way].append((alone[0][2], shadowed[0][2]))
+        print(f"The shadow: {report}")
+        for way, pairs in medians.items():
+            alone, shadowed = map(statistics.median, zip(*pairs, strict=True))
+            print(f"{way}: {alone:.3f} ms alone, {shadowed:.3f} ms shadowed: {shadowed / alone:.2f}; rounds {pairs}")
+
     def overlap(self):
         for way, own in self.ask("rates", json.dumps(self.entry)).items():
             for seconds in (1, RATE_S):  # the further streams are made during the first
@@ -130,7 +155,7 @@ class Benchmark:
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--python")
-    parser.add_argument("--parts", nargs="*", choices=PARTS, help="default: all, or on the CPU the first two")
+    parser.add_argument("--parts", nargs="*", choices=PARTS, help="default: all, or on the CPU the first three")
     parser.add_argument("--frames", type=int, default=100_000, help="for the part on memory")
     parser.add_argument("--timings", type=Path, help="a timing cache to use and keep, which shortens the builds")
     options = parser.parse_args()
@@ -146,7 +171,7 @@ def main():
             DriverCuda()
             assert served.check_kernels() is None
         benchmark = Benchmark(served, Path(scratch), options)
-        for part in options.parts or (PARTS if options.python else PARTS[:2]):
+        for part in options.parts or (PARTS if options.python else PARTS[:3]):
             getattr(benchmark, part)()
 
 

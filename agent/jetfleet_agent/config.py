@@ -46,6 +46,8 @@ class Config(Settings):
     cache_limit_mb: float = Field(default=4096, ge=0)
     outbox_limit_mb: float | None = Field(default=None, gt=0)
     results_flush_s: float = Field(default=10, gt=0)
+    capture: bool = False
+    capture_mb_per_day: float = Field(default=20, ge=1)
     broker: str | None = None
     download_mbit_s: float | None = Field(default=None, ge=0.02)
     share_timings: bool = True

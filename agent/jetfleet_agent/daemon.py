@@ -7,6 +7,7 @@ from functools import partial
 
 from sqlalchemy.exc import OperationalError
 
+from jetfleet_agent.answers.captures import Captures
 from jetfleet_agent.answers.local_inference import LocalInference
 from jetfleet_agent.answers.pictures import serve_pictures
 from jetfleet_agent.answers.summaries import Summaries
@@ -41,6 +42,7 @@ from jetfleet_agent.state.switch_lock import SwitchLock
 from jetfleet_agent.work.builds import Builder
 from jetfleet_agent.work.download import Downloader
 from jetfleet_agent.work.executor import Executor
+from jetfleet_agent.work.quality import QualityTrials
 from jetfleet_agent.work.switch import Switch
 from jetfleet_agent.work.timings import Timings
 from jetfleet_protocol.encoding import decode, digest_of
@@ -76,7 +78,9 @@ def run_agent(
         lock = SwitchLock(layout.switch_lock)
         builder = Builder(layout, config, launcher, cache, timings)
         switch = Switch(config, serving, slots, cache, lock)
-        executor = Executor(cache, slots, attempts, outbox, watch, downloader, builder, switch)
+        captures = Captures(layout, config, slots, cache, outbox, lambda: documents.current)
+        trials = QualityTrials(layout, config, launcher, cache, captures, serving.applications_active)
+        executor = Executor(cache, slots, attempts, outbox, watch, downloader, builder, switch, trials)
         inference = LocalInference(layout.root, slots, cache)
         summaries = Summaries(serving, slots, inference, outbox, lambda: documents.current)
 
@@ -86,7 +90,9 @@ def run_agent(
 
         jobs = Jobs(new_run)
         reporter = Reporter(layout, config, identity.device, watch, summaries, jobs, outbox, uplink, database)
-        reconciler = Reconciler(config, documents, cache, slots, attempts, watch, serving, executor, reporter, lock)
+        reconciler = Reconciler(
+            config, documents, cache, slots, attempts, watch, serving, executor, reporter, lock, trials.shadows
+        )
         requests = Requests(layout, credentials, uplink, inference, outbox)
         logging.getLogger().addHandler(requests.recent_log)
 
@@ -98,6 +104,8 @@ def run_agent(
         scheduler.every(1, watch.probe_if_due)
         scheduler.every(config.probe_interval_s, cache.repair)
         scheduler.every(1, summaries.collect)
+        if config.capture:
+            scheduler.every(1, captures.collect)
         scheduler.every(config.results_flush_s, outbox.flush)
         scheduler.every(config.results_flush_s, database.tend)
         scheduler.every(GLANCE_INTERVAL_S, reporter.sampler.glance)

@@ -21,6 +21,8 @@ from jetfleet_agent.rules.steps import (
     Download,
     Observed,
     RestartServing,
+    Score,
+    Shadow,
     Step,
     Wait,
 )
@@ -30,6 +32,7 @@ from jetfleet_agent.runtime.watch import PlatformWatch
 from jetfleet_agent.state.attempts import Attempts
 from jetfleet_agent.state.cache import Cache
 from jetfleet_agent.state.documents import Documents
+from jetfleet_agent.state.shadows import Shadows
 from jetfleet_agent.state.slots import Slots
 from jetfleet_agent.state.switch_lock import SwitchLock
 from jetfleet_agent.work.executor import Executor
@@ -56,12 +59,14 @@ class Reconciler:
         executor: Executor,
         reporter: Reporter,
         lock: SwitchLock,
+        shadows: Shadows,
     ) -> None:
         self._config, self._documents, self._cache, self._slots = config, documents, cache, slots
         self._attempts, self._watch, self._serving = attempts, watch, serving
         self._executor, self._reporter, self._lock = executor, reporter, lock
         self._woken, self._rarely = threading.Event(), Rarely()
-        self._downloads, self._builds = Worker(executor.execute, self.wake), Worker(executor.execute, self.wake)
+        self._shadows, self._workers = shadows, [Worker(executor.execute, self.wake) for _ in range(3)]
+        self._downloads, self._builds, self._shadowing = self._workers
         self.before_turn: Callable[[], None] = lambda: None
         self._untidy = True
         self._restarted: dict[str, float] = {}
@@ -83,12 +88,12 @@ class Reconciler:
                 log.exception("The agent's loop failed, and goes on")
             notify_systemd("WATCHDOG=1")
             self._woken.wait(pause)
-        self._downloads.close()
-        self._builds.close()
+        for worker in self._workers:
+            worker.close()
 
     def _turn(self) -> float:
         """Observe, plan and act once. Return how long the next turn can wait."""
-        self._untidy |= self._downloads.collect() | self._builds.collect()
+        self._untidy |= bool([worker for worker in self._workers if worker.collect()])
         desired, observed = self._documents.current, self._observe()
         steps = plan(desired, observed)
         if observed.serving is None:
@@ -96,10 +101,11 @@ class Reconciler:
             self._serving.start(self._watch.adopted.runtime)
         self._downloads.follow([step for step in steps if isinstance(step, Download)])
         was_building = self._builds.running is not None
-        self._builds.follow([step for step in steps if isinstance(step, Build | Check)])
+        self._builds.follow([step for step in steps if isinstance(step, Build | Check | Score)])
+        self._shadowing.follow([step for step in steps if isinstance(step, Shadow)])
         if self._builds.running and not was_building and observed.serving:
             self._serving.observe(building=True)
-        underway = [running.underway() for running in (self._downloads.running, self._builds.running) if running]
+        underway = [worker.running.underway() for worker in self._workers if worker.running]
         self._reporter.note_crashes(observed.serving)
         active = {slot.engine.build for slot in observed.slots.values()}
         cache = self._cache.status(active, int(self._config.cache_limit_mb * (1 << 20)))
@@ -136,6 +142,7 @@ class Reconciler:
             switch_held=self._lock.held(),
             probation_s=self._config.probation_s,
             online=self._reporter.online,
+            shadows=self._shadows.current,
         )
 
     def _act(self, step: Step) -> bool:
@@ -151,7 +158,7 @@ class Reconciler:
                 self._restarted = {step.fingerprint: time.monotonic() + RESTART_INTERVAL_S}
                 self._reporter.summarise_usage()
                 self._serving.end(step.pid)
-            case Download() | Build() | Check() | Wait():  # the workers take the first three
+            case Download() | Build() | Check() | Score() | Shadow() | Wait():  # the workers take all but the last
                 return False
             case _:
                 assert_never(step)

@@ -23,12 +23,13 @@ from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.outbox import Outbox
 from jetfleet_agent.state.snapshot import Snapshot
 from jetfleet_protocol import capabilities
+from jetfleet_protocol.captures import CAPTURE
 from jetfleet_protocol.messages import SHORT, Desired, Report
 from jetfleet_protocol.program import installed_version
 from jetfleet_protocol.status import CacheStatus, ModelStatus
 from jetfleet_protocol.telemetry import TELEMETRY
 
-CAPABILITIES = (*Requests.ACTIONS, "rebuild", "phases", "jobs", "gates", *capabilities.CAPABILITIES)
+CAPABILITIES = (*Requests.ACTIONS, "rebuild", "phases", "jobs", "gates", "shadow", *capabilities.CAPABILITIES)
 
 
 class Reporter:
@@ -67,7 +68,9 @@ class Reporter:
     def report(self, desired: Desired | None, models: dict[str, ModelStatus], cache: CacheStatus) -> None:
         watch, uplink, self._models = self._watch, self._uplink, models
         with self._lock:
-            self._built |= any(m.update and m.update.state in ("building", "checking") for m in models.values())
+            self._built |= any(
+                m.update and m.update.state in ("building", "checking", "scoring") for m in models.values()
+            )
         facts = gather_facts(self._config.host_root, self._layout.root, watch.probed)
         facts = replace(
             facts,
@@ -81,7 +84,7 @@ class Reporter:
         self._reported = paced(models, desired, self._reported, time.monotonic())
         report = Report(
             agent_version=self._version,
-            capabilities=CAPABILITIES,
+            capabilities=CAPABILITIES + (CAPTURE,) * self._config.capture,
             position=desired.position if desired else None,
             platform=watch.adopted.platform,
             models={name: s.model_copy(update={"health": self._reported[name].health}) for name, s in models.items()},

@@ -15,7 +15,7 @@ from jetfleet_client.connection import DISCONNECTED, Connection
 from jetfleet_client.errors import BadInput, Unavailable, UnknownModel
 from jetfleet_client.frames import checked_color, checked_frame, checked_threshold, compressed, new_frame_shape
 from jetfleet_client.locations import default_state_dir, inference_socket, picture_socket, switch_lock
-from jetfleet_client.predictor import TIMES_LAYOUT, Predictor
+from jetfleet_client.predictor import BEFORE_INPUTS, Predictor
 
 T = TypeVar("T")
 
@@ -229,7 +229,9 @@ class FrameSession(_BaseSession):
 
     def __init__(self, client: Client, model: str, width: int, height: int, color: str) -> None:
         self._color = checked_color(color)
-        super().__init__(client, model, [TIMES_LAYOUT, ("frame", "uint8", new_frame_shape(width, height, self._color))])
+        super().__init__(
+            client, model, [*BEFORE_INPUTS, ("frame", "uint8", new_frame_shape(width, height, self._color))]
+        )
 
     @property
     def frame(self) -> Any:

@@ -5,7 +5,7 @@ prepared again. The kernels prepare the frame where the device has checked them,
 """
 
 import time
-from typing import Any, Dict, List, NamedTuple, Optional
+from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 
 from jetfleet_client import wire
 from jetfleet_client.answer import Answer, decode
@@ -17,7 +17,10 @@ from jetfleet_client.vision.preprocessing import normalise, rows_used, to_pixels
 from jetfleet_client.vision.settings import Table, Task, task_from
 from jetfleet_client.vision.tasks import TASKS, decoder_of
 
-TIMES_LAYOUT = (wire.TIMES, "float64", (2,))
+BEFORE_INPUTS = [
+    (wire.TIMES, "float64", (2,)),
+    (wire.THUMBNAIL, "uint8", (wire.THUMBNAIL_SIDE, wire.THUMBNAIL_SIDE, 3)),
+]
 WORTH_WAKING_BYTES = 1 << 20  # copying so much takes about as long as the serving process needs to wake up
 
 
@@ -37,6 +40,7 @@ class Version:
         self.table: Optional[Table] = None  # these two are learned from its first answer, which comes whole
         self.outputs: wire.Layout = ()
         self.after_ms = -1.0
+        self.send_frame = header.get("send_frame", False)  # the agent wants the next one whole, as a sample
         reference = "{}:{}".format(model, header["version"])
         try:
             self.task = task_from(header["task"] or {})
@@ -55,7 +59,10 @@ class Version:
 class Request(NamedTuple):
     packet: bytes
     times: Any
+    thumbnail: Any
+    spots: Tuple[Any, ...]  # the index of the thumbnail's pixels in the frame
     inputs: List[Any]
+    sample: Any  # where the frame goes beside the inputs, if it does
     by_kernels: bool
     rows: List[slice]
     task: Task
@@ -106,7 +113,7 @@ def _run(
     memory: Optional[Memory],
 ) -> Answer:
     started = time.perf_counter()
-    key = (version.model, version.token, version.table, frame.shape, color, threshold)
+    key = (version.model, version.token, version.table, frame.shape, color, threshold, version.send_frame)
     request = connection.layouts.get(key)
     if request is None:
         request = connection.layouts[key] = _lay_out(connection, version, frame, color, threshold, memory)
@@ -117,15 +124,19 @@ def _run(
         normalise(pixels, task.preprocessing, version.inputs[0][1], out=request.inputs[0])
         for other in request.inputs[1:]:
             other[...] = filling(other.shape, task.preprocessing)
+        if request.sample is not None:
+            request.sample[...] = frame
     elif memory is None:
         if frame.size >= WORTH_WAKING_BYTES:
             connection.wake()
         for rows in request.rows:
             request.inputs[0][rows] = frame[rows]
+    request.thumbnail[...] = frame[request.spots]
     before_ms = 1e3 * (time.perf_counter() - started)
     wire.TIMES_FORMAT.pack_into(request.times, 0, before_ms, version.after_ms)
     reply, latency_ms = connection.exchange(request.packet)
     started, outputs = time.perf_counter(), reply.as_arrays()
+    version.send_frame = "send_frame" in reply.header
     found = decode(task, outputs, version.infinite, request.placement, request.table)[0]
     if wire.CANDIDATES not in outputs:
         version.outputs = wire.layout_of(reply.tensors)
@@ -156,8 +167,22 @@ def _lay_out(
         header.update(color=color, table=table)
     if memory and by_kernels != (connection.channel.ours is memory):
         connection.use(memory if by_kernels else None)
-    layout = [TIMES_LAYOUT, *([(version.inputs[0][0], "uint8", frame.shape)] if by_kernels else version.inputs)]
-    times, *inputs = connection.room_for(layout)
-    placement = place(size, task.preprocessing)
-    rows = rows_used(color, placement, task.preprocessing)
-    return Request(pack(header, layout), times, inputs, by_kernels, rows, task, placement, table)
+    layout = [*BEFORE_INPUTS, *([(version.inputs[0][0], "uint8", frame.shape)] if by_kernels else version.inputs)]
+    placement, rows = place(size, task.preprocessing), [slice(None)]
+    if version.send_frame:
+        header.update(sample=color)
+        layout += [] if by_kernels else [(wire.FRAME, "uint8", frame.shape)]
+    else:
+        rows = rows_used(color, placement, task.preprocessing)
+    times, thumbnail, *inputs = connection.room_for(layout)
+    sample = inputs.pop() if layout[-1][0] == wire.FRAME else None
+    spots = (_spread(size[1]), _spread(size[0]), slice(3) if frame.ndim == 3 else None)
+    thumbnail = thumbnail[: size[1], : size[0]]
+    return Request(
+        pack(header, layout), times, thumbnail, spots, inputs, sample, by_kernels, rows, task, placement, table
+    )
+
+
+def _spread(side: int) -> slice:
+    step = max(1, side // wire.THUMBNAIL_SIDE)
+    return slice(step // 2, min(side, step * wire.THUMBNAIL_SIDE), step)

@@ -31,6 +31,9 @@ ITEM_BYTES = {
 # What `predict` adds to a request and its answer. No ONNX exporter puts a space in a tensor's name.
 TIMES = "jetfleet times"  # the client's milliseconds before this request's engine, and after the last one's
 TIMES_FORMAT = struct.Struct("=dd")
+THUMBNAIL = "jetfleet thumbnail"  # a few of the frame's pixels, by which a black or frozen camera is noticed
+THUMBNAIL_SIDE = 12
+FRAME = "jetfleet frame"  # the frame beside the inputs that the client has made of it, when the agent wants a sample
 CANDIDATES = "jetfleet candidates"
 CHANGED = "changed"  # the error for a request that was prepared for another version
 FRAME_FOLLOWS = b"!"  # a packet that wakes the serving process while the client is still copying

@@ -27,6 +27,9 @@ class Answer:
             self._placed, self.packet = (layout, self._peer.room_for(layout)), pack(self._header, layout)
         return self._placed[1]
 
+    def asking_for_frame(self) -> bytes:
+        return pack(dict(self._header, send_frame=True), self._placed[0] or ())
+
 
 class Call:
     """One connection's request to one version, at one set of shapes."""
@@ -37,6 +40,9 @@ class Call:
         self.answer = Answer(peer, {"version": model.identity[1], "engine": model.identity[2]})
         self.picture: Optional[Picture] = None
         self.times: Optional[wire.Tensor] = None  # what the client spent around the engine
+        self.thumbnail: Optional[wire.Tensor] = None
+        self.sample: Optional[Tensors] = self.inputs  # what stands for the request: its inputs, or its whole frame
+        self.color: Optional[str] = None  # of that frame
         self.notes: Dict[str, Any] = {}  # what the agent needs to decode a copy of the answer
         self.runner: Optional[Runner] = None
         self.bound: Dict[Runner, Bound] = {}
@@ -73,6 +79,14 @@ class Call:
         if len(self.times.data) != wire.TIMES_FORMAT.size or not (threshold is None or 0 <= threshold <= 1):
             raise ValueError("times or threshold")
         self.notes = {"size": (width, height), "threshold": threshold}
+        self.thumbnail, self.sample = self.inputs.pop(wire.THUMBNAIL), None
+        if self.thumbnail.shape != (wire.THUMBNAIL_SIDE, wire.THUMBNAIL_SIDE, 3) or self.thumbnail.dtype != "uint8":
+            raise ValueError("thumbnail")
+        if "sample" in header:
+            whole = self.inputs.pop(wire.FRAME, None) or self.inputs[self.model.entry["picture_inputs"][0][0]]
+            if frame_size(whole.shape, header["sample"]) != (width, height) or whole.dtype != "uint8":
+                raise ValueError("sample")
+            self.sample, self.color = {wire.FRAME: whole}, header["sample"]
         if "color" not in header:  # the client has prepared the inputs itself
             return
         task, specs = task_from(self.model.entry["task"]).with_threshold(threshold), self.model.entry["picture_inputs"]

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from typing import Any, DefaultDict, Dict, List, Sequence, Tuple
+from typing import Any, DefaultDict, Dict, List, Optional, Sequence, Tuple
 
 from jetfleet_client import wire
 from jetfleet_runtime import faults
@@ -24,7 +24,7 @@ class Counts:
         usage, self._usage = self._usage, defaultdict(Usage)
         return [dict(counts.summary(), model=key[0], version=key[1], engine=key[2]) for key, counts in usage.items()]
 
-    def add_answer(self, call: Call, around_ms: Sequence[float]) -> None:
+    def add_answer(self, call: Call, around_ms: Sequence[float], thumbnail: Optional[bytes]) -> None:
         """Call this once the caller is on its way. Only this process writes to the outputs."""
         assert call.runner
         model, outputs, usage = call.model, call.bound[call.runner].outputs, self._usage[call.model.identity]
@@ -39,7 +39,9 @@ class Counts:
             usage.around.add(*around_ms)
             model.record.around.add(*around_ms)
         inputs = call.picture.inputs if call.picture else call.inputs
-        self.output_samples.offer(model.identity, inputs, outputs, call.latency_ms, call.peer.trusted, call.notes)
+        self.output_samples.offer(
+            model.identity, inputs, outputs, call.latency_ms, call.peer.trusted, call.notes, thumbnail
+        )
 
     def add_error(self, model: Model, fault: faults.Fault) -> None:
         self._usage[model.identity].add_error()

@@ -13,7 +13,7 @@ from typing import Any, Dict, List, Optional
 from jetfleet_client import wire
 from jetfleet_runtime import faults
 from jetfleet_runtime.backend import BuildJob, Progress, Runner, Settings, Tensors
-from jetfleet_runtime.interface import Interface
+from jetfleet_runtime.interface import Interface, check_inputs
 from jetfleet_runtime.kernel_trial import try_all
 from jetfleet_runtime.probe import Probed, probe
 from jetfleet_runtime.trt.backend import new_stream
@@ -37,7 +37,7 @@ def perform(command: str, settings: Settings, job_text: str) -> int:
     def progress(phase: str, done: Optional[float]) -> None:
         emit(phase=phase, done=done)
 
-    work = {"probe": _probe, "build": _build, "run": _run, "kernels": _kernels}[command]
+    work = {"probe": _probe, "build": _build, "run": _run, "answer": _answer, "kernels": _kernels}[command]
     probed = probe(settings)
     emit(fingerprint=probed.facts["fingerprint"])
     try:
@@ -72,16 +72,37 @@ def _build(probed: Probed, job: Job, progress: Progress) -> Job:
 def _run(probed: Probed, job: Job, progress: Progress) -> Job:
     """Load a plan as the serving process will, and answer the samples."""
     progress("loading", None)
-    try:
-        runner = probed.working_backend().load(job["folder"], Interface(**job["interface"]))
-    except Exception as error:
-        raise faults.as_fault(error, faults.UNLOADABLE) from None
-    with runner, open(job["answers"], "wb") as answers:
+    with _load(probed, job) as runner, open(job["answers"], "wb") as answers:
         for number, (_, inputs) in enumerate(wire.read_frames(job["samples"])):
             progress("running samples", number / job["count"])
             wire.write_frame(answers, {}, runner.infer(inputs))
         times = _times_ms(runner, inputs)
         return {"latency_ms": statistics.median(times), "best_ms": min(times), "cuda_graph": runner.uses_graph}
+
+
+def _answer(probed: Probed, job: Job, progress: Progress) -> Job:
+    """Answer the agent's requests at low priority, over the socket that is standard input, until it closes that."""
+    os.nice(10)
+    with _load(probed, job) as runner, open(0, "rb") as requests, open(os.dup(0), "wb") as answers:
+        wire.write_frame(answers, {})
+        while requests.peek(1):
+            inputs = wire.read_frame(requests)[1]
+            try:
+                check_inputs(Interface(**job["interface"]), inputs)
+            except faults.Fault as fault:
+                wire.write_frame(answers, {"refusal": str(fault)})
+                continue
+            started = time.perf_counter()
+            outputs = runner.infer(inputs)
+            wire.write_frame(answers, {"ms": 1e3 * (time.perf_counter() - started)}, outputs)
+    return {}
+
+
+def _load(probed: Probed, job: Job) -> Runner:
+    try:
+        return probed.working_backend().load(job["folder"], Interface(**job["interface"]))
+    except Exception as error:
+        raise faults.as_fault(error, faults.UNLOADABLE) from None
 
 
 def _kernels(probed: Probed, job: Job, progress: Progress) -> Job:

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any, Dict, List, Mapping, Optional, Sequence, Tuple
 
 from jetfleet_client.channel import MAX_PACKET_BYTES
-from jetfleet_client.wire import Frame
+from jetfleet_client.wire import THUMBNAIL, Frame, Tensor
 from jetfleet_runtime.backend import Tensors
 
 MAX_BYTES = 32 << 20
@@ -35,6 +35,7 @@ class OutputSamples:
         latency_ms: float,
         from_agent: bool,
         notes: Optional[Mapping[str, Any]] = None,
+        thumbnail: Optional[bytes] = None,
     ) -> None:
         """Copy an answer if it is due.
 
@@ -46,6 +47,8 @@ class OutputSamples:
             return
         if name in self._next_count:
             self._next_count[name] = now + COUNTING_INTERVAL_S
+        if thumbnail:
+            outputs = dict(outputs, **{THUMBNAIL: Tensor("uint8", (len(thumbnail),), thumbnail)})
         size = sum(len(tensor.data) for tensor in outputs.values())
         described = (
             256

@@ -20,6 +20,7 @@ from jetfleet_runtime.faults import Fault
 from jetfleet_runtime.models import Models
 from jetfleet_runtime.peer import Peer
 from jetfleet_runtime.probe import probe
+from jetfleet_runtime.request_samples import RequestSamples
 from jetfleet_runtime.scheduler import Scheduler
 from jetfleet_runtime.workers import Workers
 
@@ -42,6 +43,7 @@ class Server:
         self._probed, self._loader, self._counts = probe(settings), Workers(1, faults.UNLOADABLE), Counts()
         self._models = Models(state_dir, settings, self._probed, self._loader)
         self._scheduler = Scheduler(self._probed, self._models.crash_marker, self._ended, self._ask_again)
+        self._samples = RequestSamples()
         self._peers: Dict[int, Peer] = {}
         self._poll = select.epoll()
         self._others: Dict[int, Any] = {}
@@ -99,6 +101,7 @@ class Server:
         if self._models.crash_marker.sealed:
             self.stop()
         self._models.shrink()
+        self._samples.expire()
         if time.monotonic() > self._watchdog_due:
             self._watchdog_due = time.monotonic() + WATCHDOG_INTERVAL_S
             _notify_systemd("WATCHDOG=1")
@@ -181,7 +184,8 @@ class Server:
                 raise
             self._submit(call)
         elif operation == "settings":
-            peer.reply(*self._models.settings(name))
+            settings, labels = self._models.settings(name)
+            peer.reply(dict(settings, send_frame=name in self._samples.wanted), labels)
         elif operation == "models":
             peer.reply({"models": self._models.describe()})
         elif not (peer.trusted and self._control(peer, header, tensors)):
@@ -190,6 +194,8 @@ class Server:
     def _submit(self, call: Call) -> None:
         call.peer.call = call
         self._scheduler.submit(call)
+        if self._samples.wanted and call.peer.call is call:
+            self._samples.copy_inputs(call)
 
     def _ask_again(self, call: Call) -> None:
         """Put a request that waited through a swap to the version that serves now."""
@@ -212,8 +218,12 @@ class Server:
             raise fault
         # Read first, since the client writes its next request as soon as it has this answer.
         around_ms = wire.TIMES_FORMAT.unpack(call.times.data) if call.times else ()
-        peer.send(call.answer.packet, call.latency_ms)
-        self._counts.add_answer(call, around_ms)
+        thumbnail = call.thumbnail and bytes(call.thumbnail.data)
+        wanted = call.model.identity[0] in self._samples.wanted
+        peer.send(call.answer.asking_for_frame() if wanted and not call.sample else call.answer.packet, call.latency_ms)
+        self._counts.add_answer(call, around_ms, thumbnail)
+        if wanted:
+            self._samples.copy_answer(call)
         if len(peer.calls) >= KEPT_CALLS:
             peer.calls.clear()
         peer.calls[call.packet] = call
@@ -239,6 +249,8 @@ class Server:
             peer.reply({"usage": self._counts.drain_usage()})
         elif operation == "taps":
             peer.reply(*self._counts.output_samples.drain(header["counted"], header["shares"]))
+        elif operation == "sample":
+            peer.reply(*self._samples.take(header["model"]))
         elif operation == "suspend":
             peer.touched.add(header["model"])
             models.suspend(header["model"], partial(self._prepared, peer, header["model"], None))

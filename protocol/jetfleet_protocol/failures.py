@@ -28,6 +28,9 @@ StepFailure = Literal[
     "unloadable",
     "hook_failed",
     "reverted",
+    "inaccurate",
+    "disagrees",
+    "shadow_crashed",
 ]
 # Of a version that serves.
 GateFailure = Literal["crashed", "errors", "slow"]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from jetfleet_client.vision.geometry import MAX_PIXELS, MAX_SIDE
 from jetfleet_protocol.errors import JetfleetError
@@ -23,6 +23,13 @@ def open_image(source: IO[bytes], what: str, remedy: str | None = None) -> Array
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return np.asarray(image.convert("RGB"))
+
+
+def upright_size(source: IO[bytes], what: str, remedy: str) -> tuple[int, int]:
+    """Return the width and height that `open_image` would give."""
+    with _opened(source, what, remedy) as image:
+        sideways = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (image.height, image.width) if sideways else image.size
 
 
 def require_image(source: IO[bytes], what: str) -> None:

@@ -38,6 +38,21 @@ class Job(Reporting):
         return self
 
 
+class Capturing(Value):
+    """Which frames of a model are kept for the next training run."""
+
+    model: Name
+    min_score: float = Field(default=0, ge=0, le=1)
+    max_score: float = Field(default=0.6, ge=0, le=1)
+    per_day: int = Field(default=100, ge=1, le=10_000)
+
+    @model_validator(mode="after")
+    def _a_band(self) -> "Capturing":
+        if self.min_score > self.max_score:
+            raise ValueError(f"--min-score is above --max-score, which is {self.max_score:g}")
+        return self
+
+
 class JobStatus(Value):
     state: str  # waiting, running, failing or finished
     problem: str | None = None

@@ -10,9 +10,10 @@ from jetfleet_protocol.capabilities import CAPABILITIES
 from jetfleet_protocol.encoding import Message, Value
 from jetfleet_protocol.enrolment import Trust
 from jetfleet_protocol.gates import Gates
-from jetfleet_protocol.jobs import MAX_JOBS, Job, JobStatus, Reporting
+from jetfleet_protocol.jobs import MAX_JOBS, Capturing, Job, JobStatus, Reporting
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.names import Name, Sha256
+from jetfleet_protocol.quality import Scoring, Shadowing
 from jetfleet_protocol.status import Bounded, CacheStatus, Finding, ModelStatus, Platform
 from jetfleet_protocol.telemetry import MAX_MODELS
 from jetfleet_protocol.textfiles import describe
@@ -23,10 +24,11 @@ MAX_RECORDS = 500
 SHORT = 16  # characters by which a key or a digest is named in a report
 DROPPED = "dropped"  # the kind of a record that only marks where a stream ended
 FILES_STREAM = ".files"  # ends the name of a stream that holds the results of folders and video files
+CAPTURES_STREAM = f".captures{FILES_STREAM}"  # and of one that holds captured frames, which are never dropped either
 DEFAULT_TELEMETRY_INTERVAL_S = 300
 
 # How far a device may go with an assignment. On trial it serves, and reports its health as that changes.
-DOWNLOAD, BUILD, TRIAL, SERVE = "download", "build", "trial", "serve"
+DOWNLOAD, BUILD, SHADOW, TRIAL, SERVE = "download", "build", "shadow", "trial", "serve"
 
 Counter = Annotated[int, Field(ge=0, lt=1 << 62)]
 Seconds = Annotated[float, Field(ge=0, lt=1e10)]
@@ -50,6 +52,8 @@ class Assignment(Value):
     rollout: int = 0  # a version that the device gave up is tried again under another number
     rollback: bool = False  # what this replaces is no last good version
     gates: Gates | None = None  # the device holds the version to them through its probation
+    scoring: Scoring | None = None
+    shadowing: Shadowing | None = None
     needs: tuple[str, ...] = ()  # the capabilities without which an agent would ignore one of its settings
 
     @model_validator(mode="after")
@@ -79,6 +83,7 @@ class Desired(Message):
     models: tuple[Assignment, ...]
     jobs: tuple[Job, ...] = ()
     reporting: tuple[Reporting, ...] = ()
+    capturing: tuple[Capturing, ...] = ()
     trust: Trust | None = None
     telemetry_interval_s: float = Field(default=DEFAULT_TELEMETRY_INTERVAL_S, ge=0.1)
     unreadable: tuple[UnreadableAssignment, ...] = Field(default=(), exclude=True)  # never sent
@@ -219,6 +224,12 @@ class Records(Message):
     stream: Name
     sent_at: Seconds  # by the same clock as the records, so the server can take out its error
     records: tuple[Record, ...] = Field(min_length=1, max_length=MAX_RECORDS)
+
+
+class Captures(Records):
+    """Records that hold pictures. They have a topic of their own, since outside readers may follow that of records."""
+
+    kind: ClassVar[str] = "captures"
 
 
 class Ask(Message):

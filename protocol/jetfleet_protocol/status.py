@@ -8,6 +8,7 @@ from pydantic import AwareDatetime, Field
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.failures import FailureKind
 from jetfleet_protocol.manifest import Release
+from jetfleet_protocol.quality import Figures, ShadowReport
 from jetfleet_protocol.telemetry import Amount, Count
 
 SERVING = "serving"
@@ -110,7 +111,9 @@ class Update(Bounded):
     """Work towards a version, or a rebuild, that does not serve yet."""
 
     version: Count
-    state: str  # queued, downloading, downloaded, building, checking, staged, activating, blocked, retrying, failed
+    # queued, downloading, downloaded, building, checking, scoring, shadowing, staged, activating, blocked, retrying
+    # or failed
+    state: str
     detail: str | None = None
     progress: Amount | None = None
     elapsed_s: Count | None = None
@@ -181,6 +184,8 @@ class ModelStatus(Bounded):
     retried_in_fp32: bool = False
     notes: tuple[str, ...] = ()
     health: Health | None = None
+    accuracy: Figures | None = None  # of this engine on a part of the test set, where the device has scored it
+    shadow: ShadowReport | None = None  # of the version that is on its way
     update: Update | None = None
 
     @property

@@ -33,19 +33,21 @@ class Settings(BaseModel):
 SettingsT = TypeVar("SettingsT", bound=BaseModel)
 
 
-def read_text(path: Path, encoding: str | None = None, remedy: str = "Save it as UTF-8.") -> str:
+def read_text(
+    path: Path, encoding: str | None = None, remedy: str = "Save it as UTF-8.", limit: int = MAX_TEXT_CHARS
+) -> str:
     """Read UTF-8, with or without a byte order mark, and with any line ending."""
     try:
         with path.open(encoding=encoding or "utf-8-sig") as file:
-            text = file.read(MAX_TEXT_CHARS + 1)
+            text = file.read(limit + 1)
     except OSError as error:
         raise JetfleetError(f"Cannot read {path}: {error.strerror}.", "Check the path and its permissions.") from None
     except UnicodeError:
         text = "\0"
     if "\0" in text:  # which is what UTF-16 looks like
         raise JetfleetError(f"{path} is not text in the encoding {encoding or 'UTF-8'}.", remedy)
-    if len(text) > MAX_TEXT_CHARS:
-        raise JetfleetError(f"{path} has over {MAX_TEXT_CHARS:,} characters.", "Name the text file that you meant.")
+    if len(text) > limit:
+        raise JetfleetError(f"{path} has over {limit:,} characters.", "Name the text file that you meant.")
     return unicodedata.normalize("NFC", text.rstrip("\x1a"))
 
 

@@ -68,4 +68,4 @@ def test_the_link_goes_on_while_the_database_is_busy(fleet, database, tmp_path):
 
 def test_a_step_that_the_executor_does_not_know_is_no_success():
     with pytest.raises(AssertionError, match="unreachable"):
-        Executor(*[None] * 8)._perform(RunningStep(Wait(manifest(), "blocked")))
+        Executor(*[None] * 9)._perform(RunningStep(Wait(manifest(), "blocked")))

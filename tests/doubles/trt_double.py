@@ -310,6 +310,7 @@ class Runtime(Strict):
         engine = ICudaEngine(header["profiles"], session(model))
         engine._fault = header["fault"]
         engine._overflows = misbehaves("overflow") and "FP16" in header["flags"]
+        engine._lossy = misbehaves("lossy") and "FP16" in header["flags"]
         return engine
 
 
@@ -428,6 +429,7 @@ class IExecutionContext(Strict):
             time.sleep(3600 if self._engine._fault == "hang_on_13" else 0.1)
         for value, array in zip(self._engine._session.get_outputs(), self._engine._session.run(None, feed)):
             array = array * np.inf if self._engine._overflows else array
+            array = np.where(abs(array - 0.9) < 0.06, 0, array) if self._engine._lossy else array
             raw, allocator = (
                 array.astype(self._engine._named[value.name].numpy).tobytes(),
                 self._allocators.get(value.name),

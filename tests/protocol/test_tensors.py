@@ -3,11 +3,12 @@
 import io
 import tracemalloc
 import zipfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from jetfleet_agent.answers.local_inference import prepare
+from jetfleet_agent.answers.local_inference import LocalInference
 from jetfleet_protocol import tensors
 from jetfleet_protocol.errors import JetfleetError
 from tests.support import models
@@ -33,14 +34,14 @@ def test_an_array_that_is_cut_short_or_one_of_too_many_is_refused():
 
 def test_a_small_file_of_very_many_samples_is_refused_without_being_unpacked(tmp_path):
     model, many = models.scaler(tmp_path), tmp_path / "many.npz"
-    manifest = Pushed(model).manifest
+    slots = SimpleNamespace(current={"m": SimpleNamespace(manifest=Pushed(model).manifest)})
     many.write_bytes(tensors.pack({"x": np.zeros((2_000_000, 4), "f")}))
     tracemalloc.start()
     try:
         with pytest.raises(JetfleetError, match="over 512 samples"):
             Pushed(model, samples=many)
         with pytest.raises(JetfleetError, match="takes at most"):
-            prepare(manifest, many.read_bytes())
+            LocalInference(tmp_path, slots, None).ask("m", many.read_bytes())
         assert tracemalloc.get_traced_memory()[1] < 2_000_000 * 16 / 2
     finally:
         tracemalloc.stop()

@@ -13,7 +13,7 @@ from jetfleet_client import BadInput, Client, InferenceError, UnknownModel
 from jetfleet_client.channel import pack
 from jetfleet_client.connection import Connection
 from jetfleet_client.locations import control_socket, inference_socket
-from jetfleet_client.predictor import TIMES_LAYOUT
+from jetfleet_client.predictor import BEFORE_INPUTS
 from jetfleet_protocol.manifest import Decoding, Preprocessing, Task
 from tests.support import detectors, frames, models
 from tests.support.frames import PATCHES, found, scene, serve, spotter
@@ -209,7 +209,7 @@ def test_a_request_that_lies_about_its_frame_or_table_reaches_no_kernel(served):
         }
 
         def ask(shape=(4, 4, 3), dtype="uint8", **changes):
-            connection.room_for(layout := [TIMES_LAYOUT, ("images", dtype, shape)])
+            connection.room_for(layout := [*BEFORE_INPUTS, ("images", dtype, shape)])
             return list(connection.exchange(pack(header | changes, layout))[0].tensors)
 
         for lie in (

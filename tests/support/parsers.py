@@ -18,6 +18,7 @@ print(json.dumps([name for name in sys.argv[1:] if parser.supports_operator(name
 """
 LAST_KNOWN_OPSET = 24
 DENIED = {"NonMaxSuppression", "NonZero", "RoiAlign"}  # 8.5 has importers for these, and says that it has not
+BY_PLUGIN = {"DeformConv"}  # TensorRT for RTX has no plugins, so the forecast says maybe
 
 
 def disagreements(python, release):
@@ -27,4 +28,4 @@ def disagreements(python, release):
             introduced.setdefault(schema.name, schema.since_version)
     real = set(json.loads(subprocess.check_output([python, "-c", ASK, *introduced]).splitlines()[-1]))
     since = {name: Use(operator=name, node="", introduced=opset).since for name, opset in introduced.items()}
-    return sorted((real ^ {name for name, first in since.items() if first and first <= release}) - DENIED)
+    return sorted((real ^ {name for name, first in since.items() if first and first <= release}) - DENIED - BY_PLUGIN)

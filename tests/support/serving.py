@@ -9,6 +9,7 @@ import psutil
 
 from jetfleet_agent.config import Config
 from jetfleet_agent.rules.kernel_cases import usual_cases
+from jetfleet_agent.runtime.engine_process import engine_process
 from jetfleet_agent.runtime.kernel_check import Verdict, first_difference
 from jetfleet_agent.runtime.launcher import Launcher, Runtime, child_environment, kernels_digest
 from jetfleet_agent.state.cache import plan_digest
@@ -66,6 +67,9 @@ class Served:
         verdict = Verdict(kernels=kernels_digest(), fingerprint=self.facts["fingerprint"], problem=problem)
         Path(kernel_verdict(self.folder)).write_text(verdict.model_dump_json())
         return problem
+
+    def engine_process(self, entry):
+        return engine_process(self._launcher, self._runtime, entry["folder"], entry["interface"], 30)
 
     def switch(self, name, entry, sample):
         with Connection(control_socket(str(self.folder)), 120) as control:

@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Container, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from jetfleet_agent.state.slots import Slots
 from jetfleet_client import Answer, Client, Result, wire
 from jetfleet_client.answer import decode
 from jetfleet_client.locations import control_socket
+from jetfleet_client.vision.decoder import Found
 from jetfleet_client.vision.geometry import Size, frame_size, input_size, place
 from jetfleet_client.vision.preprocessing import feed, normalise, to_pixels
 from jetfleet_client.vision.settings import Table
@@ -38,6 +40,24 @@ class Asked(NamedTuple):
     size: Size | None = None  # of the picture
     threshold: float | None = None
     table: Table | None = None  # whose candidates came in its place
+
+
+def asked_in(notes: Mapping[str, Any] | None, shape: Sequence[int]) -> Asked:
+    """Read the notes that the serving process keeps with a copy of an answer."""
+    asked = Asked(tuple(shape), **notes or {})
+    return asked._replace(size=asked.size and (asked.size[0], asked.size[1]), table=asked.table and Table(*asked.table))
+
+
+def found_in(manifest: Manifest, outputs: Tensors, asked: Asked, infinite: Container[str] | None = None) -> list[Found]:
+    task = manifest.task.plain().with_threshold(asked.threshold)
+    settings = task.preprocessing
+    placement = place(asked.size, settings) if asked.size and settings else None
+    size = input_size(asked.shape, settings) if settings and not placement else None
+    return decode(task, outputs, infinite, placement, asked.table, size)
+
+
+def labels_of(manifest: Manifest, cache: Cache) -> list[str]:
+    return _lines(cache.path(manifest.task.labels)) if manifest.task.labels else []
 
 
 class OwnClient(Client):
@@ -88,13 +108,8 @@ class LocalInference:
         return record
 
     def _predictions(self, manifest: Manifest, result: Result, asked: Asked) -> list[Record]:
-        task, slot = manifest.task.plain().with_threshold(asked.threshold), self._slots.current.get(manifest.name)
-        infinite, settings = slot.infinite if slot and slot.manifest == manifest else None, task.preprocessing
-        placement = place(asked.size, settings) if asked.size and settings else None
-        items = decode(
-            task, result.outputs, infinite, placement, asked.table, settings and input_size(asked.shape, settings)
-        )
-        labels = _lines(self._cache.path(manifest.task.labels)) if manifest.task.labels else []
+        slot, labels = self._slots.current.get(manifest.name), labels_of(manifest, self._cache)
+        items = found_in(manifest, result.outputs, asked, slot.infinite if slot and slot.manifest == manifest else None)
         return [
             ({"item": number} if len(items) > 1 else {}) | prediction
             for number, found in enumerate(items)

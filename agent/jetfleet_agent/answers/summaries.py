@@ -4,19 +4,34 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from jetfleet_agent.answers.local_inference import Asked, LocalInference, filtered
+from jetfleet_agent.answers.local_inference import LocalInference, asked_in, filtered
+from jetfleet_agent.rules.cameras import camera_faults
 from jetfleet_agent.runtime.serving import ServingProcess
 from jetfleet_agent.state.outbox import Outbox
 from jetfleet_agent.state.slots import Slots
 from jetfleet_client import InferenceError, Result, wire
-from jetfleet_client.vision.settings import Table
 from jetfleet_client.vision.tasks import CLASSIFICATION, RAW
 from jetfleet_protocol.jobs import Reporting
 from jetfleet_protocol.messages import Desired
 
 MAX_CLASSES = 50
+
+
+@dataclass
+class Decoded:
+    """What one version's decoded answers have held since the last summary."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    classes: Counter[str] = field(default_factory=Counter)
+    scores: float = 0
+
+    def summary(self) -> dict[str, Any]:
+        found = self.classes.total()
+        scores = {"found": found, "mean_score": round(self.scores / found, 3)} if found else {}
+        return {**+self.counts, "classes": dict(self.classes.most_common(MAX_CLASSES)), **scores}
 
 
 class Summaries:
@@ -36,8 +51,8 @@ class Summaries:
             desired,
         )
         self._lock = threading.Lock()
-        self._classes: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
-        self._decoded: Counter[tuple[str, int]] = Counter()
+        self._decoded: dict[tuple[str, int], Decoded] = defaultdict(Decoded)
+        self._thumbnails: dict[str, Any] = {}  # each model's last
         self._missed: Counter[str] = Counter()
         self._sampling = True  # an earlier run of the agent may have asked for it
 
@@ -68,9 +83,8 @@ class Summaries:
         self.collect()
         with self._lock:
             for usage in (usages := self._serving.drain_usage()):
-                key, more = (usage["model"], usage["version"]), {}
-                if decoded := self._decoded.pop(key, 0):
-                    more = {"decoded": decoded, "classes": dict(self._classes.pop(key).most_common(MAX_CLASSES))}
+                decoded = self._decoded.pop((usage["model"], usage["version"]), None)
+                more = decoded.summary() if decoded else {}
                 if missed := self._missed.pop(usage["model"], 0):
                     more["unreported"] = missed
                 self._outbox.hold("result", {"type": "summary", **usage, **more})
@@ -83,16 +97,22 @@ class Summaries:
         if not (manifest := next((m for m in candidates if m and m.version == version), None)):
             self._missed[name] += answer["single"]
             return
-        result = Result(outputs, name, version, engine, answer["ms"])
-        asked = Asked(answer["shapes"][manifest.inputs[0].name], **answer.get("notes") or {})
-        asked = asked._replace(
-            size=asked.size and (asked.size[0], asked.size[1]), table=asked.table and Table(*asked.table)
+        thumbnail, asked = (
+            outputs.pop(wire.THUMBNAIL, None),
+            asked_in(answer["notes"], answer["shapes"][manifest.inputs[0].name]),
         )
-        record = self._inference.record(manifest, result, asked)
+        record = self._inference.record(manifest, Result(outputs, name, version, engine, answer["ms"]), asked)
         if (found := record["predictions"]) is not None:
-            self._decoded[name, version] += 1
             best_of_each_item = {(each.get("item"), each.get("output")): each for each in reversed(found)}.values()
-            shown = best_of_each_item if manifest.task.kind == CLASSIFICATION else found
-            self._classes[name, version].update(prediction["label"] for prediction in shown)
+            shown, decoded = (
+                best_of_each_item if manifest.task.kind == CLASSIFICATION else found,
+                self._decoded[name, version],
+            )
+            decoded.counts["decoded"] += 1
+            decoded.classes.update(prediction["label"] for prediction in shown)
+            decoded.scores += sum(max(0, prediction["score"]) for prediction in shown)
+            if thumbnail is not None:
+                decoded.counts.update(camera_faults(thumbnail, self._thumbnails.get(name)))
+                self._thumbnails[name] = thumbnail.copy()
         if answer["single"] and reporting and (single := filtered(record, reporting.min_score)):
             self._outbox.hold("result", single, age_s=time.monotonic() - answer["at"])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jetfleet_protocol.encoding import Value, digest_of
 from jetfleet_protocol.gates import Gates
 from jetfleet_protocol.manifest import Graph, Manifest, Recipe
+from jetfleet_protocol.quality import Scoring
 from jetfleet_protocol.status import Failure, Past, Platform
 
 
@@ -28,6 +29,8 @@ class Engine(Value):
     notes: tuple[str, ...] = ()
     built_at: datetime
     passed: dict[str, PassedCheck] = {}  # noqa: RUF012 (pydantic copies it); by proof_key
+
+    accuracy: dict[str, dict[str, float]] = {}  # noqa: RUF012 (likewise); by score_key
 
     def check_for(self, manifest: Manifest) -> PassedCheck | None:
         return self.passed.get(proof_key(manifest))
@@ -83,6 +86,14 @@ def retry_routes(manifest: Manifest, platform: Platform) -> list[Route]:
 
 def proof_key(manifest: Manifest) -> str:
     return digest_of(manifest.proof, manifest.task.model_copy(update={"labels": None}))[:16]
+
+
+def score_key(manifest: Manifest, scoring: Scoring) -> str:
+    return f"{manifest.digest[:16]}-{digest_of(scoring.part.sha256, scoring.classes)[:16]}"
+
+
+def latest_accuracy(manifest: Manifest, engine: Engine) -> dict[str, float] | None:
+    return next((own for key, own in reversed(engine.accuracy.items()) if key.startswith(manifest.digest[:16])), None)
 
 
 def _routes(manifest: Manifest, recipe: Recipe, graphs: list[Graph], platform: Platform) -> list[Route]:

@@ -22,6 +22,7 @@ def protected(desired: Desired | None, observed: Observed) -> set[str]:
         manifest for slot in observed.slots.values() for manifest in (slot.manifest, slot.last_good) if manifest
     ]
     kept = {slot.engine.build for slot in observed.slots.values()}
+    kept |= {each.scoring.part.sha256 for each in assignments(desired, observed).values() if each.scoring}
     for manifest in manifests:
         kept.update(file.sha256 for file in manifest.files)
         for route in (*routes(manifest, observed.platform), *retry_routes(manifest, observed.platform)):

@@ -69,6 +69,16 @@ def handling(kind: StepFailure) -> Handling:
             return Handling(1, "Mend the hook or the application, and roll it out again.")
         case "reverted":
             return Handling(1, "`jetfleet device logs` has the serving process's errors. A new rollout tries it again.")
+        case "inaccurate":
+            return Handling(
+                1, "Push it with a higher --precision or more calibration samples, or raise --max-accuracy-drop."
+            )
+        case "disagrees":
+            return Handling(
+                1, "Check its labels and preprocessing. If it is meant to differ so much, lower --min-agreement."
+            )
+        case "shadow_crashed":
+            return Handling(1, "Push it with samples like the live requests, so that the check shows why.")
         case "platform_changed":
             return Handling(None, "Nothing: the build starts again for the new platform.")
         case "broken_platform":

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Set
 from dataclasses import replace
 
-from jetfleet_agent.rules import switching
+from jetfleet_agent.rules import quality, switching
 from jetfleet_agent.rules.engines import Engine, Reversion, Route, Slot, proof_key, retry_routes, routes
 from jetfleet_agent.rules.failures import GONE_AFTER_REBOOT, MENDED_BY_FP32, NOT_PARSED
 from jetfleet_agent.rules.steps import (
@@ -15,6 +15,7 @@ from jetfleet_agent.rules.steps import (
     Need,
     Observed,
     RestartServing,
+    Score,
     Step,
     Wait,
     Work,
@@ -100,12 +101,29 @@ def _towards_serving(assignment: Assignment, need: Need, observed: Observed) -> 
     if observed.serving.fingerprint != observed.platform.fingerprint:
         reason = "The serving process runs on the old platform until each of its models is rebuilt, or until a reboot."
         return [Wait(manifest, "blocked", reason), *steps]
+    if trial := _before_switch(assignment, engine, observed):
+        return [trial, *steps]
     if waiting := switching.reason_to_wait(assignment, observed):
         return [Wait(manifest, "staged", waiting), *steps]
     before = switching.baseline(observed.slots.get(manifest.name), observed)
     work = _work(manifest, engine.key, engine.rebuild)
     activate = Activate(manifest, work, engine, before, assignment.rollback, gates=assignment.gates, need=need)
     return [_unless_backing_off(activate, observed), *steps]
+
+
+def _before_switch(assignment: Assignment, engine: Engine, observed: Observed) -> Step | None:
+    slot = observed.slots.get(assignment.manifest.name)
+    if slot and slot.manifest == assignment.manifest:
+        return None
+    active = (slot.manifest, own) if slot and (own := ready_engine(slot.manifest, observed)) else None
+    step = quality.next_for_accuracy(assignment, engine, active, observed) or quality.next_for_shadow(
+        assignment, engine, observed
+    )
+    if step is None or isinstance(step, Wait):
+        return step
+    if observed.blocker and isinstance(step, Score):
+        return Wait(assignment.manifest, "blocked", observed.blocker)
+    return _unless_backing_off(step, observed)
 
 
 def _towards_engine(assignment: Assignment, need: Need, observed: Observed) -> list[Step]:

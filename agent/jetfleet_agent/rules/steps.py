@@ -10,6 +10,7 @@ from jetfleet_agent.rules.failures import Backoff
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.gates import Gates
 from jetfleet_protocol.manifest import File, Manifest
+from jetfleet_protocol.quality import Scoring, Shadowing, ShadowReport
 from jetfleet_protocol.status import Failure, Platform
 
 
@@ -59,6 +60,7 @@ class Observed:
     switch_held: bool = False
     probation_s: float = 0
     online: bool = False
+    shadows: Mapping[str, ShadowReport] = field(default_factory=dict)  # by their steps' work
 
 
 class Need(Enum):
@@ -95,6 +97,19 @@ class Check(_Attempted):
 
 
 @dataclass(frozen=True)
+class Score(_Attempted):
+    scoring: Scoring
+    engines: Sequence[tuple[Manifest, Engine]]  # this version's and the active one's, unless they have their scores
+
+
+@dataclass(frozen=True)
+class Shadow(_Attempted):
+    shadowing: Shadowing
+    engine: Engine
+    active: Manifest
+
+
+@dataclass(frozen=True)
 class Activate(_Attempted):
     engine: Engine
     baseline: Baseline | None = None
@@ -124,5 +139,5 @@ class Wait:
     failure: Failure | None = None
 
 
-Work = Download | Build | Check | Activate
+Work = Download | Build | Check | Score | Shadow | Activate
 Step = Work | Deactivate | RestartServing | Wait

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from typing_extensions import assert_never
 
-from jetfleet_agent.rules.engines import Slot, retry_routes
+from jetfleet_agent.rules.engines import Slot, latest_accuracy, retry_routes
 from jetfleet_agent.rules.failures import failure
 from jetfleet_agent.rules.planner import assignments
-from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Observed, Step, Wait, Work
+from jetfleet_agent.rules.quality import shadow_report
+from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Observed, Score, Shadow, Step, Wait, Work
 from jetfleet_agent.rules.switching import HELD, health
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import Desired
@@ -33,8 +34,10 @@ def summarise(
         if slot is None:
             state = update.state if update else "queued"
             models[name] = ModelStatus(version=wanted.version, digest=wanted.digest, state=state, update=update)
-            continue
-        models[name] = _of_slot(slot, observed, update, _update(slot.manifest, steps, underway))
+        else:
+            models[name] = _of_slot(slot, observed, update, _update(slot.manifest, steps, underway))
+        if shadow := shadow_report(assignment, observed):
+            models[name] = models[name].model_copy(update={"shadow": shadow})
     for name, slot in observed.slots.items():
         if name not in models:  # it is no longer assigned, but serves until it has been removed
             waiting = Update(version=slot.manifest.version, state="staged", detail=HELD)
@@ -75,6 +78,7 @@ def _of_slot(slot: Slot, observed: Observed, update: Update | None, restore: Upd
         errors=check.errors if check else {},
         retried_in_fp32=retried,
         health=health(slot, observed),
+        accuracy=latest_accuracy(slot.manifest, slot.engine),
         notes=tuple(note[:2000] for note in slot.engine.notes)
         + (retry_note,) * retried
         + ("It is build-only here.",) * bool(loaded and loaded.build_only),
@@ -109,6 +113,10 @@ def _state_during(step: Work) -> str:
             return "building"
         case Check():
             return "checking"
+        case Score():
+            return "scoring"
+        case Shadow():
+            return "shadowing"
         case Activate():
             return "activating"
         case _:

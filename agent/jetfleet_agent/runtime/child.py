@@ -31,6 +31,7 @@ def run_child(
     log: BoundedLog,
     on_event: Callable[[Event], None] = lambda event: None,
     guard: Callable[[], None] = lambda: None,
+    stdin: int = subprocess.DEVNULL,
 ) -> Event:
     """Return the command's result. `guard` runs ten times a second, and kills the child by raising."""
     outcome: Event = {}
@@ -38,7 +39,7 @@ def run_child(
     try:
         process = subprocess.Popen(
             command,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env=child_environment(),

@@ -15,6 +15,8 @@ class Layout:
         self.revocations = root / "revocations.signed"
         self.active = root / "active.json"
         self.platform = root / "platform.json"
+        self.shadows = root / "shadows.json"
+        self.captured = root / "captured.json"
         self.reserve = root / "reserve"
         self.identity = root / "identity"
         self.files = root / "files"

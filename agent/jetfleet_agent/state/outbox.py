@@ -20,8 +20,9 @@ from jetfleet_agent.host.system import boot_id
 from jetfleet_agent.rules.dating import Boot, true_starts
 from jetfleet_agent.state.database import Database
 from jetfleet_agent.state.tables import OutboxRow, ProgressRow
+from jetfleet_protocol.captures import CAPTURE
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_protocol.messages import DROPPED, FILES_STREAM, MAX_RECORDS, Record, Records
+from jetfleet_protocol.messages import CAPTURES_STREAM, DROPPED, FILES_STREAM, MAX_RECORDS, Captures, Record, Records
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Outbox:
     Past its limit it drops the oldest records, which the server counts from the gap in the sequence.
 
     The results of folders and video files go in streams of their own and are never dropped: their jobs wait instead.
+    Captured frames are treated as those are.
     """
 
     def __init__(self, database: Database, limit_bytes: float | None) -> None:
@@ -49,6 +51,7 @@ class Outbox:
         # New streams for each run: a restored disk image would otherwise repeat numbers that the server has seen.
         self._stream, self._files_stream = secrets.token_hex(8), secrets.token_hex(8) + FILES_STREAM
         self._sequence, self._files_sequence = 0, itertools.count(1)
+        self._captures_stream, self._captures_sequence = secrets.token_hex(8) + CAPTURES_STREAM, itertools.count(1)
         self._failures, self._moves = database.failures, -1
         self._boot = boot_id()
         self._booted_at: float | None = None  # by the server's clock
@@ -67,6 +70,22 @@ class Outbox:
             with self._database.transaction() as session:
                 self._measure(session)
             return self._database.in_memory or self._size(files=True) + self._held_bytes >= self._limit() / 2
+
+    @property
+    def full_of_captures(self) -> bool:
+        """They may fill a quarter, which leaves room for the jobs."""
+        full = self.full
+        with self._lock:
+            own = sum(size for stream, size in self._sizes.items() if stream.endswith(CAPTURES_STREAM))
+            return full or own >= self._limit() / 4
+
+    def append_capture(self, body: Row) -> None:
+        row = self._row(CAPTURE, body, 0)
+        with self._lock:
+            self._held_of_files.append(
+                row | {"stream": self._captures_stream, "sequence": next(self._captures_sequence)}
+            )
+        self.flush()
 
     def append(self, kind: str, body: Row) -> None:
         self.hold(kind, body)
@@ -104,7 +123,7 @@ class Outbox:
 
     def flush(self) -> None:
         with self._lock:
-            if not (self._held or self._held_progress):
+            if not (self._held or self._held_progress or self._held_of_files):
                 return
             # A failure leaves the database in memory, where the second try succeeds.
             for _ in range(2):
@@ -149,7 +168,11 @@ class Outbox:
                     records.append(_record(row, now - (uptime - row.uptime) if row.boot == self._boot else row.at))
                     if (size := size + len(row.body) + ROW_OVERHEAD_BYTES) > MAX_BATCH_BYTES:
                         break
-        return Records(stream=stream, sent_at=now, records=tuple(records)) if stream and records else None
+        if not (stream and records):
+            return None
+        return (Captures if stream.endswith(CAPTURES_STREAM) else Records)(
+            stream=stream, sent_at=now, records=tuple(records)
+        )
 
     def acknowledge(self, stream: str, sequence: int) -> bool:
         """Delete the records that the server has stored. Return False if they were deleted already."""
@@ -178,8 +201,9 @@ class Outbox:
             numbered = enumerate(self._held, self._sequence + 1)
             rows: list[Row] = [row | {"stream": self._stream, "sequence": sequence} for sequence, row in numbered]
             # A file's result that was sent from memory would be repeated after a restart.
-            if (on_disk := not self._database.in_memory) and self._held_progress:
+            if on_disk := not self._database.in_memory:
                 rows += self._held_of_files
+            if on_disk and self._held_progress:
                 progress = list(self._held_progress.values())
                 session.connection().execute(insert(ProgressRow).prefix_with("OR REPLACE"), progress)
             limit = max(self._limit(), 0 if self._given_limit or not on_disk else self._sizes.total())

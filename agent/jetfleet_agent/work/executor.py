@@ -9,7 +9,7 @@ from typing_extensions import assert_never
 
 from jetfleet_agent.rules.engines import Slot
 from jetfleet_agent.rules.failures import BAD_PLAN, Cancelled, Failed
-from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Work
+from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Score, Shadow, Work
 from jetfleet_agent.runtime.watch import PlatformWatch
 from jetfleet_agent.state.attempts import Attempts
 from jetfleet_agent.state.cache import Cache
@@ -17,6 +17,7 @@ from jetfleet_agent.state.outbox import Outbox
 from jetfleet_agent.state.slots import Slots
 from jetfleet_agent.work.builds import Builder
 from jetfleet_agent.work.download import Downloader
+from jetfleet_agent.work.quality import QualityTrials
 from jetfleet_agent.work.switch import Switch
 from jetfleet_agent.work.worker import RunningStep
 
@@ -34,7 +35,9 @@ class Executor:
         downloader: Downloader,
         builder: Builder,
         switch: Switch,
+        trials: QualityTrials,
     ) -> None:
+        self._trials = trials
         self._cache, self._slots, self._attempts, self._outbox, self._watch = cache, slots, attempts, outbox, watch
         self._downloader, self._builder, self._switch = downloader, builder, switch
 
@@ -48,7 +51,7 @@ class Executor:
             if not isinstance(step, Download):  # a download loses nothing when it is cut off
                 self._attempts.begin(step.work)
             self._perform(running)
-            if isinstance(step, Download | Activate):
+            if isinstance(step, Download | Score | Shadow | Activate):
                 self._attempts.forget(step.work)
             else:
                 self._attempts.end(step.work)
@@ -74,6 +77,17 @@ class Executor:
             case Check():
                 with self._switch.room_for_second_engine(running):
                     self._builder.check(step, running, self._watch.adopted)
+            case Score():
+                with self._switch.room_for_second_engine(running):
+                    self._trials.score(step, running, self._watch.adopted.runtime)
+            case Shadow():
+                report = self._trials.shadow(step, running, self._watch.adopted.runtime)
+                self._event(
+                    "shadowed",
+                    step,
+                    f"ended its shadow. {report.problem or f'It had {report}.'}",
+                    verdict=report.verdict,
+                )
             case Activate():
                 before = self._slots.current.get(step.manifest.name)
                 self._switch.activate(step)

@@ -51,15 +51,20 @@ class Masks:
 
 def decoded(mask: Mapping[str, Any]) -> Array:
     """Read one mask of `Masks.encoded`."""
+    runs = runs_in(mask["counts"])
+    return (np.arange(len(runs)) % 2 == 1).repeat(runs).reshape(mask["size"][::-1]).T
+
+
+def runs_in(text: str) -> List[int]:
     runs: List[int] = []
     value = shift = 0
-    for code in (ord(character) - 48 for character in mask["counts"]):
+    for code in (ord(character) - 48 for character in text):
         value, shift = value | (code & 31) << shift, shift + 5
         if not code & 32:
             value -= (code & 16) << (shift - 4)
             runs.append(value + (runs[-2] if len(runs) > 2 else 0))
             value = shift = 0
-    return (np.arange(len(runs)) % 2 == 1).repeat(runs).reshape(mask["size"][::-1]).T
+    return runs
 
 
 def enlarged(grid: Array, at: Placement, size: Size, box: Sequence[int], blend: bool = True) -> Array:

@@ -21,6 +21,7 @@ from jetfleet_protocol.storage import BLOCK_BYTES, move_durably, sha256_of
 from jetfleet_server.admin.recovery import hold
 from jetfleet_server.core.config import load_config
 from jetfleet_server.core.home import Home
+from jetfleet_server.models.scores import set_files
 from jetfleet_server.store.copying import copy_rows
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.opening import open_database, open_files
@@ -104,7 +105,8 @@ def _snapshot(database: Database, copy: Path) -> set[str]:
         with closing(Database(copy)) as target:
             copy_rows(database, target)
             with target.read() as session:
-                return set(session.exec(select(ModelFile.sha256).join(ModelVersion).where(ModelVersion.has_files)))
+                of_versions = select(ModelFile.sha256).join(ModelVersion).where(ModelVersion.has_files)
+                return {*session.exec(of_versions), *set_files(session)}
     except DatabaseError as error:
         raise JetfleetError(f"Cannot copy the database: {error.orig}.", "Check the space at both ends.") from None
 

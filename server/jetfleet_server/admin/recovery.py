@@ -16,7 +16,7 @@ from jetfleet_server.devices.rules.selectors import matches, parse
 from jetfleet_server.devices.storage import all_devices, facts, select_devices
 from jetfleet_server.intake.operator_table import Survey
 from jetfleet_server.models.storage import add_version, list_versions
-from jetfleet_server.results.jobs import JOB, adopt_jobs, all_job_rows, differing_jobs
+from jetfleet_server.results.jobs import JOB, REPORTING, adopt_jobs, all_job_rows, differing_jobs
 from jetfleet_server.rollouts.late_joiners import standing_rollouts
 from jetfleet_server.rollouts.runner import resume_after_restart
 from jetfleet_server.rollouts.storage import StoredRollout
@@ -100,7 +100,7 @@ def _differences(session: Session, device: Device, job_rows: Sequence[JobRow]) -
         return [*lines, "has not shown a document that this server's keys verify"]
     document = Desired.model_validate_json(device.ahead_json)
     for (kind, name), spec in differing_jobs(device, job_rows, document).items():
-        what = f"the job {name}" if kind == JOB else f"single results of {name}"
+        what = {JOB: "the job", REPORTING: "single results of"}.get(kind, "captures of") + f" {name}"
         lines.append(f"has {what}, unlike what the server would give it" if spec else f"lacks {what}")
     return lines
 

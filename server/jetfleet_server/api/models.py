@@ -2,7 +2,9 @@
 
 import asyncio
 import threading
-from typing import Annotated
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, TypeVar
 
 from fastapi import APIRouter, Header, Request
 from fastapi.concurrency import run_in_threadpool
@@ -11,10 +13,13 @@ from jetfleet_protocol.names import Sha256
 from jetfleet_server.api.context import BINARY_BODY, ApiAction, Server
 from jetfleet_server.devices.storage import all_reports, offline_ids
 from jetfleet_server.models import service, views
+from jetfleet_server.models.comparison import compare_versions
 from jetfleet_server.models.storage import find_version
+from jetfleet_server.schemas.accuracy import AccuracyView, ComparisonView, ScoringProgress, ScoringRequest
 from jetfleet_server.schemas.models import CheckView, PushRequest, PushView, VersionView
 
 router = APIRouter()
+T = TypeVar("T")
 
 
 @router.post("/files/missing")
@@ -37,6 +42,31 @@ async def push_model(body: PushRequest, request: Request, server: Server, action
 
     Pushes run one at a time, eight may wait, and any more get 429. One whose client disconnects is cancelled.
     """
+    return await _while_connected(request, partial(service.push_model, action, server.pushes, body))
+
+
+@router.post("/models/{reference}/score")
+async def score_model(
+    reference: str, body: ScoringRequest, request: Request, server: Server, action: ApiAction
+) -> AccuracyView:
+    """Score a version on its model's test set, or on an uploaded one that takes its place. It waits like a push."""
+    return await _while_connected(request, partial(service.score_version, action, server.pushes, reference, body))
+
+
+@router.get("/scoring-progress")
+def scoring_progress(server: Server) -> ScoringProgress:
+    """Say how far this server has come in scoring a push. The total is 0 while it scores nothing."""
+    return server.pushes.progress()
+
+
+@router.get("/models/{reference}/comparison")
+def compare_models(reference: str, before: str, server: Server) -> ComparisonView:
+    """Compare a version's scores with those of the version `before`, in all, by class and by picture."""
+    with server.database.read() as session:
+        return compare_versions(session, before, reference)
+
+
+async def _while_connected(request: Request, work: Callable[[threading.Event], T]) -> T:
     gone = threading.Event()
 
     async def watch_client() -> None:
@@ -46,7 +76,7 @@ async def push_model(body: PushRequest, request: Request, server: Server, action
 
     watching = asyncio.create_task(watch_client())
     try:
-        return await run_in_threadpool(service.push_model, action, server.pushes, body, gone)
+        return await run_in_threadpool(work, gone)
     finally:
         watching.cancel()
 
@@ -62,7 +92,15 @@ def list_models(server: Server, name: str | None = None) -> list[VersionView]:
 def show_model(reference: str, server: Server) -> VersionView:
     """Show a version. `reference` is NAME:VERSION, or NAME for its latest version."""
     with server.database.read() as session:
-        return views.version_view(find_version(session, reference), all_reports(session), offline_ids(session))
+        return views.version_view(session, find_version(session, reference), all_reports(session), offline_ids(session))
+
+
+@router.get("/models/{reference}/labels")
+def model_labels(reference: str, server: Server) -> list[str]:
+    """List a version's class names, in the order of their numbers."""
+    with server.database.read() as session:
+        version = find_version(session, reference)
+    return server.files.labels(version.manifest()) if version.has_files else []
 
 
 @router.get("/models/{reference}/check")

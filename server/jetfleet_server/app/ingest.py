@@ -12,7 +12,7 @@ from sqlmodel import Session, col, func, select, update
 
 from jetfleet_protocol.encoding import Message, decode
 from jetfleet_protocol.errors import BadMessage
-from jetfleet_protocol.messages import Ack, Desired, Held, Hello, Offline, Records, Revocations, Status
+from jetfleet_protocol.messages import Ack, Captures, Desired, Held, Hello, Offline, Records, Revocations, Status
 from jetfleet_protocol.names import NAME_PATTERN
 from jetfleet_protocol.program import Rarely, printable
 from jetfleet_protocol.signing import public_key_text, verify
@@ -34,6 +34,7 @@ STATUSES_PER_SECOND = 200
 LEAST_SILENCE_S = 180
 LINK_CHANGED = "link changed"  # queued among the messages, so that it keeps its place in their order
 
+BATCHES: dict[str, type[Records]] = {schema.kind: schema for schema in (Records, Captures)}
 Answers = list[tuple[str, Message]]
 
 
@@ -46,7 +47,7 @@ class Ingest:
         self._inbox, self._rarely = Inbox(self._handle), Rarely()
         self._owes_hello = False
         self.on_revoked: Callable[[list[str]], None] = lambda devices: None
-        kinds = (Status.kind, Records.kind, Offline.kind, Held.kind, Revocations.kind)
+        kinds = (Status.kind, *BATCHES, Offline.kind, Held.kind, Revocations.kind)
         gateway.routes |= dict.fromkeys(kinds, self._inbox.put)
         gateway.on_change = self.ask_everyone
 
@@ -86,9 +87,9 @@ class Ingest:
     def _handle(self, arrivals: list[Arrival]) -> None:
         for arrival in (arrival for arrival in arrivals if arrival.kind == Revocations.kind):
             self._commit([arrival], self._store_revocations)
-        if others := [arrival for arrival in arrivals if arrival.kind not in (Records.kind, Revocations.kind)]:
+        if others := [arrival for arrival in arrivals if arrival.kind not in (*BATCHES, Revocations.kind)]:
             self._commit(others, self._store)
-        if batches := [arrival for arrival in arrivals if arrival.kind == Records.kind]:
+        if batches := [arrival for arrival in arrivals if arrival.kind in BATCHES]:
             self._commit(batches, self._store_records)
 
     def _commit(self, arrivals: list[Arrival], store: Callable[[list[Arrival]], Answers]) -> None:
@@ -136,9 +137,9 @@ class Ingest:
 
     def _store_records(self, arrivals: list[Arrival]) -> Answers:
         batches, answers = [], Answers()
-        for name, _, payload in arrivals:
+        for name, kind, payload in arrivals:
             with self._unless_malformed(name):
-                batches.append((name, decode(Records, payload)[0]))
+                batches.append((name, decode(BATCHES[kind], payload)[0]))
         with self._database.write(only_records=True) as session:
             writer, moment = RecordWriter(session, {name for name, _ in batches}), now()
             for name, batch in batches:

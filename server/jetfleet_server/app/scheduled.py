@@ -8,7 +8,7 @@ from sqlalchemy.exc import OperationalError
 from jetfleet_protocol.scheduling import Scheduler
 from jetfleet_protocol.topics import SHARDS
 from jetfleet_server.api.context import Services
-from jetfleet_server.app.housekeeping import drop_old_patches, tidy
+from jetfleet_server.app.housekeeping import drop_old_captures, drop_old_patches, tidy
 from jetfleet_server.app.ingest import Ingest
 from jetfleet_server.health.webhooks import WebhookSender, make_notices
 from jetfleet_server.mqtt.broker import Broker
@@ -44,6 +44,7 @@ def start_scheduler(
         ingest.drop_silent(config.telemetry_interval_s)
         drop_old_patches(database, files)
         tidy(database, config.keep_days)
+        drop_old_captures(database, config.keep_days, config.captures_limit_mb)
 
     for task in (take_share, services.monitor.check_if_due, services.disconnects.unmute_due, ingest.make_up_for_outage):
         every(1, task)

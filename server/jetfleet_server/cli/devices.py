@@ -131,12 +131,15 @@ def pin(
     max_slowdown: Annotated[
         float | None, typer.Option(metavar="FACTOR", help="Against the version before. Default: 2.")
     ] = None,
+    max_accuracy_drop: Annotated[
+        float | None, typer.Option(parser=share, metavar="N%", help="In points on the test set. Default: 1%.")
+    ] = None,
     wait: Wait = False,
     timeout: WaitLimit = None,
 ) -> None:
     """Keep rollouts, rollbacks and undeploying off a device."""
     allowed = {"allow_interface_change": allow_interface_change, "allow_weak_check": allow_weak_check}
-    gates = {"max_error_rate": max_error_rate, "max_slowdown": max_slowdown}
+    gates = {"max_error_rate": max_error_rate, "max_slowdown": max_slowdown, "max_accuracy_drop": max_accuracy_drop}
     request, limit_s = validated(PinRequest, {"model": model} | allowed | gates, "Options"), patience_s(wait, timeout)
     if ":" not in model:
         refuse_unused("without a version to put there", wait=wait, **allowed, **gates)

@@ -36,6 +36,7 @@ COMMANDS = {
     "rollout": ("rollouts:app", "Put model versions on devices."),
     "device": ("devices:app", "Look at, label, pin and revoke devices."),
     "job": ("jobs:app", "Have devices run a model on a schedule, with no application."),
+    "captures": ("captures:app", "List, export and delete the frames that devices have captured."),
     "alerts": ("alerts:app", "List alerts; set their thresholds, and silence them."),
     "webhook": ("webhooks:app", "Send alerts to Slack, or to a program of your own."),
     "operator": ("operators:app", "Give people and programs tokens of their own."),

@@ -11,10 +11,13 @@ from rich.filesize import decimal
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.https import ServerUnreachable
 from jetfleet_protocol.manifest import TensorSpec, format_shape
+from jetfleet_protocol.quality import figures_text, gated
 from jetfleet_protocol.textfiles import validated
+from jetfleet_server.cli.accuracy import compare, score
+from jetfleet_server.cli.captures import capture
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.jobs import report
-from jetfleet_server.cli.options import AsJson, Select, Wait, WaitLimit, group, patience_s, refuse_unused
+from jetfleet_server.cli.options import AsJson, Reference, Select, Wait, WaitLimit, group, patience_s, refuse_unused
 from jetfleet_server.cli.output import ago, clock, note, print_fields, print_json, print_table, say
 from jetfleet_server.cli.push import push
 from jetfleet_server.cli.waiting import LONGEST_PAUSE_S, by_reason
@@ -25,11 +28,10 @@ from jetfleet_server.schemas.models import CheckView, VersionView
 from jetfleet_server.schemas.rollouts import Holder, PruneRequest, PruneView, UndeployRequest, UndeployView
 
 app = group("Push, look at and remove model versions.")
-app.command()(push)
-app.command()(report)
+for _command in (push, score, compare, report, capture):
+    app.command()(_command)
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
-Reference = Annotated[str, typer.Argument(metavar="NAME[:VERSION]", help="Without a version, the latest.")]
 
 
 @app.command("list")
@@ -49,12 +51,13 @@ def list_models(
             decimal(v.size),
             v.manifest.task.kind,
             descriptions.evidence(v.manifest.proof),
+            v.accuracy and figures_text(gated(v.accuracy.figures)),
             f"{len(v.devices)} ({len(v.offline)} offline)" if v.offline else len(v.devices),
             ago(v.created_at),
         )
         for v in every
     ]
-    headers = ["model", "precision", "size", "task", "check", "devices", "pushed"]
+    headers = ["model", "precision", "size", "task", "check", "accuracy", "devices", "pushed"]
     print_table(headers, rows, "No models yet. Add one with `jetfleet model push`.")
 
 
@@ -87,6 +90,7 @@ def show(reference: Reference, as_json: AsJson = False) -> None:
             "Profiles": "\n".join(profiles),
             "Check": descriptions.evidence(manifest.proof) + _passed_on(len(version.devices)),
             "Tolerance": "\n".join(map(descriptions.comparator_text, manifest.proof.comparators)),
+            "Accuracy": descriptions.accuracy_text(version.accuracy),
             "Warnings": "\n".join(version.warnings),
         }
     )
@@ -96,13 +100,15 @@ def show(reference: Reference, as_json: AsJson = False) -> None:
             s.precision,
             s.verdict,
             descriptions.errors_text(s),
+            descriptions.engine_accuracy_text(s, version.accuracy),
             f"{s.latency_ms} ms",
             " ".join(s.notes),
         )
         for device, s in version.devices.items()
     ]
     say("")
-    print_table(["device", "precision", "verdict", "error", "latency", "notes"], rows, "No device serves it.")
+    scored = f"accuracy on {version.accuracy.part_pictures}" if version.accuracy else "accuracy"
+    print_table(["device", "precision", "verdict", "error", scored, "latency", "notes"], rows, "No device serves it.")
 
 
 @app.command()
@@ -208,6 +214,8 @@ def prune(
         print_json(done)
     elif done.versions:
         say(f"{'Would prune' if dry_run else 'Pruned'} {', '.join(done.versions)}: {decimal(done.bytes)}.")
+    elif done.bytes:
+        say(f"{'Would prune' if dry_run else 'Pruned'} test sets that were replaced: {decimal(done.bytes)}.")
     else:
         say(f"Every version is in use, or among its model's latest {keep}.")
 

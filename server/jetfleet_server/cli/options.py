@@ -69,6 +69,7 @@ Select = Annotated[
 Wait = Annotated[bool, typer.Option("--wait", help="Show progress, and exit 0 only on success.")]
 WaitLimit = Annotated[float | None, duration("Stop waiting after this long. The work itself goes on.", "24h")]
 AnswerLimit = Annotated[float, duration("How long the device has to answer.", "60s")]
+Reference = Annotated[str, typer.Argument(metavar="NAME[:VERSION]", help="Without a version, the latest.")]
 Device = Annotated[str, typer.Argument(metavar="DEVICE", help="A device's id.")]
 
 

@@ -18,7 +18,7 @@ from jetfleet_server.modelfiles import metadata
 from jetfleet_server.modelfiles.description import Description, describe_version
 from jetfleet_server.modelfiles.labels import Labels, read_labels
 from jetfleet_server.modelfiles.shapes import from_trtexec
-from jetfleet_server.models.descriptions import evidence, forecast_lines, preprocessing_text
+from jetfleet_server.models.descriptions import accuracy_text, evidence, forecast_lines, preprocessing_text
 from jetfleet_server.schemas.models import PushRequest, PushView
 
 
@@ -57,6 +57,9 @@ def push(
     library_tactics: Annotated[bool | None, build("--library-tactics", help="Allow cuBLAS and cuDNN kernels.")] = None,
     samples: Annotated[Path | None, check(help="Real inputs: an .npz, or a folder of those or of images.")] = None,
     expected: Annotated[Path | None, check(help="Their right outputs. Default: ONNX Runtime's.")] = None,
+    test_set: Annotated[
+        Path | None, check(metavar="DIR", help="Labelled pictures, on which this and every later version is scored.")
+    ] = None,
     tolerance: Annotated[
         list[str] | None, check(metavar="[WHAT=]LIMIT", help="The error allowed, for all or for one comparison.")
     ] = None,
@@ -142,7 +145,7 @@ def _refuse_unused_flags(description: Description, flags: dict[str, Any]) -> Non
 def gather(name: str, model: Path | None, description: Description) -> tuple[Uploads, PushRequest]:
     uploads, given = Uploads(), description.labels
     labels = read_labels(given, description.encoding) if isinstance(given, Path) else Labels(list(given or ()))
-    values = {
+    values: dict[str, object] = {
         "name": name,
         "base": description.base,
         "files": uploads.add_model(model) if model else (),
@@ -154,6 +157,10 @@ def gather(name: str, model: Path | None, description: Description) -> tuple[Upl
         "calibration_cache": description.calibration_cache and uploads.add(description.calibration_cache),
         "settings": description.settings,
     }
+    if description.test_set:
+        stated = metadata.in_onnx(model) if model else None
+        keypoints = description.keypoints or (stated.settings.keypoints if stated else None)
+        values["test_set"] = uploads.add_test_set(description.test_set, keypoints)
     return uploads, validated(PushRequest, values, "Options")
 
 
@@ -161,8 +168,12 @@ def _tell(pushed: PushView) -> None:
     reference, task = pushed.manifest.reference, pushed.manifest.task
     if not pushed.created:
         say(f"{reference} is already exactly this, so no version was added.")
+    else:
+        say(f"Pushed {reference}: {decimal(pushed.size)}, {pushed.precision}, {evidence(pushed.manifest.proof)}.")
+    if pushed.accuracy:
+        say(f"On the test set: {accuracy_text(pushed.accuracy)}")
+    if not pushed.created:
         return
-    say(f"Pushed {reference}: {decimal(pushed.size)}, {pushed.precision}, {evidence(pushed.manifest.proof)}.")
     if task.preprocessing:
         note(f"Pictures for {task.kind}: {preprocessing_text(task.preprocessing)}.")
     for source, settings in pushed.sources.items():

@@ -11,7 +11,7 @@ from jetfleet_server.cli.output import clock, fields, table
 from jetfleet_server.cli.waiting import activity, count_states, explain, progress
 from jetfleet_server.core.wording import counted, some
 from jetfleet_server.models.descriptions import errors_text
-from jetfleet_server.rollouts.descriptions import in_service, policy_terms
+from jetfleet_server.rollouts.descriptions import in_service, policy_terms, quality_text
 from jetfleet_server.schemas.rollout_state import UNDER_WAY
 from jetfleet_server.schemas.rollouts import PlannedDevice, PlanView, RolloutView, TargetView
 
@@ -59,7 +59,7 @@ def whole(rollout: RolloutView, every_device: bool = False) -> RenderableType:
         fields(head),
         table(["wave", "", "devices"], waves) if rollout.waves > 1 else None,
         table(
-            ["device", "wave", "outcome", "output error", "in service", "now"],
+            ["device", "wave", "outcome", "check", "in service", "now"],
             [_row(rollout, target) for target in shown],
         ),
         f"And {len(ordered) - len(shown)} more; --all lists them." if len(shown) < len(ordered) else None,
@@ -104,7 +104,7 @@ def _row(rollout: RolloutView, target: TargetView) -> tuple[object, ...]:
         target.device,
         target.wave,
         target.state.replace("_", " "),
-        errors_text(status),
+        "\n".join(filter(None, [errors_text(status), quality_text(target, status)])),
         in_service(status),
         activity(target),
     )

@@ -9,9 +9,9 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli import rollout_output
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.models import Reference
 from jetfleet_server.cli.options import (
     AsJson,
+    Reference,
     Select,
     Wait,
     WaitLimit,
@@ -25,7 +25,7 @@ from jetfleet_server.cli.output import ago, note, print_json, print_picture, pri
 from jetfleet_server.cli.waiting import conclude, count_states, explain, follow, progress
 from jetfleet_server.core.wording import counted
 from jetfleet_server.rollouts.descriptions import caveat
-from jetfleet_server.schemas.rollout_policy import Policy
+from jetfleet_server.schemas.rollout_policy import Policy, Quality
 from jetfleet_server.schemas.rollout_state import (
     CANCELLED,
     PAUSED,
@@ -83,6 +83,16 @@ def start(
         float | None, _option(GATES, metavar="FACTOR", help="Against the version before. Default: 2.")
     ] = None,
     min_requests: Annotated[int | None, _option(GATES, help="A soak lasts until a device has had so many.")] = None,
+    max_accuracy_drop: Annotated[
+        float | None, _option(GATES, parser=share, metavar="N%", help="In points on the test set. Default: 1%.")
+    ] = None,
+    shadow: Annotated[
+        float | None, duration("Run it beside the old version on the first wave, before any switch.", "none", GATES)
+    ] = None,
+    min_agreement: Annotated[
+        float | None, _option(GATES, parser=share, metavar="N%", help="Of a shadow with the old version. Default: 90%.")
+    ] = None,
+    min_frames: Annotated[int | None, _option(GATES, help="A shadow on fewer is inconclusive. Default: 50.")] = None,
     require_verified: Annotated[bool, _option(GATES, "--require-verified", help="Refuse smoke_only.")] = False,
     supersede: Annotated[
         bool, _option(OVERRIDES, "--supersede", help="Take devices from a rollout under way.")
@@ -100,7 +110,16 @@ def start(
     as_json: AsJson = False,
 ) -> None:
     """Put a version on devices. Each keeps serving what it has until the new one has passed its check."""
+    if not shadow:
+        refuse_unused("without --shadow", min_agreement=min_agreement, min_frames=min_frames)
+    quality = {
+        "max_accuracy_drop": max_accuracy_drop,
+        "shadow_s": shadow,
+        "min_agreement": min_agreement,
+        "min_frames": min_frames,
+    }
     given = {
+        "quality": validated(Quality, {key: value for key, value in quality.items() if value is not None}, "Options"),
         "waves": waves.replace(";", ",").split(","),
         "approve": approve,
         "stage": stage,

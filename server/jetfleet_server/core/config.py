@@ -34,6 +34,7 @@ class Config(Settings):
     mosquitto: Path | None = None
     telemetry_interval_s: float = Field(default=DEFAULT_TELEMETRY_INTERVAL_S, ge=0.1)
     keep_days: float = Field(default=30, gt=0, le=36500)
+    captures_limit_mb: float = Field(default=2048, gt=0)
     notice_wait_s: float = Field(default=60, ge=0)
     device_upload_kb_s: float = Field(default=64, ge=1)
     download_mbit_s: float | None = Field(default=None, ge=0.1)

@@ -25,7 +25,7 @@ def models_page(request: Request, server: Server) -> Response:
     versions, on_platforms = defaultdict(list), defaultdict(list)
     with server.database.read() as session:
         for version in sorted(list_versions(session, None), key=lambda row: (row.name, -row.version)):
-            versions[version.name].append(version_view(version, {}, set()))
+            versions[version.name].append(version_view(session, version, {}, set()))
     totals = model_totals(server.database)
     for platform, models in totals.platforms:
         for model in reversed(models):

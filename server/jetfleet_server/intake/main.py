@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -278,7 +277,5 @@ def examine(workspace: Workspace) -> Outcome:
 
 
 if __name__ == "__main__":
-    with suppress(OSError):  # if memory runs out, the kernel should end this process and not the server
-        Path("/proc/self/oom_score_adj").write_text("1000")
     WORKSPACE = Workspace(Path(sys.argv[1]))
     WORKSPACE.outcome.write_text(examine(WORKSPACE).model_dump_json())

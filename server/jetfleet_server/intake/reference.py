@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -18,13 +19,13 @@ class CannotLoad(JetfleetError):
     """ONNX Runtime cannot run this model at all, though TensorRT may."""
 
 
-def run_reference(path: Path, samples: Sequence[Sample]) -> list[Tensors]:
+def open_session(path: Path) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     # Higher levels fuse Q/DQ into integer kernels, which saturate on some CPUs.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
     except Exception as error:
         raise CannotLoad(
             f"ONNX Runtime cannot load the model: {_reason(error, path)}.",
@@ -32,16 +33,22 @@ def run_reference(path: Path, samples: Sequence[Sample]) -> list[Tensors]:
             if TOO_NEW.search(str(error))
             else "If it needs a TensorRT plugin, give --samples and the right outputs for them as --expected.",
         ) from None
-    names, answers = [output.name for output in session.get_outputs()], []
-    for sample in samples:
-        try:
-            answers.append(dict(zip(names, map(np.asarray, session.run(names, sample.arrays)), strict=True)))
-        except Exception as error:
-            raise JetfleetError(
-                f"The model fails on {sample.source}: {_reason(error, path)}.",
-                "Give --samples and --shape values that it accepts.",
-            ) from None
-    return answers
+
+
+def run_session(session: Any, path: Path, inputs: Tensors, source: str) -> Tensors:
+    names = [output.name for output in session.get_outputs()]
+    try:
+        return dict(zip(names, map(np.asarray, session.run(names, inputs)), strict=True))
+    except Exception as error:
+        raise JetfleetError(
+            f"The model fails on {source}: {_reason(error, path)}.",
+            "Give --samples and --shape values that it accepts.",
+        ) from None
+
+
+def run_reference(path: Path, samples: Sequence[Sample]) -> list[Tensors]:
+    session = open_session(path)
+    return [run_session(session, path, sample.arrays, sample.source) for sample in samples]
 
 
 def _reason(error: Exception, path: Path) -> str:

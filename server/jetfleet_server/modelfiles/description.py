@@ -12,7 +12,7 @@ from jetfleet_protocol.textfiles import read_toml, validated
 from jetfleet_server.modelfiles.deepstream import read_deepstream
 from jetfleet_server.modelfiles.version_settings import VersionSettings
 
-PATHS = ("model", "samples", "expected", "labels", "calibration_cache", "deepstream_config")
+PATHS = ("model", "samples", "expected", "labels", "calibration_cache", "deepstream_config", "test_set")
 
 
 class Description(VersionSettings):
@@ -22,6 +22,7 @@ class Description(VersionSettings):
     model: Path | None = None
     samples: Path | None = None
     expected: Path | None = None
+    test_set: Path | None = None
     labels: Path | tuple[str, ...] | None = None
     encoding: str | None = None  # of the labels' file
     base: str | None = Field(default=None, alias="from")

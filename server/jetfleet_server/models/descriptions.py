@@ -5,9 +5,11 @@ from collections import defaultdict
 from jetfleet_client.vision.tasks import RAW, decoder_of, finds_boxes
 from jetfleet_protocol.compare import DISTANCES
 from jetfleet_protocol.manifest import BoxLimits, Comparator, Graph, Preprocessing, Proof, Task
+from jetfleet_protocol.quality import figures_text, gated
 from jetfleet_protocol.status import ModelStatus
 from jetfleet_server.core.wording import counted, some
 from jetfleet_server.intake.forecast import NO, YES
+from jetfleet_server.schemas.accuracy import AccuracyView
 from jetfleet_server.schemas.models import CheckView
 
 
@@ -92,3 +94,18 @@ def _joined(places: list[str], check: CheckView) -> str:
     if len(jetpacks) > 1 and jetpacks == every[: len(jetpacks)]:
         jetpacks = ["any JetPack" if jetpacks == every else f"{jetpacks[-1]} or older"]
     return "; ".join([*others, *jetpacks])
+
+
+def accuracy_text(accuracy: AccuracyView | None) -> str:
+    if accuracy is None:
+        return ""
+    figures = accuracy.figures and f"{figures_text(accuracy.figures)} on {counted(accuracy.pictures, 'picture')}."
+    return " ".join(filter(None, [figures or "", accuracy.problem]))
+
+
+def engine_accuracy_text(status: ModelStatus | None, accuracy: AccuracyView | None = None) -> str:
+    """Describe a device's own score, beside that of the ONNX file on the same pictures."""
+    if not (status and status.accuracy):
+        return ""
+    text, in_file = figures_text(gated(status.accuracy)), gated(accuracy.part_figures) if accuracy else {}
+    return f"{text} (the file: {', '.join(f'{value:.1%}' for value in in_file.values())})" if in_file else text

@@ -1,31 +1,26 @@
 """Accept a pushed model whole, or store nothing of it."""
 
-import subprocess
-import sys
 import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
-
-import psutil
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.storage import link_or_copy
 from jetfleet_server.core.config import Config
-from jetfleet_server.core.cpu_affinity import use_all_cores
 from jetfleet_server.core.errors import ClientGone, Conflict, TooMany
-from jetfleet_server.intake.workspace import Job, Outcome, Workspace
+from jetfleet_server.intake.workspace import Job, Outcome, ScoringOutcome, Workspace
+from jetfleet_server.models.comparison import require_set
+from jetfleet_server.models.intake_process import POLL_S, run_intake
+from jetfleet_server.models.scores import scoring_job, store_scores
 from jetfleet_server.models.storage import add_version, complete_version, find_version, list_versions
+from jetfleet_server.schemas.accuracy import ScoringProgress, SetUpload
 from jetfleet_server.schemas.models import NOT_UPLOADED, PushRequest
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.files import Files
 from jetfleet_server.store.tables.models import ModelVersion
-
-POLL_S = 0.05
-
 
 MAX_WAITING = 8
 
@@ -36,6 +31,13 @@ class PushQueue:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._places, self._running = threading.BoundedSemaphore(1 + MAX_WAITING), threading.Lock()
+        self.workspace: Workspace | None = None  # of the push that last had its turn
+
+    def progress(self) -> ScoringProgress:
+        with suppress(FileNotFoundError):
+            if workspace := self.workspace:
+                return ScoringProgress.model_validate_json(workspace.progress.read_bytes())
+        return ScoringProgress()
 
     @contextmanager
     def place(self) -> Iterator[None]:
@@ -69,15 +71,33 @@ class Push:
         self._config, self._database, self._files, self._client_gone = config, database, files, client_gone
 
     def accept(self, queue: PushQueue, request: PushRequest) -> Pushed:
+        with self._turn(queue, request.uploads) as workspace:
+            return self._admit(request, workspace)
+
+    def score(self, queue: PushQueue, reference: str, upload: SetUpload | None) -> ModelVersion:
+        """Score a version that exists, on the model's test set or on a new one."""
+        with self._turn(queue, [upload.file] if upload else []) as workspace:
+            with self._database.read() as session:
+                version = find_version(session, reference)
+                if not upload:
+                    require_set(session, version.name)
+            if scores := self._scores(version.manifest(), upload, workspace):
+                with self._database.write() as session:
+                    store_scores(session, version.name, scores)
+            return version
+
+    @contextmanager
+    def _turn(self, queue: PushQueue, uploads: Sequence[File]) -> Iterator[Workspace]:
         with queue.place(), self._files.scratch() as scratch:
             # Before it waits, since an earlier push that shares one of the uploads drops it when it ends.
-            if missing := self._link(request.uploads, workspace := Workspace(Path(scratch))):
+            if missing := self._link(uploads, workspace := Workspace(Path(scratch))):
                 raise Conflict(f"{missing.name} {NOT_UPLOADED}", "Push again.")
             try:
                 with queue.turn(self._require_client):
-                    return self._admit(request, workspace)
+                    queue.workspace = workspace
+                    yield workspace
             finally:
-                self._files.drop_uploads(request.uploads)
+                self._files.drop_uploads(uploads)
 
     def _require_client(self) -> None:
         if self._client_gone.is_set():
@@ -110,46 +130,38 @@ class Push:
             if all(self._files.has(f.sha256) for f in version.manifest().files) and version.has_files
         ]
         workspace.write_job(Job(request=request, base=base, known_digests=tuple(whole)))
-        outcome = self._run_intake(workspace)
-        if outcome.duplicate_of:
-            return Pushed(known[outcome.duplicate_of], False, outcome.sources)
-        if outcome.manifest is None or outcome.survey is None:
+        outcome = Outcome.model_validate_json(run_intake("main", workspace, self._config, self._require_client))
+        same = known[outcome.duplicate_of] if outcome.duplicate_of else None
+        if not (manifest := same.manifest() if same else outcome.manifest):
             raise JetfleetError(outcome.cause, outcome.remedy)
-        for file in outcome.manifest.files:
+        scores = self._scores(manifest, request.test_set, workspace)
+        for file in () if same else manifest.files:
             self._files.keep(file, workspace.path(file))
         with self._database.write() as session:
-            details = outcome.manifest, outcome.survey, list(outcome.warnings)
-            if lacking := known.get(outcome.manifest.digest):
-                return Pushed(complete_version(session, lacking.id, *details), False, outcome.sources)
-            return Pushed(add_version(session, *details), True, outcome.sources)
+            version = same
+            if not version:
+                assert outcome.survey
+                details, lacking = (manifest, outcome.survey, list(outcome.warnings)), known.get(manifest.digest)
+                version = complete_version(session, lacking.id, *details) if lacking else add_version(session, *details)
+            if scores:
+                store_scores(session, manifest.name, scores)
+        return Pushed(version, manifest.digest not in known, outcome.sources)
 
-    def _run_intake(self, workspace: Workspace) -> Outcome:
-        limit_mb = self._config.intake_memory_mb or (psutil.virtual_memory().total >> 20) * 3 // 4
-        deadline = time.monotonic() + self._config.intake_deadline_s
-        command = [sys.executable, "-m", "jetfleet_server.intake.main", str(workspace.root)]
-        with subprocess.Popen(command, stdin=subprocess.DEVNULL, cwd=workspace.root) as child:
-            try:
-                use_all_cores(child.pid)
-                while child.poll() is None:
-                    self._require_client()
-                    with suppress(psutil.NoSuchProcess):
-                        memory = psutil.Process(child.pid).memory_info()
-                        if (memory.rss - memory.shared) >> 20 > limit_mb:
-                            raise JetfleetError(
-                                f"Reading and running the model takes over {limit_mb} MiB on the server.",
-                                "Use smaller samples, or raise intake_memory_mb in server.toml.",
-                            )
-                    if time.monotonic() > deadline:
-                        raise JetfleetError(
-                            f"Reading and running the model takes over {self._config.intake_deadline_s:g} s.",
-                            "Use fewer samples, or raise intake_deadline_s in server.toml.",
-                        )
-                    time.sleep(POLL_S)
-            finally:
-                child.kill()
-        if not workspace.outcome.exists():
-            raise JetfleetError(
-                f"The process that reads the model ended with status {child.returncode}.",
-                "Check the model with onnx.checker; the server's log may say more.",
-            )
-        return Outcome.model_validate_json(workspace.outcome.read_bytes())
+    def _scores(self, manifest: Manifest, upload: SetUpload | None, workspace: Workspace) -> ScoringOutcome | None:
+        """Score what needs it, and keep the set's files."""
+        with self._database.read() as session:
+            job = scoring_job(session, manifest, upload)
+        if job is None:
+            return None
+        needed = [file for each in job.manifests for file in (*each.original.files, each.task.labels) if file]
+        if missing := self._link([*needed, *([job.facts.file] if job.facts else ())], workspace):
+            raise Conflict(f"The server lacks {missing.name}, which it needs for scoring.", "Push that again.")
+        workspace.write_job(job)
+        outcome = ScoringOutcome.model_validate_json(
+            run_intake("scoring", workspace, self._config, self._require_client)
+        )
+        if outcome.facts is None:
+            raise JetfleetError(outcome.cause, outcome.remedy)
+        for file in () if job.facts else (outcome.facts.file, outcome.facts.part):
+            self._files.keep(file, workspace.path(file))
+        return outcome

@@ -7,8 +7,11 @@ from fastapi.concurrency import contextmanager_in_threadpool
 
 from jetfleet_server.auth.actions import Action
 from jetfleet_server.devices.storage import all_reports, offline_ids
+from jetfleet_server.models.comparison import not_scored
 from jetfleet_server.models.push import Push, PushQueue
+from jetfleet_server.models.scores import accuracy_view
 from jetfleet_server.models.views import check_view, version_view
+from jetfleet_server.schemas.accuracy import AccuracyView, ScoringRequest
 from jetfleet_server.schemas.models import PushRequest, PushView
 
 
@@ -31,6 +34,18 @@ def push_model(action: Action, queue: PushQueue, request: PushRequest, client_go
             queue, request
         )
     with server.database.read() as session:
-        reports, offline = all_reports(session), offline_ids(session)
-    view = version_view(version, reports, offline)
+        view = version_view(session, version, reports := all_reports(session), offline_ids(session))
     return PushView(**dict(view), created=created, sources=sources, check=check_view(version, reports))
+
+
+def score_version(
+    action: Action, queue: PushQueue, reference: str, request: ScoringRequest, client_gone: threading.Event
+) -> AccuracyView:
+    server = action.server
+    with action.audited():
+        push = Push(server.config, server.database, server.files, client_gone)
+        version = push.score(queue, reference, request.test_set)
+    with server.database.read() as session:
+        if view := accuracy_view(session, version):
+            return view
+    raise not_scored(version)  # another set has come in between

@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
-from jetfleet_protocol.jobs import Job, Reporting
+from jetfleet_protocol.captures import CAPTURE
+from jetfleet_protocol.jobs import Capturing, Job, Reporting
 from jetfleet_server.auth.actions import Action
-from jetfleet_server.results.jobs import JOB, REPORTING, delete_job, store_job
+from jetfleet_server.results import captures
+from jetfleet_server.results.jobs import JOB, REPORTING, delete_job, store_capturing, store_job
+from jetfleet_server.schemas.captures import CaptureDeletion, CapturingView
 from jetfleet_server.schemas.results import JobView
 
 
@@ -26,3 +29,24 @@ def put_reporting(action: Action, reporting: Reporting, selectors: Sequence[str]
 def remove_reporting(action: Action, model: str, selectors: Sequence[str]) -> None:
     with action.transaction() as session:
         delete_job(session, REPORTING, model, selectors)
+
+
+def put_capturing(action: Action, capturing: Capturing, selectors: Sequence[str]) -> CapturingView:
+    with action.transaction() as session:
+        return store_capturing(session, capturing, selectors)
+
+
+def remove_capturing(action: Action, model: str, selectors: Sequence[str]) -> None:
+    with action.transaction() as session:
+        delete_job(session, CAPTURE, model, selectors)
+
+
+def read_capture(action: Action, number: int) -> bytes:
+    """Pictures may show people, so reading one needs the operator role and is audited."""
+    with action.audited(while_held=True), action.server.database.read() as session:
+        return captures.capture_jpeg(session, number)
+
+
+def delete_captures(action: Action, wanted: CaptureDeletion) -> int:
+    with action.transaction(while_held=True) as session:
+        return captures.delete_captures(session, wanted)

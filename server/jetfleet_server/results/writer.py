@@ -10,8 +10,11 @@ from sqlalchemy import bindparam, insert, select, text, update
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlmodel import Session, func
 
+from jetfleet_protocol.captures import CAPTURE
 from jetfleet_protocol.messages import Record, Records
 from jetfleet_protocol.telemetry import TELEMETRY, Telemetry
+from jetfleet_server.results.baselines import after_summary
+from jetfleet_server.results.captures import capture_row
 from jetfleet_server.schemas.vitals import Vitals
 from jetfleet_server.store.changes import Detail, note_changed
 from jetfleet_server.store.tables import SCHEMA
@@ -19,7 +22,7 @@ from jetfleet_server.store.tables.base import now
 from jetfleet_server.store.tables.devices import ENROLLED
 
 KEPT_KINDS = ("result", "event")  # as they come; telemetry is rolled up
-DEVICES, STREAMS, RECORDS = (SCHEMA.tables[name] for name in ("device", "stream", "storedrecord"))
+DEVICES, STREAMS, RECORDS, CAPTURES = (SCHEMA.tables[name] for name in ("device", "stream", "storedrecord", "capture"))
 
 
 class RecordWriter:
@@ -40,11 +43,12 @@ class RecordWriter:
         self._heard: set[tuple[str, str]] = set()
         self._changes: dict[str, dict[str, Any]] = {name: {"last_seen": self._now} for name in self.devices}
         self._rows: list[dict[str, Any]] = []
+        self._captures: list[dict[str, Any]] = []
 
     def take(self, device: str, batch: Records) -> int:
         """Keep what is new, count what is missing or unusable, and return the sequence number to acknowledge."""
         last = before = self._stored_up_to.get((device, batch.stream), 0)
-        received, held = self._now.timestamp(), len(self._rows)
+        received, held = self._now.timestamp(), len(self._rows) + len(self._captures)
         shared = {"device_id": device, "stream": batch.stream, "received_at": received}
         for record in batch.records:
             if record.sequence <= last:
@@ -56,7 +60,11 @@ class RecordWriter:
                 model = model if isinstance(model := record.body.get("model"), str) else None
                 own = {"kind": record.kind, "model": model, "sequence": last, "at": at, "body": record.body}
                 self._rows.append(shared | own)
-        if dropped := last - before - (len(self._rows) - held):
+                if "decoded" in record.body:
+                    self._take_summary(device, record, at)
+            elif record.kind == CAPTURE and (row := capture_row(record.body)):
+                self._captures.append(row | {"device_id": device, "at": at, "received_at": received})
+        if dropped := last - before - (len(self._rows) + len(self._captures) - held):
             total = min(1 << 62, self._value(device, "records_dropped") + dropped)
             self._changes[device] |= {"records_dropped": total, "dropped_at": self._now}
         self._stored_up_to[device, batch.stream] = last
@@ -64,12 +72,13 @@ class RecordWriter:
         return last
 
     def store(self, traffic: Mapping[str, tuple[int, int]]) -> None:
-        if self._rows:
-            self._connection.execute(insert(RECORDS), self._rows)
+        for table, rows in ((RECORDS, self._rows), (CAPTURES, self._captures)):
+            if rows:
+                self._connection.execute(insert(table), rows)
         if self._heard:
             self._store_streams()
         note_changed(self._session, self._changes, Detail.TRAFFIC)
-        sampled = (name for name, changes in self._changes.items() if changes.keys() & {"telemetry", "dropped_at"})
+        sampled = (name for name, changes in self._changes.items() if changes.keys() & {"vitals_json", "dropped_at"})
         note_changed(self._session, sampled, Detail.TELEMETRY)
         alike: dict[frozenset[str], list[dict[str, Any]]] = {}
         for name, changes in self._changes.items():
@@ -100,6 +109,12 @@ class RecordWriter:
             "vitals_json": vitals.model_dump_json(),
         }
         return True
+
+    def _take_summary(self, device: str, record: Record, at: float) -> None:
+        vitals = Vitals.model_validate_json(self._value(device, "vitals_json"))
+        self._changes[device]["vitals_json"] = after_summary(
+            self._session, device, vitals, record.body, at
+        ).model_dump_json()
 
     def _value(self, device: str, name: str) -> Any:
         return self._changes[device].get(name, getattr(self.devices[device], name))

@@ -108,6 +108,7 @@ class Assignments:
                 self._remember_last_good(row, target, device)
                 new = new.but(unchanged=target.previous_version_id == rollout.version_id)
             self._set(device, rollout.version_id, rollout.id, phase, rollout.policy().window)
+            self.rows[device.id].scores = new.scores
         target.generation = device.generation
         return new
 
@@ -180,7 +181,7 @@ class Assignments:
             self._session.add(row)
         if row.version_id != version_id:
             row.version_id, row.rebuild = version_id, 0
-        row.rollout_id, row.phase, row.window, row.rollback = rollout_id, phase, window, rollback
+        row.rollout_id, row.phase, row.window, row.rollback, row.scores = rollout_id, phase, window, rollback, False
         device.generation += 1
 
 

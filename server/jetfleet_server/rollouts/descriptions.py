@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from jetfleet_protocol.messages import DOWNLOAD
+from jetfleet_protocol.messages import DOWNLOAD, SHADOW
 from jetfleet_protocol.status import FAILED, SMOKE_ONLY, ModelStatus
 from jetfleet_server.core.wording import counted, lasting
+from jetfleet_server.models.descriptions import engine_accuracy_text
 from jetfleet_server.rollouts.rules.gates import doubt
 from jetfleet_server.schemas.rollout_policy import Policy
 from jetfleet_server.schemas.rollout_state import BACK, PAUSED, QUEUED, SOAKING, SUCCEEDED, Member, Run
-from jetfleet_server.schemas.rollouts import PlanView, RolloutView
+from jetfleet_server.schemas.rollouts import PlanView, RolloutView, TargetView
 
 
 def caveat(verdict: str) -> str:
@@ -19,7 +20,7 @@ def caveat(verdict: str) -> str:
 
 
 def policy_terms(rollout: RolloutView | PlanView) -> dict[str, object]:
-    policy, verdict = rollout.policy, rollout.verdict
+    policy, verdict, quality = rollout.policy, rollout.verdict, rollout.quality
     gates = [
         f"{policy.max_failures} may fail",
         rollout.canary_soak_s > policy.soak and f"canary soak {lasting(rollout.canary_soak_s)}",
@@ -27,11 +28,14 @@ def policy_terms(rollout: RolloutView | PlanView) -> dict[str, object]:
         policy.min_requests and f"at least {policy.min_requests} requests",
         f"errors up by at most {policy.gates.max_error_rate * 100:g}%",
         f"at most {policy.gates.max_slowdown:g}x slower",
+        rollout.accuracy and f"accuracy down by at most {quality.max_accuracy_drop * 100:g}%",
+        quality.shadow_s and f"{quality.min_agreement * 100:g}% agreement in a shadow of {lasting(quality.shadow_s)}",
         policy.approve and "approval between waves",
     ]
     return {
         "Check": caveat(verdict) or "against real samples, on each device before it switches",
-        "Gates": ", ".join(gate for gate in gates if isinstance(gate, str)),
+        "Accuracy": rollout.accuracy,
+        "Gates": ", ".join(gate for gate in gates if gate and isinstance(gate, str)),
         "Switches": ", ".join(
             filter(None, ["once activated" * policy.stage, policy.window and f"{policy.window}, device time"])
         ),
@@ -73,6 +77,11 @@ def in_service(status: ModelStatus | None) -> str:
     return ", ".join(figures)
 
 
+def quality_text(target: TargetView, status: ModelStatus | None) -> str:
+    """Describe a device's own score and its shadow. `status` is its status, if it serves the rollout's version."""
+    return "; ".join(filter(None, [engine_accuracy_text(status), str(target.shadow or "")]))
+
+
 def waiting_for(policy: Policy, run: Run, member: Member, status: ModelStatus | None, online: bool, now: float) -> str:
     if not member.open:
         return ""
@@ -90,6 +99,8 @@ def waiting_for(policy: Policy, run: Run, member: Member, status: ModelStatus | 
     if member.state == QUEUED or member.parked:
         if run.state == PAUSED:
             return "paused"
+        if member.phase == SHADOW:
+            return "the other shadows"
         if member.built and not run.activated:
             return "staged"
         if member.wave > run.wave and (member.built or not policy.builds_ahead):

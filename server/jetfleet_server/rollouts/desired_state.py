@@ -4,7 +4,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from sqlalchemy import tuple_
@@ -17,14 +17,16 @@ from jetfleet_protocol.messages import Desired, Position
 from jetfleet_protocol.signing import sign
 from jetfleet_server.core.config import Config
 from jetfleet_server.devices.trust import trust_for
+from jetfleet_server.models.scores import models_with_sets
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.results.jobs import all_job_rows, jobs_of
+from jetfleet_server.rollouts.accuracy import scoring_for
 from jetfleet_server.store.authority import Authority
 from jetfleet_server.store.changes import Ids, among, united
 from jetfleet_server.store.tables.base import Fleet
 from jetfleet_server.store.tables.devices import REACHABLE, Device
 from jetfleet_server.store.tables.models import ModelVersion
-from jetfleet_server.store.tables.rollouts import Assignment, Rollout
+from jetfleet_server.store.tables.rollouts import Assignment, Rollout, Target
 
 log = logging.getLogger(__name__)
 
@@ -86,16 +88,23 @@ class DesiredStateSender:
     def documents(self, session: Session, names: list[str]) -> Iterator[tuple[Device, Desired]]:
         interval_s, job_rows = session.get_one(Fleet, 1).telemetry_interval_s, all_job_rows(session)
         manifest = cache(lambda number: session.get_one(ModelVersion, number).manifest())
-        gates = cache(lambda number: session.get_one(Rollout, number).policy().gates)
+        policy = cache(lambda number: session.get_one(Rollout, number).policy())
+        scoring, scored = cache(partial(scoring_for, session)), models_with_sets(session)
         needs = cache(lambda number: tuple(sorted(needs_of(manifest(number)))))
         assigned = defaultdict(list)
         rows = select(Assignment).where(col(Assignment.device_id).in_(names)).order_by(col(Assignment.model))
         for row in session.exec(rows):
-            told: dict[str, Any] = row.model_dump(include=TOLD) | {"gates": gates(row.rollout_id)}
+            told: dict[str, Any] = row.model_dump(include=TOLD) | {"gates": policy(row.rollout_id).gates}
+            quality = policy(row.rollout_id).quality
+            if row.phase == messages.SHADOW:
+                told["shadowing"] = quality.shadowing
+            if row.scores and row.model in scored:
+                replaced = session.get_one(Target, (row.rollout_id, row.device_id)).previous_version_id
+                told["scoring"] = scoring(row.version_id, replaced, quality.max_accuracy_drop)
             told |= {"manifest": manifest(row.version_id), "needs": needs(row.version_id), "rollout": row.rollout_id}
             assigned[row.device_id].append(messages.Assignment(**told))
         for device in session.exec(select(Device).where(col(Device.id).in_(names))).all():
-            jobs, reporting = jobs_of(device, job_rows)
+            jobs, reporting, capturing = jobs_of(device, job_rows)
             yield (
                 device,
                 Desired(
@@ -105,6 +114,7 @@ class DesiredStateSender:
                     models=tuple(each for each in assigned[device.id] if not device.lacks(set(each.needs))),
                     jobs=jobs,
                     reporting=reporting,
+                    capturing=capturing,
                     trust=trust_for(device, self._authority, self._config),
                     telemetry_interval_s=interval_s,
                 ),

@@ -1,7 +1,7 @@
 """Reasons not to start a rollout, found before any device is touched."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from sqlmodel import Session, col, select
 
@@ -12,6 +12,7 @@ from jetfleet_server.intake.forecast import NO
 from jetfleet_server.modelfiles.tolerances import weakness
 from jetfleet_server.models.storage import list_versions
 from jetfleet_server.models.views import check_view
+from jetfleet_server.rollouts.accuracy import accuracy_drops
 from jetfleet_server.rollouts.rules.interfaces import differences
 from jetfleet_server.schemas.rollout_state import UNDER_WAY, Turn
 from jetfleet_server.schemas.rollouts import RolloutRequest
@@ -52,8 +53,13 @@ def refusals(
         ]
     if not request.force:
         found += unparsable(version, devices)
+    replaced, quality = replaced_versions(session, version, devices), request.policy.quality
+    found += accuracy_drops(session, version, replaced, quality.max_accuracy_drop)
     if not request.allow_interface_change:
-        found += interface_changes(session, files, version, devices)
+        found += interface_changes(session, files, version, replaced)
+    if quality.shadow_s:
+        first = {member.device for member in turn.members if member.wave == 0}
+        found += unable_to_shadow(version, [device for device in devices if device.id in first], bool(replaced))
     return found
 
 
@@ -106,14 +112,19 @@ def unparsable(version: ModelVersion, devices: Sequence[Device]) -> Iterator[Con
         )
 
 
-def interface_changes(
-    session: Session, files: Files, version: ModelVersion, devices: Sequence[Device]
-) -> Iterator[Conflict]:
-    """Compare the version with the one that each device last reported, or with its assignment if it has reported
-    nothing.
-    """
-    versions = list_versions(session, version.name)
-    by_digest, by_id = {other.digest: other for other in versions}, {other.id: other for other in versions}
+def unable_to_shadow(version: ModelVersion, first_wave: Sequence[Device], replaces_any: bool) -> Iterator[Conflict]:
+    if not replaces_any:
+        yield Conflict(f"No selected device serves a version of {version.name} to compare with.", "Leave --shadow out.")
+    if old := [device.id for device in first_wave if device.lacks({"shadow"})]:
+        yield Conflict(
+            f"The agent on {some(old)} is too old for --shadow.",
+            "Upgrade it, or leave those devices out with --select.",
+        )
+
+
+def replaced_versions(session: Session, version: ModelVersion, devices: Sequence[Device]) -> dict[int, list[str]]:
+    """Group the devices by the version that each last reported, or by its assignment if it has reported nothing."""
+    by_digest = {other.digest: other for other in list_versions(session, version.name)}
     assignments = session.exec(select(Assignment).where(Assignment.model == version.name))
     assigned = {assignment.device_id: assignment.version_id for assignment in assignments}
     holders: dict[int, list[str]] = defaultdict(list)
@@ -123,8 +134,14 @@ def interface_changes(
             holders[by_digest[status.digest].id].append(device.id)
         elif not status and device.id in assigned:
             holders[assigned[device.id]].append(device.id)
-    new = version.manifest()
-    for version_id, names in holders.items():
+    return holders
+
+
+def interface_changes(
+    session: Session, files: Files, version: ModelVersion, replaced: Mapping[int, Sequence[str]]
+) -> Iterator[Conflict]:
+    new, by_id = version.manifest(), {other.id: other for other in list_versions(session, version.name)}
+    for version_id, names in replaced.items():
         old = by_id[version_id].manifest()
         labels = (
             (files.labels(old), files.labels(new)) if by_id[version_id].has_files and version.has_files else ([], [])

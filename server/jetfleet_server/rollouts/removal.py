@@ -10,6 +10,7 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_server.core.errors import Conflict
 from jetfleet_server.devices.rules.selectors import joined
 from jetfleet_server.devices.storage import all_devices, all_reports, select_devices
+from jetfleet_server.models.scores import drop_scores, set_files
 from jetfleet_server.models.storage import find_version, list_versions
 from jetfleet_server.rollouts import preflight
 from jetfleet_server.rollouts.assignments import Assignments, standing_of
@@ -19,7 +20,7 @@ from jetfleet_server.rollouts.rules.standing import is_covered
 from jetfleet_server.rollouts.storage import StoredRollout
 from jetfleet_server.schemas.rollout_state import UNDECIDED
 from jetfleet_server.schemas.rollouts import PruneRequest, PruneView, UndeployView
-from jetfleet_server.store.tables.models import ModelFile
+from jetfleet_server.store.tables.models import ModelFile, TestSet
 from jetfleet_server.store.tables.rollouts import Assignment, Removal, Rollout, Target
 from jetfleet_server.store.tables.transfer import Patch
 from jetfleet_server.transfer.patches import forget_patches
@@ -55,7 +56,7 @@ def undeploy(session: Session, reference: str, selectors: Sequence[str], who: st
 
 
 def prune(session: Session, request: PruneRequest) -> tuple[PruneView, set[str]]:
-    """Mark unused versions as pruned.
+    """Mark unused versions as pruned, and forget the test sets that have been replaced.
 
     Also return the files that no version has any more, to delete after the commit.
     """
@@ -72,10 +73,12 @@ def prune(session: Session, request: PruneRequest) -> tuple[PruneView, set[str]]
         and (version.name, version.digest) not in serving
     ]
     numbers = [version.id for version in unused]
-    kept = set(session.exec(select(ModelFile.sha256).where(col(ModelFile.version_id).not_in(numbers))))
-    freed = {
-        file.sha256: file.size for version in unused for file in version.manifest().files if file.sha256 not in kept
-    }
+    sets = [each for each in session.exec(select(TestSet)) if not each.current and request.model in (None, each.model)]
+    of_sets = {file.sha256: file for each in sets for file in (each.facts().file, each.facts().part)}
+    kept = set(session.exec(select(ModelFile.sha256).where(col(ModelFile.version_id).not_in(numbers)))) - of_sets.keys()
+    kept |= set_files(session, but=[each.id for each in sets]).keys()
+    files = (*(file for version in unused for file in version.manifest().files), *of_sets.values())
+    freed = {file.sha256: file.size for file in files if file.sha256 not in kept}
     view = PruneView(versions=[f"{version.name}:{version.version}" for version in unused], bytes=sum(freed.values()))
     if request.dry_run:
         return view, set()
@@ -83,7 +86,8 @@ def prune(session: Session, request: PruneRequest) -> tuple[PruneView, set[str]]
         version.pruned = True
     for rollout in session.exec(select(Rollout).where(col(Rollout.version_id).in_(numbers))):
         rollout.standing = False
-    session.exec(delete(ModelFile).where(col(ModelFile.version_id).in_(numbers)))
+    session.exec(delete(ModelFile).where(col(ModelFile.version_id).in_(numbers) | col(ModelFile.sha256).in_(freed)))
+    drop_scores(session, numbers, [each.id for each in sets])
     return view, set(freed) | forget_patches(session, col(Patch.target).in_(freed) | col(Patch.source).in_(freed))
 
 

@@ -10,12 +10,15 @@ from sqlmodel import Session, col, func, select
 
 from jetfleet_protocol.capabilities import needs_of
 from jetfleet_protocol.manifest import Manifest
+from jetfleet_protocol.messages import SHADOW
 from jetfleet_protocol.status import SMOKE_ONLY, VERIFIED, Failure, ModelStatus
 from jetfleet_server.core.errors import NotFound
 from jetfleet_server.devices.storage import (
     all_devices,
     select_devices,
 )
+from jetfleet_server.models.descriptions import accuracy_text
+from jetfleet_server.models.scores import accuracy_view
 from jetfleet_server.models.storage import find_version, list_versions
 from jetfleet_server.rollouts import preflight
 from jetfleet_server.rollouts.assignments import Assignments
@@ -123,7 +126,8 @@ def rollout_view(
         detail = waiting_for(policy, run, member, view.status, view.online, time.time())
         if member.open and member.phase != BACK and device.lacks(needs):
             detail = UPGRADE_FIRST
-        more = {"wave": member.wave + 1, "waiting_for": detail}
+        live = view.status.shadow if view.status and member.phase == SHADOW else None
+        more = {"wave": member.wave + 1, "waiting_for": detail, "shadow": member.shadow or live}
         if assignments and not device.revoked_at:
             situation = _situation(assignments, device, view.status, rollout.id)
             more["shortfall"] = shortfall(rollout.id, version.digest, run.state, member, situation)
@@ -137,6 +141,8 @@ def rollout_view(
         select=rollout.selector,
         policy=policy,
         canary_soak_s=policy.canary_soak_s,
+        quality=policy.quality,
+        accuracy=accuracy_text(accuracy_view(session, version)) if in_full else "",
         state=rollout.state,
         reason=run.reason,
         wave=run.wave + 1,
@@ -173,6 +179,8 @@ def plan_view(session: Session, files: Files, request: RolloutRequest) -> PlanVi
         verdict=_verdict(manifest),
         policy=policy,
         canary_soak_s=policy.canary_soak_s,
+        quality=policy.quality,
+        accuracy=accuracy_text(accuracy_view(session, version)),
         joins=same.id if same else None,
         devices=planned,
         refusals=[Refusal(cause=refusal.cause, remedy=refusal.remedy) for refusal in refusals],

@@ -12,6 +12,7 @@ from jetfleet_protocol.status import ModelStatus
 from jetfleet_protocol.textfiles import Settings
 from jetfleet_server.modelfiles.metadata import Metadata
 from jetfleet_server.modelfiles.version_settings import VersionSettings
+from jetfleet_server.schemas.accuracy import AccuracyView, SetUpload
 
 MAX_FILE_BYTES = 64 << 30
 MAX_MODEL_FILES = 2000
@@ -28,6 +29,7 @@ class PushRequest(Settings):
     labels: tuple[Annotated[str, StringConstraints(max_length=1000)], ...] = Field(default=(), max_length=100_000)
     labels_from_one: bool = False
     calibration_cache: File | None = None
+    test_set: SetUpload | None = None  # becomes the model's, in place of any other
     settings: VersionSettings = VersionSettings()
     metadata: Metadata | None = None  # from the files beside the model
 
@@ -39,7 +41,12 @@ class PushRequest(Settings):
 
     @property
     def uploads(self) -> tuple[File, ...]:
-        return (*self.files, *self.samples, *self.expected, *filter(None, [self.calibration_cache]))
+        return (
+            *self.files,
+            *self.samples,
+            *self.expected,
+            *filter(None, [self.calibration_cache, self.test_set.file if self.test_set else None]),
+        )
 
 
 class VersionView(Value):
@@ -53,6 +60,7 @@ class VersionView(Value):
     manifest: Manifest
     devices: dict[str, ModelStatus]  # those that served it when they last reported
     offline: list[str] = Field(default_factory=list)  # those of them that are offline now
+    accuracy: AccuracyView | None = None  # on the model's present test set
 
 
 class Obstacle(Value):

@@ -7,6 +7,7 @@ from fractions import Fraction
 from pydantic import Field, field_validator
 
 from jetfleet_protocol.gates import Gates
+from jetfleet_protocol.quality import Shadowing
 from jetfleet_protocol.textfiles import Settings
 from jetfleet_protocol.window import Window
 
@@ -21,11 +22,25 @@ YEAR_S = 366 * 86400
 _AMOUNT = re.compile(r"(\d{1,9})|(\d{1,3}(?:\.\d{1,4})?)\s*%")
 
 
+class Quality(Settings):
+    """How much worse than the version before it a version may answer. Shares are from 0 to 1."""
+
+    max_accuracy_drop: float = Field(default=0.01, ge=0, le=1)
+    shadow_s: float = Field(default=0, ge=0, le=YEAR_S)
+    min_agreement: float = Field(default=0.9, ge=0, le=1)
+    min_frames: int = Field(default=50, ge=1)
+
+    @property
+    def shadowing(self) -> Shadowing:
+        return Shadowing(seconds=self.shadow_s, min_agreement=self.min_agreement, min_frames=self.min_frames)
+
+
 class Policy(Settings):
     waves: tuple[str, ...] = Field(default=(), max_length=MAX_WAVES)  # running totals, as counts or percentages
     soak_s: float | None = Field(default=None, ge=0, le=YEAR_S)
     # The least soak in the first wave. Answers show it beside the policy, in which a client accepts no unknown field.
     canary_soak_s: float = Field(default=0, ge=0, le=YEAR_S, exclude=True)
+    quality: Quality = Field(default=Quality(), exclude=True)  # likewise
     max_failures: str = "0"
     max_error_rate: float | None = Field(default=None, ge=0, le=1)
     max_slowdown: float | None = Field(default=None, ge=1)

@@ -5,7 +5,8 @@ from typing import Any, Final, Literal, NamedTuple, get_args
 from typing_extensions import assert_never
 
 from jetfleet_protocol.encoding import Value
-from jetfleet_protocol.messages import BUILD, DOWNLOAD
+from jetfleet_protocol.messages import BUILD, DOWNLOAD, SHADOW
+from jetfleet_protocol.quality import ShadowReport
 from jetfleet_protocol.status import Failure, ModelStatus
 from jetfleet_server.schemas.rollout_policy import Policy
 
@@ -51,6 +52,7 @@ class Run(Value):
     wave: int = 0  # the last that is open
     last_wave: int = 0
     activated: bool = True
+    shadowed: bool = True  # False until the first wave's shadows have passed, and no device switches meanwhile
     reason: str = ""
     doubted: tuple[str, ...] | None = None  # set while it is paused as inconclusive
     wakes: bool = False  # it is paused only for want of an online device
@@ -73,6 +75,9 @@ class Member(Value):
     downloaded: bool = False
     built: bool = False
     switching: bool = False
+    scores: bool = False  # it is told to score its engine on the test set before it switches
+    scored: bool = False  # it serves an engine that it has scored
+    shadow: ShadowReport | None = None  # once that has a verdict
     unchanged: bool = False  # it has served this version before, and needs no trial
     excused: bool = False  # an operator has resumed in spite of it
     failure: Failure | None = None
@@ -87,13 +92,16 @@ class Member(Value):
     @property
     def parked(self) -> bool:
         """Whether the device has done all that it is allowed to, and waits for the rollout."""
-        return self.state == PENDING and {DOWNLOAD: self.downloaded, BUILD: self.built}.get(self.phase or "", False)
+        done = {DOWNLOAD: self.downloaded, BUILD: self.built, SHADOW: self.shadow is not None}
+        return self.state == PENDING and done.get(self.phase or "", False)
 
     def absent(self, policy: Policy, now: float) -> bool:
         return self.offline_since is not None and now - self.offline_since >= policy.offline_grace_s
 
     def deadline(self, policy: Policy) -> float:
         waits = WINDOW_WAIT_S if policy.window and self.built else 0
+        if self.phase == SHADOW:
+            return self.since + policy.deadline_s + policy.quality.shadow_s
         return self.since + policy.deadline_s + (policy.soak_in(self.wave) if self.state == SOAKING else waits)
 
     def overdue(self, policy: Policy, now: float) -> bool:

@@ -1,14 +1,16 @@
 """Requests and answers about rollouts, pins, rebuilds, undeploying and pruning."""
 
 from datetime import datetime
+from typing import Any
 
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, field_serializer
 
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.names import Name
+from jetfleet_protocol.quality import ShadowReport
 from jetfleet_protocol.status import Failure, ModelStatus
 from jetfleet_protocol.textfiles import Settings
-from jetfleet_server.schemas.rollout_policy import Policy
+from jetfleet_server.schemas.rollout_policy import Policy, Quality
 
 
 class PruneRequest(Settings):
@@ -47,6 +49,7 @@ class PinRequest(Settings):
     allow_weak_check: bool = False
     max_error_rate: float | None = Field(default=None, ge=0, le=1)
     max_slowdown: float | None = Field(default=None, ge=1)
+    max_accuracy_drop: float | None = Field(default=None, ge=0, le=1)
 
 
 class PinView(Value):
@@ -62,6 +65,10 @@ class RolloutRequest(Settings):
     allow_interface_change: bool = False
     allow_weak_check: bool = False
     force: bool = False
+
+    @field_serializer("policy", mode="wrap")
+    def _with_quality(self, policy: Policy, usual: SerializerFunctionWrapHandler) -> Any:
+        return usual(policy) | {"quality": policy.quality.model_dump()}
 
 
 class PlannedDevice(Value):
@@ -82,6 +89,8 @@ class PlanView(Value):
     verdict: str
     policy: Policy
     canary_soak_s: float = 0
+    quality: Quality = Quality()
+    accuracy: str = ""  # the version's figures on the model's test set
     joins: int | None = None  # the rollout that the request repeats
     devices: list[PlannedDevice]
     refusals: list[Refusal]
@@ -102,6 +111,7 @@ class TargetView(Value):
     status: ModelStatus | None
     failure: Failure | None
     wave: int = 1
+    shadow: ShadowReport | None = None
     waiting_for: str = ""  # empty once nothing more is expected of it
     shortfall: str = ""  # why it is not seen in the state that its rollout names
     left_out: str = ""  # why its rollout leaves it alone
@@ -139,6 +149,8 @@ class RolloutView(ProgressView):
     select: str
     policy: Policy
     canary_soak_s: float = 0
+    quality: Quality = Quality()
+    accuracy: str = ""
     wave: int
     waves: int
     standing: bool

@@ -3,7 +3,8 @@
 from pydantic import Field
 
 from jetfleet_protocol.encoding import Value
-from jetfleet_protocol.telemetry import Load, Telemetry
+from jetfleet_protocol.names import Name
+from jetfleet_protocol.telemetry import Amount, Count, Load, Telemetry
 
 KEPT_BOOTS = 30
 ERROR_SAMPLES = 3
@@ -41,10 +42,49 @@ class Track(Value):
         )
 
 
+class Summary(Value):
+    """What a device's summary says about the answers that it decoded, which are about one a second."""
+
+    model: Name
+    version: Count
+    decoded: Count
+    classes: dict[str, Count] = Field(default_factory=dict, max_length=100)
+    found: Count = 0
+    mean_score: Amount | None = None
+    pictures: Count = 0  # those of the answers that were for a frame, and how many of them were black or frozen
+    black: Count = 0
+    frozen: Count = 0
+
+
+class SceneHour(Value):
+    """The sum of one model's summaries over an hour."""
+
+    start: int
+    version: int
+    frames: int = 0
+    found: int = 0
+    scores: float = 0
+    classes: dict[str, int] = Field(default_factory=dict)
+    pictures: int = 0
+    faults: dict[str, int] = Field(default_factory=dict)
+    verdicts: dict[str, str] = Field(default_factory=dict)  # for each measure that was judged, what was unusual
+
+
+class Scene(Value):
+    """What one model sees on a device now."""
+
+    at: float
+    hour: SceneHour
+    excused: tuple[str, ...] = ()  # the camera's faults that are usual in this hour
+    camera: str = ""  # black or frozen
+    drift: str = ""
+
+
 class Vitals(Value):
     at: float = 0
     boots: tuple[tuple[str, float], ...] = ()  # id and start
     tracks: dict[str, Track] = Field(default_factory=dict)
+    scenes: dict[str, Scene] = Field(default_factory=dict)
 
     def after(self, sample: Telemetry, at: float) -> "Vitals":
         boots = self.boots
@@ -55,4 +95,5 @@ class Vitals(Value):
             track = self.tracks.get(name)
             track = track if track and track.engine == load.engine else Track(engine=load.engine)
             tracks[name] = track.after(load, bool(sample.building), max(0.0, at - self.at))
-        return Vitals(at=at, boots=boots, tracks=tracks)
+        scenes = {name: scene for name, scene in self.scenes.items() if name in tracks}
+        return Vitals(at=at, boots=boots, tracks=tracks, scenes=scenes)

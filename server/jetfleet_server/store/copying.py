@@ -7,7 +7,7 @@ from jetfleet_server.store.database import Database
 from jetfleet_server.store.tables import SCHEMA
 
 ROWS_AT_ONCE = 500
-LARGE_ROWS = ("timingcache",)
+LARGE_ROWS = ("timingcache", "capture", "picturescores")
 
 
 def copy_rows(source: Database, target: Database) -> int:

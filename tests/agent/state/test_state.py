@@ -70,9 +70,13 @@ def test_passing_faults_back_off_for_ever_without_using_up_a_builds_attempts(dat
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_settings_are_read_however_they_were_saved(encoding, tmp_path):
-    (tmp_path / "agent.toml").write_bytes('# für Köln\r\n\r\nplugins = ["/opt/é.so",]\r\n'.encode(encoding))
-    assert list(map(str, load_config(tmp_path / "agent.toml").plugins)) == ["/opt/é.so"]
+def test_settings_are_read_as_utf_8_and_another_encoding_is_named(encoding, tmp_path):
+    (path := tmp_path / "agent.toml").write_bytes('# für Köln\r\n\r\nplugins = ["/opt/é.so",]\r\n'.encode(encoding))
+    if encoding.startswith("utf-8"):
+        assert list(map(str, load_config(path).plugins)) == ["/opt/é.so"]
+    else:
+        with pytest.raises(JetfleetError, match=r"agent.toml is not text.*Save it as UTF-8"):
+            load_config(path)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def stage_of(kind: FailureKind) -> Stage:
             return "build"
         case "check_failed" | "run_failed" | "bad_input" | "unloadable" | "damaged":
             return "check"
-        case "reverted" | "crashed" | "errors" | "slow":
+        case "reverted" | "crashed" | "errors" | "slow" | "inaccurate" | "disagrees" | "shadow_crashed":
             return "check"
         case "hook_failed":
             return "switch"

@@ -8,10 +8,12 @@ from jetfleet_protocol.messages import Report
 from jetfleet_protocol.status import FAILED, SERVING, Update
 from jetfleet_protocol.telemetry import Telemetry
 from jetfleet_server.health.rules.kinds import ERROR, KINDS, AlertKind, Limit
+from jetfleet_server.results.rules.drift import BLACK, FROZEN
 from jetfleet_server.schemas.vitals import Vitals
 
 HOUR_S = 3600
 LEAST_ERRORS = 3
+CAMERA_NEWS_S, DRIFT_NEWS_S = 600, 86400  # how long a finding stands once its model gets no more frames
 # A firing alert clears only this far on the good side of its threshold.
 COOLER_C, ROOMIER, RARER, FASTER = 5, 1.25, 0.5, 0.6
 
@@ -58,6 +60,7 @@ def examine(device: Observed, limits: Mapping[str, Limit], firing: Set[Key], now
         evidence.add("report")
     if device.online and device.sample:
         found |= dict(_of_sensors(device.sample, limits, firing)) | dict(_of_load(device.vitals, limits, firing))
+        found |= dict(_of_scenes(device.vitals))
         evidence |= {field for field in SAMPLE_FIELDS if getattr(device.sample, field) is not None}
     unknown = {name for name, kind in KINDS.items() if kind.evidence not in evidence}
     on = {kind for kind, limit in limits.items() if not limit.off}
@@ -124,6 +127,16 @@ def _of_sensors(sample: Telemetry, limits: Mapping[str, Limit], firing: Set[Key]
     ):
         if free is not None and free < limits[key.kind].threshold * (ROOMIER if key in firing else 1):
             yield key, f"{free} MiB of {what} are free; the limit is {limits[key.kind].threshold:g}."
+
+
+def _of_scenes(vitals: Vitals) -> Iterator[tuple[Key, str]]:
+    for name, scene in vitals.scenes.items():
+        if scene.camera == BLACK and vitals.at - scene.at < CAMERA_NEWS_S:
+            yield Key("camera_black", name), f"The frames that {name} gets are black, which they usually are not now."
+        if scene.camera == FROZEN and vitals.at - scene.at < CAMERA_NEWS_S:
+            yield Key("camera_frozen", name), f"{name} gets the same frame again and again."
+        if scene.drift and not scene.camera and vitals.at - scene.at < DRIFT_NEWS_S:
+            yield Key("drift", name), f"{name}: {scene.drift}"
 
 
 def _of_load(vitals: Vitals, limits: Mapping[str, Limit], firing: Set[Key]) -> Iterator[tuple[Key, str]]:

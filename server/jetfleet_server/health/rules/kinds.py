@@ -24,11 +24,14 @@ AlertKind = Literal[
     "reboot_loop",
     "error_rate",
     "offline",
+    "camera_black",
+    "camera_frozen",
     "hot",
     "throttled",
     "disk_low",
     "memory_low",
     "wrong_version",
+    "drift",
     "latency_drift",
     "job_failing",
     "results_dropped",
@@ -73,6 +76,13 @@ def _definition(kind: AlertKind) -> Kind:
         case "offline":
             remedy = "Check the power and the link. Models go on serving without the link."
             return Kind("Offline", ERROR, "server", 300, remedy)
+        case "camera_black":
+            return Kind("Camera black", ERROR, "models", 900, "Check the camera's lens, cable and lighting.")
+        case "camera_frozen":
+            return Kind("Camera frozen", ERROR, "models", 900, "Restart the camera, or the program that reads it.")
+        case "drift":
+            remedy = "See what changed: `jetfleet model capture` collects frames."
+            return Kind("Unlike its usual answers", WARNING, "models", 0, remedy)
         case "hot":
             return Kind("Hot", WARNING, "hottest_c", 0, cool, 85, "°C")
         case "throttled":

@@ -21,8 +21,8 @@ class Bucket:
         self._level = self.level(now) - cost
 
 
-MAX_BYTES = {"status": 256 << 10, "records": 512 << 10, "offline": 1 << 10, "fetch": 1 << 10}
-STORED = ("status", "records", "held", "revocations")
+MAX_BYTES = {"status": 256 << 10, "records": 512 << 10, "captures": 512 << 10, "offline": 1 << 10, "fetch": 1 << 10}
+STORED = ("status", "records", "captures", "held", "revocations")
 STORED_BURST_BYTES = 48 << 20
 LEAST_STORED_BYTES = 4 << 10
 NOISE_PER_S, NOISE_BURST = 2000, 20_000  # in small messages

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from jetfleet_protocol.quality import AGREES, INCONCLUSIVE
 from jetfleet_protocol.status import FAILED
 from jetfleet_server.core.wording import counted, some
 from jetfleet_server.schemas.rollout_policy import Policy
@@ -50,6 +51,25 @@ def inconclusive(policy: Policy, run: Run, members: Sequence[Member], now: float
         )
     if only_failures := [member.device for member in unproven if member.state == FAILED]:
         return f"It failed on {some(only_failures)}, and has worked on no device of that platform."
+    return None
+
+
+def agreed(member: Member) -> bool:
+    return member.shadow is not None and member.shadow.verdict == AGREES
+
+
+def shadow_doubt(policy: Policy, first_wave: Sequence[Member], now: float) -> str | None:
+    """Say why the shadows prove too little: none has agreed, or those without a result could exceed --max-failures."""
+    passed, failed = sum(map(agreed, first_wave)), sum(member.state == FAILED for member in first_wave)
+    doubts = {m.device: "It passed the deadline." for m in first_wave if m.overdue(policy, now)}
+    for member in (member for member in first_wave if member.state in UNDECIDED and not agreed(member)):
+        if member.shadow and (member.shadow.verdict == INCONCLUSIVE or not passed):
+            doubts[member.device] = member.shadow.problem
+    if not passed:
+        doubts |= {m.device: "It serves this version already." for m in first_wave if m.state in (SOAKING, SUCCEEDED)}
+    if doubts and (not passed or failed + len(doubts) > policy.failures_allowed(passed + failed + len(doubts))):
+        reasons = list(dict.fromkeys(doubts.values()))[:3]
+        return " ".join(f"On {some([device for device in doubts if doubts[device] == why])}: {why}" for why in reasons)
     return None
 
 

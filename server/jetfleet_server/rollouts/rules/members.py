@@ -1,7 +1,7 @@
 """Follow one device through a rollout: queued, pending, soaking, and then an outcome."""
 
 from jetfleet_protocol.gates import unfit
-from jetfleet_protocol.messages import BUILD, DOWNLOAD, SERVE, TRIAL
+from jetfleet_protocol.messages import BUILD, DOWNLOAD, SERVE, SHADOW, TRIAL
 from jetfleet_protocol.status import FAILED, SERVING, Failure, ModelStatus
 from jetfleet_server.schemas.rollout_policy import Policy
 from jetfleet_server.schemas.rollout_state import (
@@ -19,8 +19,9 @@ from jetfleet_server.schemas.rollout_state import (
     Observation,
 )
 
-AFTER_BUILD = ("staged", "activating")
-AFTER_DOWNLOAD = ("downloaded", "building", "checking", *AFTER_BUILD)
+AFTER_BUILD = ("shadowing", "staged", "activating")
+AFTER_DOWNLOAD = ("downloaded", "building", "checking", "scoring", *AFTER_BUILD)
+WORSE = ("inaccurate", "disagrees", "shadow_crashed")  # the engine works, so only taking it back keeps it from serving
 
 
 def follow(policy: Policy, digest: str, member: Member, seen: Observation, now: float) -> Member:
@@ -72,8 +73,10 @@ def _by_status(policy: Policy, digest: str, member: Member, status: ModelStatus,
     ):
         return _failed(member, failure, now, in_service=True)
     update = status.update
+    if status.shadow and status.shadow.verdict:
+        member = member.but(shadow=status.shadow)
     if update and update.state == FAILED and update.failure:
-        return _failed(member, update.failure, now, in_service=status.reverted)
+        return _failed(member, update.failure, now, in_service=status.reverted or update.failure.kind in WORSE)
     if update and member.state == PENDING:
         return member.but(
             downloaded=member.downloaded or update.state in AFTER_DOWNLOAD,
@@ -87,6 +90,7 @@ def _soak(policy: Policy, member: Member, status: ModelStatus, now: float) -> Me
     """Judge a soak. It ends with a new document, so that the verdict rests on a report that was made after the soak."""
     if member.serving_since is None:
         member = member.but(state=SOAKING, serving_since=now, since=now, downloaded=True, built=True)
+        member = member.but(scored=bool(status.accuracy))
     requests = status.health.requests if status.health else 0
     soaked = now - (member.serving_since or 0) >= policy.soak_in(member.wave)
     over = member.unchanged or (soaked and requests >= policy.min_requests)
@@ -103,7 +107,7 @@ def _failed(member: Member, failure: Failure, now: float, in_service: bool) -> M
 
     A device that could not build keeps the assignment, which does no harm and may work after an upgrade.
     """
-    phase = BACK if in_service else BUILD if member.phase in (DOWNLOAD, BUILD) else SERVE
+    phase = BACK if in_service else BUILD if member.phase in (DOWNLOAD, BUILD, SHADOW) else SERVE
     return member.but(state=FAILED, failure=failure, phase=phase, since=now, excused=False)
 
 

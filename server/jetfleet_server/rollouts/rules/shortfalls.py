@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from typing_extensions import assert_never
 
-from jetfleet_protocol.messages import BUILD, DOWNLOAD
+from jetfleet_protocol.messages import BUILD, DOWNLOAD, SHADOW
 from jetfleet_protocol.status import SERVING, ModelStatus
 from jetfleet_server.schemas.rollout_state import BACK, PENDING, SUCCEEDED, Member, RunState
 
@@ -30,7 +30,7 @@ def shortfall(rollout: int, digest: str, state: RunState, member: Member, device
             if device.pinned:
                 return "pinned, and still serves it"
             return f"still serves it, by rollout {device.owner}" if device.up_to_date else _delay(device)
-        case "paused" if member.state == PENDING and member.phase not in (None, DOWNLOAD):
+        case "paused" if member.state == PENDING and member.phase not in (None, DOWNLOAD, SHADOW):
             told = member.phase == BUILD and device.up_to_date
             return "" if told else f"may still switch: {_delay(device)}"
         case "succeeded" if member.state == SUCCEEDED and device.owner == rollout and device.online:

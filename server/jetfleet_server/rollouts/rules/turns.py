@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing_extensions import assert_never
 
 from jetfleet_protocol.status import FAILED
+from jetfleet_server.core.wording import counted
 from jetfleet_server.rollouts.rules import gates
 from jetfleet_server.rollouts.rules.members import follow, given_grace, withdrawn
 from jetfleet_server.rollouts.rules.waves import permit, with_canaries
@@ -105,6 +106,8 @@ def _steer(policy: Policy, run: Run, members: list[Member], seen: Mapping[str, O
         return Turn(run.become(PAUSED, now, f"Nobody gave the word in {OPERATOR_PATIENCE_S // 86400} days."), members)
     if run.state != RUNNING:
         return Turn(run, members)
+    if not run.shadowed and undecided:
+        return _in_shadow(policy, run, members, now)
     if not run.activated:
         ready = all(member.built or member.state not in (QUEUED, PENDING) for member in awaited)
         built = sum(member.built for member in undecided)
@@ -119,6 +122,24 @@ def _steer(policy: Policy, run: Run, members: list[Member], seen: Mapping[str, O
     if any(member.wave <= run.wave for member in awaited):
         return Turn(run, members)
     return _at_gate(policy, run, members, seen, now)
+
+
+def _in_shadow(policy: Policy, run: Run, members: list[Member], now: float) -> Turn:
+    """Wait for every shadow of the first wave, so that no device has switched by the time that one disagrees."""
+    first = [member for member in members if member.wave == 0]
+    if any(m.state in (QUEUED, PENDING) and m.awaited(policy, now) and not m.shadow for m in first):
+        return Turn(run, members)
+    passed = sum(map(gates.agreed, first))
+    if not passed and any(member.state == FAILED for member in first):
+        return _with_no_success(policy, run, members, now)
+    if why := gates.shadow_doubt(policy, first, now):
+        reason = f"Inconclusive: {why} `resume` switches without a shadow's verdict."
+        return Turn(run.become(PAUSED, now, reason, doubted=()), members)
+    if passed:
+        return Turn(
+            run.become(RUNNING, now, f"It agreed in shadow on {counted(passed, 'device')}.", shadowed=True), members
+        )
+    return _with_no_success(policy, run, members, now)
 
 
 def _at_gate(policy: Policy, run: Run, members: list[Member], seen: Mapping[str, Observation], now: float) -> Turn:

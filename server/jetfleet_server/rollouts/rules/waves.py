@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Mapping, Sequence, Set
 
-from jetfleet_protocol.messages import BUILD, DOWNLOAD, SERVE, TRIAL
+from jetfleet_protocol.messages import BUILD, DOWNLOAD, SERVE, SHADOW, TRIAL
 from jetfleet_protocol.status import FAILED
 from jetfleet_server.rollouts.rules.gates import doubt
 from jetfleet_server.schemas.rollout_policy import Policy, share_of
@@ -14,6 +14,7 @@ from jetfleet_server.schemas.rollout_state import (
     QUEUED,
     RUNNING,
     SKIPPED,
+    SOAKING,
     STAGED,
     SUCCEEDED,
     UNDECIDED,
@@ -44,7 +45,9 @@ def first_turn(policy: Policy, seen: Mapping[str, Observation], volunteers: Set[
         for place, device in enumerate(order)
     ]
     members += [Member(device=device, wave=len(ends), state=SKIPPED) for device in seen if seen[device].pinned]
-    return Turn(Run(since=now, last_wave=len(ends), activated=not policy.stage), members)
+    return Turn(
+        Run(since=now, last_wave=len(ends), activated=not policy.stage, shadowed=not policy.quality.shadow_s), members
+    )
 
 
 def newcomer(device: str, wave: int, seen: Observation, now: float, policy: Policy) -> Member:
@@ -94,11 +97,13 @@ def permit(
     busy = [m for m in members if m.state == PENDING and not (m.absent(policy, now) or m.overdue(policy, now))]
     downloads = policy.downloads_allowed(len(members)) - sum(not member.downloaded for member in busy)
     builds = (policy.max_builds or len(members)) - sum(m.phase != DOWNLOAD and not m.built for m in busy)
-    changed = {}
+    changed, scored = {}, {m.platform for m in members if m.scored and m.state in (SOAKING, SUCCEEDED)}
     for member in sorted((m for m in members if m.state in (QUEUED, PENDING)), key=lambda member: member.wave):
         in_wave = run.state in MOVING and member.wave <= run.wave
         may_start = seen[member.device].online and (in_wave or (run.state in MOVING and policy.builds_ahead))
         farthest = (TRIAL if policy.has_trial(member.wave) else SERVE) if in_wave and run.activated else BUILD
+        if in_wave and not run.shadowed:
+            farthest = SHADOW
         if member.state == QUEUED:
             if not (may_start and downloads > 0) or seen[member.device].engaged:
                 continue
@@ -113,5 +118,6 @@ def permit(
             phase = farthest
         if phase != member.phase:
             since = now if member.state == QUEUED or member.parked else member.since
-            changed[member.device] = member.but(state=PENDING, phase=phase, since=since)
+            scores = in_wave and member.platform not in scored
+            changed[member.device] = member.but(state=PENDING, phase=phase, since=since, scores=scores)
     return [changed.get(member.device, member) for member in members]

@@ -47,3 +47,25 @@ class StoredRecord(Table, table=True):
     at: datetime = Field(sa_type=Epoch)
     received_at: datetime = Field(sa_type=Epoch)
     body: dict[str, Any] = Field(sa_type=JSON)
+
+
+class Capture(Table, table=True):
+    __table_args__ = (Index("captures_by_size", "device_id", "size"), RISING_IDS)
+
+    id: int = Field(default=None, primary_key=True)
+    device_id: str = Field(foreign_key="device.id")
+    model: str = Field(index=True)
+    at: datetime = Field(sa_type=Epoch)
+    received_at: datetime = Field(sa_type=Epoch, index=True)
+    size: int
+    captured_json: str
+    jpeg: bytes  # last, so that reading the rest never passes over it
+
+
+class Baseline(Table, table=True):
+    """What one model has seen on one device, hour by hour, for the alerts on drift."""
+
+    device_id: str = Field(primary_key=True, foreign_key="device.id")
+    model: str = Field(primary_key=True)
+    changed_at: datetime = Field(sa_type=Epoch, index=True)
+    hours_json: str

@@ -76,6 +76,7 @@ class Assignment(Table, table=True):
     phase: str = SERVE
     window: str | None = None
     rollback: bool = False
+    scores: bool = False  # the device scores its engine on the test set first
     rebuild: int = 0
 
 

@@ -1,0 +1,1 @@
+"""Read labelled pictures as people keep them."""
