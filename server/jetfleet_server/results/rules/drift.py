@@ -97,7 +97,7 @@ def _usual_range(
     )
     if (value := measure(hour)) is None or not weekly:
         return None
-    usual = [*weekly, daily[len(daily) // 4], daily[-1 - len(daily) // 4]]
+    usual = [*weekly, daily[len(daily) // 3], daily[-1 - len(daily) // 3]]  # a weekend is under a third of the days
     return value, min(usual), max(usual)
 
 
