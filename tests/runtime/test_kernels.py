@@ -20,7 +20,9 @@ def test_the_ptx_is_what_the_source_compiles_to_and_old_enough_for_jetpack_4(tmp
 
 def test_no_frame_or_output_makes_a_kernel_leave_its_buffers_or_differ_from_numpy(tmp_path):
     jetson = SimulatedJetson(tmp_path, "8.6.1", driver=["-fsanitize=address"])
-    assert Served(tmp_path / "state", jetson.python).check_kernels(list(frames.odd_cases(150, 400))) is None
+    cropped_slivers = (c for c in frames.odd_cases(300, 1500) if c.preprocessing[2:4] == ("crop", "pillow"))
+    cases = [*frames.odd_cases(150, 400), *(case for case in cropped_slivers if max(case.frame.shape) > 8192)]
+    assert Served(tmp_path / "state", jetson.python).check_kernels(cases) is None
 
 
 def test_kernels_are_used_only_once_they_have_passed_on_this_platform(tmp_path):

@@ -10,6 +10,7 @@ from jetfleet_client.vision.settings import Array
 
 OPENCV_ONE = 2048  # OpenCV's weights are whole numbers of 11 bits
 PILLOW_ONE = 1 << 22
+LONGEST_FOR_FLOAT32 = 8192  # along a longer side, its rounding would move a crop enough to change the pixels
 BLOCK = 8  # pixels that one small matrix product makes; a whole row's matrix would be nearly all zeros
 STRIP_VALUES = 1 << 18  # so that a large picture is never held as floats
 
@@ -82,7 +83,8 @@ def _triangle(axis: Axis, start: int) -> Tuple[slice, Array]:
     """Return the sources of the block of pixels at `start`, and their weights as sources by pixels."""
     # Pillow holds the ends of a crop as float32, and its weights in 22 bits. This gives the same bytes, except where
     # Pillow 13 takes the columns first, as for a tall picture. They then differ by one level at most.
-    first, last = (np.float32(end * (axis.source / axis.resized)) for end in (axis.start, axis.end))
+    as_held = np.float32 if axis.source <= LONGEST_FOR_FLOAT32 else np.float64
+    first, last = (as_held(end * (axis.source / axis.resized)) for end in (axis.start, axis.end))
     scale, pixels = float(last - first) / (axis.end - axis.start), np.arange(start, min(start + BLOCK, axis.end))
     reach, centres = max(scale, 1), float(first) + (pixels - axis.start + 0.5) * scale
     low, high = max(0, math.floor(centres[0] - reach)), min(axis.source, math.ceil(centres[-1] + reach))
