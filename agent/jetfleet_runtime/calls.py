@@ -79,8 +79,8 @@ class Call:
         if len(self.times.data) != wire.TIMES_FORMAT.size or not (threshold is None or 0 <= threshold <= 1):
             raise ValueError("times or threshold")
         self.notes = {"size": (width, height), "threshold": threshold}
-        self.thumbnail, self.sample = self.inputs.pop(wire.THUMBNAIL), None
-        if self.thumbnail.shape != (wire.THUMBNAIL_SIDE, wire.THUMBNAIL_SIDE, 3) or self.thumbnail.dtype != "uint8":
+        self.thumbnail, self.sample = self.inputs.pop(wire.THUMBNAIL, None), None
+        if self.thumbnail and len(self.thumbnail.data) != 3 * wire.THUMBNAIL_SIDE**2:
             raise ValueError("thumbnail")
         if "sample" in header:
             whole = self.inputs.pop(wire.FRAME, None) or self.inputs[self.model.entry["picture_inputs"][0][0]]

@@ -66,7 +66,7 @@ class ShadowReport(Value):
             return self.problem or "no frames yet"
         worst = f" ({classes})" if (classes := self.worst_classes()) else ""
         times = f", {self.active_ms:.3g} to {self.shadow_ms:.3g} ms" if self.active_ms and self.shadow_ms else ""
-        return f"{self.agreement:.1%} agreement on {self.frames:,} frames{worst}{times}"
+        return f"{self.agreement:.1%} agreement on {self.frames:,} frame{'s' * (self.frames > 1)}{worst}{times}"
 
 
 def concluded(report: ShadowReport, shadowing: Shadowing) -> ShadowReport:

@@ -8,6 +8,7 @@ from tests.support import models
 from tests.support.fleet import Fleet, run, wait_for
 from tests.support.invariants import Application, ResultCounts, Versions
 from tests.support.mqtt import as_device
+from tests.support.quality import score_and_capture
 
 LISTINGS = ("rollouts", "rollouts/1", "models", "operators", "alert-rules", "duties", "silences")
 
@@ -96,3 +97,17 @@ def test_results_are_filtered_alike_and_no_devices_text_fails_a_query(postgres, 
         assert found(label="dog") == found(min_score=0.5) == found(type="inference") == [1, 2]
         assert found(label="dog", min_score=0.5) == found(job="door") == [2]
         assert found(after=fleet.get("results")[2]["id"]) == [4]
+
+
+def test_test_sets_and_captures_move_and_are_kept_within_their_limit(postgres, tmp_path):
+    with Fleet(tmp_path) as fleet, fleet.site(tmp_path) as site:
+        capture = score_and_capture(fleet, site.device(capture=True), tmp_path)
+        jpeg = fleet.http.get(f"captures/{capture['id']}/picture").content
+        fleet.stop()
+        fleet.configure(database=postgres.new_database(), captures_limit_mb=1e-4)
+        server(fleet, "move")
+        fleet.start()
+        assert fleet.http.get(f"captures/{capture['id']}/picture").content == jpeg
+        fleet.cli("model", "push", "--from", "squares:1", "--color", "bgr")
+        assert fleet.json("model", "compare", "squares:1", "squares:2")["worse_pictures"]
+        wait_for(lambda: not fleet.get("captures"), "the limit to be kept")

@@ -12,6 +12,7 @@ from tests.support.fleet import Fleet, run, wait_for
 from tests.support.invariants import Application, ResultCounts, Versions
 from tests.support.mqtt import Peer, connected, device_tls
 from tests.support.ports import reserved_ports
+from tests.support.quality import score_and_capture
 
 SIMULATED = 40
 
@@ -57,7 +58,7 @@ def cluster(postgres, tmp_path, monkeypatch):
 def test_nothing_is_lost_or_doubled_when_the_leader_dies_in_mid_rollout(cluster, tmp_path):
     site, second, _, ports = cluster
     leader, versions, counts = site.fleet, site.versions, ResultCounts(site.fleet)
-    veteran, (newcomer,) = site.devices[0], site.crowd({})
+    veteran, (newcomer,) = site.devices[0], site.crowd({"capture": True})
     token = site.token(uses=SIMULATED)
     swarm = [Simulated(f"gate.{n}", token, leader.http, tmp_path, leader.home / "ca.crt") for n in range(SIMULATED)]
     wait_for(lambda: site.serving() == [1, 1], "a model from the bucket")
@@ -91,6 +92,12 @@ def test_nothing_is_lost_or_doubled_when_the_leader_dies_in_mid_rollout(cluster,
         stored = dict(counts.ask("SELECT device_id, count(*) FROM storedrecord GROUP BY 1"))
         assert all(stored[name] >= count for name, count in recorded.items())
 
+    capture = score_and_capture(leader, newcomer, tmp_path)
+    for replica, threshold in ((leader, 0.3), (second, 0.4)):
+        url, body = f"https://127.0.0.1:{replica.https_port}/api/v1", {"name": "squares", "base": "squares:1"}
+        assert replica.http.get(f"{url}/captures/{capture['id']}/picture").content.startswith(b"\xff\xd8")
+        pushed = replica.http.post(f"{url}/models", json=body | {"settings": {"threshold": threshold}}).json()
+        assert pushed["accuracy"]["figures"]["mAP50"] == 1
     _the_rules_hold(site, ports)
 
 

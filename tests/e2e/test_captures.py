@@ -8,10 +8,10 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from jetfleet_client import Client
-from tests.e2e.test_quality import application, camera, first_version
 from tests.support import testsets
 from tests.support.fleet import Fleet, run, wait_for
 from tests.support.frames import nv12, scene
+from tests.support.quality import application, camera, first_version
 
 
 def test_frames_are_captured_within_the_budget_also_offline_and_only_operators_see_them(fleet, tmp_path):

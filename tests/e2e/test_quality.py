@@ -2,8 +2,6 @@
 
 import itertools
 import signal
-import threading
-from contextlib import contextmanager
 
 import cv2
 import numpy as np
@@ -14,47 +12,9 @@ from jetfleet_client import Client
 from jetfleet_server.demo import examples
 from tests.support import models, testsets
 from tests.support.fleet import wait_for
-from tests.support.frames import LABELS, scene, spotter
+from tests.support.frames import scene, spotter
 from tests.support.interpreters import SimulatedJetson
-
-CHANGED = "--allow-interface-change"  # which another colour order or normalisation needs first
-SHADOW = ("--shadow", "4s", "--min-frames", 2, CHANGED)
-
-
-def first_version(site, folder, *flags):
-    cv2.imwrite(str(picture := folder / "scene.png"), scene())
-    (labels := folder / "labels.txt").write_text("\n".join(LABELS))
-    site.deploy(spotter(folder), "--task", "yolov8", "--labels", labels, "--samples", picture, *flags)
-
-
-def next_version(site, *flags, status=0):
-    return site.fleet.cli("model", "push", *flags, "--from", f"{site.name}:1", status=status)
-
-
-@contextmanager
-def application(*asks):
-    """Yields the versions that have answered."""
-    stop, versions = threading.Event(), set()
-
-    def run():
-        while not stop.wait(0.03):
-            versions.update(ask().version for ask in asks)
-
-    (thread := threading.Thread(target=run)).start()
-    try:
-        yield versions
-        assert thread.is_alive()
-    finally:
-        stop.set()
-        thread.join()
-
-
-def camera(device, name):
-    client, frames = (
-        Client(device.state),
-        (testsets.squares(seed)[0].repeat(6, 0).repeat(6, 1) for seed in range(10**6)),
-    )
-    return lambda: client.predict(name, next(frames))
+from tests.support.quality import CHANGED, SHADOW, application, camera, first_version, next_version
 
 
 def test_a_version_that_scores_lower_is_refused_and_compared(site, tmp_path):

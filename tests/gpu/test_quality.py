@@ -1,10 +1,10 @@
 """A real engine's score on a test set, and its shadow on frames that the kernels prepare."""
 
 from jetfleet_client import Client
-from tests.e2e.test_quality import SHADOW, application, first_version, next_version
 from tests.support import testsets
 from tests.support.fleet import wait_for
 from tests.support.frames import scene
+from tests.support.quality import SHADOW, application, first_version, next_version
 
 
 def test_the_canary_scores_its_engine_and_a_shadow_gets_whole_frames(site, gpu_device, tmp_path):

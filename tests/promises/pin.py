@@ -12,6 +12,7 @@ from jetfleet_server.store.database import MIGRATIONS
 from tests.promises.interface import documented, table
 from tests.support import models
 from tests.support.fleet import Device, Fleet, run, wait_for
+from tests.support.quality import score_and_capture
 
 HERE = Path(__file__).parent
 LEFT_OUT = ("run", "reserve", "current", "shown", "logs", "platform.json")
@@ -30,17 +31,19 @@ def live_a_little(folder):
     fleet.configure(keep_days=36500)
     with fleet, fleet.site(folder) as site:
         device = site.enrol(Device(fleet, folder, "gate"), {"site": "berlin"})
-        device.configure()
+        device.configure(capture=True)
         device.start()
         for factor in (2, 3):
             site.deploy(models.scaler(folder, factor), "--samples", models.npz(folder, **models.X), name="scaler")
         fleet.cli("infer", "gate", "scaler", models.npz(folder, **models.X))
+        score_and_capture(fleet, device, folder)
         fleet.cli("job", "add", "door", "--model", "scaler", "--source", "camera", "--every", "1h")
         fleet.cli("alerts", "set", "hot", "--threshold", 90)
         fleet.cli("alerts", "silence", "offline", "--for", "300d")
         fleet.cli("operator", "create", "ci")
         wait_for(lambda: fleet.get("results?type=inference") and device.view()["jobs"])
         paths = ("rollouts", "models/scaler:1", "alert-rules", "duties", "results?type=inference", "audit?who=gate")
+        paths += ("models/squares:1/comparison?before=squares:1", "captures", "capturing")
         listings = {path: fleet.get(path) for path in paths}
         fleet.stop()
         device.infer("scaler", models.X)

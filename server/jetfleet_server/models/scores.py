@@ -10,6 +10,7 @@ from jetfleet_protocol.messages import SHORT
 from jetfleet_server.intake.workspace import ScoringJob, ScoringOutcome
 from jetfleet_server.models.storage import list_versions
 from jetfleet_server.schemas.accuracy import AccuracyView, Evaluation, SetFacts, SetUpload
+from jetfleet_server.store.tables.devices import ENROLLED, Device
 from jetfleet_server.store.tables.models import ModelFile, ModelVersion, PictureScores, Score, TestSet
 from jetfleet_server.store.tables.rollouts import Assignment
 
@@ -49,6 +50,8 @@ def scoring_job(session: Session, manifest: Manifest, upload: SetUpload | None) 
     versions = [version for version in list_versions(session, manifest.name) if version.has_files]
     scored = {version.digest for version in versions if test_set and evaluation_of(session, test_set, version.id)}
     assigned = set(session.exec(select(Assignment.version_id).where(Assignment.model == manifest.name).distinct()))
+    serving = {own.get(manifest.name) for own in session.exec(select(Device.serving).where(ENROLLED))}
+    assigned |= {version.id for version in versions if version.version in serving}
     others = [version for version in versions if version.digest != manifest.digest]
     rivals = [v.manifest() for v in others if v.digest not in scored and (v.id in assigned or v is others[-1])]
     manifests = [manifest] * (manifest.digest not in scored or bool(upload and not (test_set and test_set.current)))

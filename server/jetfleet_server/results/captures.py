@@ -61,7 +61,7 @@ def expire_captures(session: Session, cutoff: datetime, limit_bytes: float) -> b
     """
     old = list(session.exec(select(Capture.id).where(Capture.received_at < cutoff).limit(DROPPED_AT_ONCE)))
     sizes = dict(session.exec(select(Capture.device_id, func.sum(Capture.size)).group_by(Capture.device_id)).all())
-    if not old and (excess := sum(sizes.values()) - limit_bytes) > 0:
+    if not old and (excess := int(sum(sizes.values())) - limit_bytes) > 0:
         own = select(Capture.id, Capture.size).where(Capture.device_id == max(sizes, key=sizes.__getitem__))
         for number, size in session.exec(own.order_by(col(Capture.id)).limit(DROPPED_AT_ONCE // 10)).all():
             old, excess = old + [number] * (excess > 0), excess - size

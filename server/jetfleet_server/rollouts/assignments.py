@@ -89,6 +89,7 @@ class Assignments:
         serves = row and status and status.state == SERVING and status.digest == self._digest(row.version_id)
         return brief._replace(
             usable=device.usable,
+            has_model=self._model in device.serving,
             platform=device.fingerprint or "",
             status=status,
             outranked=bool(row and rollout_id and row.rollout_id > rollout_id and self.claim(device)),

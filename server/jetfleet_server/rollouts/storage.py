@@ -30,7 +30,7 @@ from jetfleet_server.store.tables.rollouts import Assignment, Note, Rollout, Tar
 SERVER = "jetfleet"
 USED_OF_DEVICE = (
     *("session", "epoch", "generation", "ahead_epoch", "held_epoch", "held_generation"),
-    *("report_json", "fingerprint", "usable", "unsettled", "labels", "platform_facts"),
+    *("report_json", "fingerprint", "usable", "unsettled", "labels", "platform_facts", "serving"),
 )
 
 

@@ -75,8 +75,10 @@ class Member(Value):
     downloaded: bool = False
     built: bool = False
     switching: bool = False
+    replaces: bool = False  # it had a version of the model when it started
     scores: bool = False  # it is told to score its engine on the test set before it switches
     scored: bool = False  # it serves an engine that it has scored
+    shadows: bool = False  # it has been told to shadow, and so may not switch without a verdict
     shadow: ShadowReport | None = None  # once that has a verdict
     unchanged: bool = False  # it has served this version before, and needs no trial
     excused: bool = False  # an operator has resumed in spite of it
@@ -114,6 +116,7 @@ class Member(Value):
 
 class Observation(NamedTuple):
     online: bool = False
+    has_model: bool = False
     usable: bool = True  # its runtime works
     platform: str = ""
     status: ModelStatus | None = None  # only if reported under the document with the member's phase

@@ -26,7 +26,7 @@ def split_yolo(root, pictures, labels, split, yaml):
 
 def listed(root):
     testsets.yolo(root, 5, yaml=NAMES + "val: val.txt")
-    (root / "val.txt").write_bytes(b"./images/0.png\r\nimages\\1.png\r\n\r\nimages/2.png")
+    (root / "val.txt").write_bytes(b"./images/0.png\r\nimages\\1.png\r\n\r\ndata/images/2.png")
     return root
 
 
@@ -65,6 +65,15 @@ LAYOUTS = {
         root, "images/{}", "labels/{}", "val", NAMES + "val: C:\\data\\x\\images\\val\n"
     ),
     "splits with no yaml": lambda root: split_yolo(root, "{}/images", "{}/labels", "test", None),
+    "years": lambda root: split_yolo(root, "Images/{}2017", "Labels/{}2017", "val", None),
+    "labels below": lambda root: testsets.yolo(root, 3, ".", yaml=None),
+    "a full path": lambda root: split_yolo(root, "{}", "{}", "val", NAMES + f"val: {root}/val\n"),
+    "an unlabelled test split": lambda root: testsets.yolo(
+        testsets.coco(root, 5, "test"), 3, yaml=NAMES + "test: test\nval: images"
+    ),
+    "coco's namesakes": lambda root: testsets.coco(
+        testsets.coco(root, 5, "val", "annotations/a_val.json"), 3, "test", "annotations/a_test.json"
+    ),
     "coco": lambda root: testsets.coco(root, 3),
     "coco's own": lambda root: testsets.coco(
         testsets.coco(root, 0, "train", "annotations/instances_train.json"),
@@ -80,10 +89,10 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_gives_the_same_labels(layout, tmp_path):
-    found = {
-        name: [(label, a.box) for label, a in own] for name, own in read(LAYOUTS[layout](tmp_path / "set")).items()
-    }
+def test_every_layout_gives_the_same_labels(layout, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    given = LAYOUTS[layout](tmp_path / "set").relative_to(tmp_path)
+    found = {name: [(label, a.box) for label, a in own] for name, own in read(given).items()}
     assert found == {f"{n}.png": [(LABELS[label], box) for label, box in testsets.squares(n)[1]] for n in range(3)}
 
 

@@ -22,6 +22,7 @@ from jetfleet_server.modelfiles.testsets.folder import (
     files_under,
     inside,
     require_within,
+    split_of,
 )
 
 MAX_JSON_CHARS = 200_000_000
@@ -90,7 +91,7 @@ def from_json(root: Path, path: Path) -> Labelled:
     for number, image in enumerate(document.images):
         name, place = image.file_name.replace("\\", "/"), f"{path}, images[{number}],"
         if not (picture := inside(root, path.parent / name, place)).is_file():
-            picture = _elsewhere(by_name()[PurePosixPath(name).name], name, place)
+            picture = _elsewhere(by_name()[PurePosixPath(name).name], name, split_of(path.stem), place)
         entries.append(Entry(picture, partial(_read, path, image, objects[image.id], numbers)))
     return Labelled([category.name for category in document.categories], entries, f"COCO labels of {path}")
 
@@ -102,9 +103,10 @@ def _pictures_by_name(root: Path) -> dict[str, list[Path]]:
     return found
 
 
-def _elsewhere(namesakes: Sequence[Path], name: str, place: str) -> Path:
+def _elsewhere(namesakes: Sequence[Path], name: str, split: int | None, place: str) -> Path:
     """COCO does not say in which folder the pictures are."""
     found = [path for path in namesakes if path.as_posix().endswith(f"/{PurePosixPath(name)}")] or namesakes
+    found = [path for path in found if split is not None and split in map(split_of, path.parts[-3:-1])] or found
     if len(found) == 1:
         return found[0]
     if found:

@@ -1,6 +1,7 @@
 """The folder of a test set, and what each of its formats is read into."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,8 @@ PICTURE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"),
     *(".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng"),
 )
-HELD_OUT = ("test", "val", "valid", "validation")  # the splits that are not for training, the best first
+SPLITS = (r"test(ing)?", r"val(id|idation)?", r"train(ing)?")  # the best for scoring comes first
+TRAINING = len(SPLITS) - 1
 MAX_FILES = 10 * MAX_PICTURES
 SLACK = 0.01  # of the picture's side, by which rounding may take a label past its edge
 
@@ -36,13 +38,21 @@ class Labelled(NamedTuple):
 
 
 def inside(root: Path, path: Path, place: str) -> Path:
-    """Refuse a path that leaves the set's folder, so that a set from elsewhere cannot have other files uploaded."""
-    if "\0" in str(path) or not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root)):
+    """Refuse a path that leaves the set's folder, so that a set from elsewhere cannot have other files uploaded.
+
+    Return it as a path that starts with `root`.
+    """
+    if "\0" in str(path) or not (real := Path(os.path.realpath(path))).is_relative_to(os.path.realpath(root)):
         raise JetfleetError(
             f"{place} leads out of {root}, to {str(path)!r}.",
             "Name a folder that holds both the labels and the pictures. `cp -rL` copies what links point to.",
         )
-    return path
+    is_plain = (
+        path.is_relative_to(root)
+        and path.is_absolute() == root.is_absolute()
+        and ".." not in path.relative_to(root).parts
+    )
+    return path if is_plain else root / real.relative_to(os.path.realpath(root))
 
 
 def is_hidden(name: str) -> bool:
@@ -63,11 +73,22 @@ def files_under(root: Path, folder: Path, suffixes: Sequence[str]) -> list[Path]
     return sorted(found)
 
 
+def split_of(name: str) -> int | None:
+    """Return the place in SPLITS of the split that a name such as val2017 or instances_test stands for."""
+    words = re.findall(r"[a-z]+", name.lower())
+    return next((place for place, split in enumerate(SPLITS) if any(re.fullmatch(split, w) for w in words)), None)
+
+
 def held_out(folder: Path) -> Path:
-    """Go into the test or validation split, if the folder holds nothing but splits, or one for training."""
-    names = {path.name.lower(): path for path in subfolders(folder)}
-    has_splits = "train" in names or names.keys() <= set(HELD_OUT)
-    return next((names[name] for name in HELD_OUT if has_splits and name in names), folder)
+    """Go into the test or validation split, if the folder has one beside a training split, or nothing but splits."""
+    # Only whole names count, since "test tube" and "freight train" are classes.
+    splits = {
+        path: split_of(path.name) if re.fullmatch(r"[a-z]+[_-]?\d*", path.name.lower()) else None
+        for path in subfolders(folder)
+    }
+    others = {path: place for path, place in splits.items() if place is not None and place < TRAINING}
+    has_splits = others and (TRAINING in splits.values() or len(others) == len(splits))
+    return min(others, key=others.__getitem__) if has_splits else folder
 
 
 def require_within(points: Sequence[tuple[float, float]], size: Size, place: str, remedy: str) -> None:

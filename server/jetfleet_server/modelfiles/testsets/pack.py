@@ -22,8 +22,8 @@ from jetfleet_protocol.testsets import (
 )
 from jetfleet_server.modelfiles.testsets import coco, yolo
 from jetfleet_server.modelfiles.testsets.folder import (
-    HELD_OUT,
     PICTURE_SUFFIXES,
+    TRAINING,
     Entry,
     Labelled,
     Placed,
@@ -31,6 +31,7 @@ from jetfleet_server.modelfiles.testsets.folder import (
     held_out,
     inside,
     is_hidden,
+    split_of,
     subfolders,
 )
 
@@ -96,8 +97,11 @@ def _files_in(folders: Iterable[Path], *suffixes: str) -> list[Path]:
 
 
 def _the_one(paths: list[Path]) -> Path | None:
-    likely = [path for path in paths if path.stem == "data" or any(name in path.stem.lower() for name in HELD_OUT)]
-    if len(paths := likely or paths) > 1:
+    def rank(path: Path) -> float:
+        split = split_of(path.stem)
+        return -1 if path.stem == "data" else TRAINING - 0.5 if split is None else split
+
+    if len(paths := [path for path in paths if rank(path) == min(map(rank, paths))]) > 1:
         raise JetfleetError(f"The labels could be {paths[0]} or {paths[1]}.", "Give that file itself to --test-set.")
     return paths[0] if paths else None
 
@@ -106,6 +110,8 @@ def _by_folders(root: Path, folder: Path) -> Labelled:
     classes = {own: pictures for own in subfolders(folder) if (pictures := files_under(root, own, PICTURE_SUFFIXES))}
     if loose := _files_in([folder], *PICTURE_SUFFIXES):
         raise JetfleetError(f"{loose[0]} has no labels, and lies in no class's folder.", FORMATS)
+    if len(classes) == 1:
+        raise JetfleetError(f"No labels were found for the pictures in {next(iter(classes))}.", FORMATS)
     entries = [
         Entry(picture, partial(_whole, number, f"The folder {own}"))
         for number, (own, pictures) in enumerate(classes.items())

@@ -12,7 +12,6 @@ from jetfleet_protocol.testsets import Annotation
 from jetfleet_protocol.textfiles import read_text
 from jetfleet_server.modelfiles.labels import read_labels
 from jetfleet_server.modelfiles.testsets.folder import (
-    HELD_OUT,
     PICTURE_SUFFIXES,
     Entry,
     Labelled,
@@ -21,9 +20,11 @@ from jetfleet_server.modelfiles.testsets.folder import (
     held_out,
     inside,
     require_within,
+    subfolders,
 )
 from jetfleet_server.modelfiles.yamlfiles import load_yaml
 
+HELD_OUT = ("test", "val", "valid", "validation")
 LISTS_OF_CLASSES = ("classes.txt", "obj.names", "_darknet.labels", "labels.txt")
 FORM = "Write a class number and then shares of the picture's size: x, y, width and height, or a polygon's corners."
 
@@ -41,22 +42,26 @@ def from_yaml(path: Path, keypoints: Keypoints) -> Labelled:
     splits = [split for split in HELD_OUT if settings.get(split) not in (None, "", "null", "~", [])]
     if not splits:
         return from_folder(root, keypoints, names)
-    # Exports name a test split also where they have none.
-    sources = {split: _sources(root, settings, split) for split in splits}
-    split = next((split for split in splits if all(map(os.path.exists, sources[split]))), splits[-1])
-    entries, place = [], _line_of(split, text, path)
-    for source in sources[split]:
-        if not inside(root, source, place).exists():
-            raise JetfleetError(f"{place} names {source}, which is missing.", "Correct the path.")
-        if source.is_dir():
-            entries += _in_folder(root, source, names, keypoints)
-        else:
-            entries += [_entry(root, picture, names, keypoints) for picture in _listed(root, source)]
+    for split in splits:
+        sources, place = _sources(root, settings, split), _line_of(split, text, path)
+        if split != splits[-1] and not all(map(os.path.exists, sources)):
+            continue  # exports name a test split also where it is missing or has no labels
+        entries = [entry for source in sources for entry in _in_source(root, source, names, keypoints, place)]
+        if any(_label_file(root, entry.picture).is_file() for entry in entries):
+            break
     return Labelled(names, entries, f"YOLO labels of the split {split}")
 
 
+def _in_source(root: Path, source: Path, names: Sequence[str], keypoints: Keypoints, place: str) -> list[Entry]:
+    if not (source := inside(root, source, place)).exists():
+        raise JetfleetError(f"{place} names {source}, which is missing.", "Correct the path.")
+    if source.is_dir():
+        return _in_folder(root, source, names, keypoints)
+    return [_entry(root, picture, names, keypoints) for picture in _listed(root, source)]
+
+
 def from_folder(root: Path, keypoints: Keypoints, names: Sequence[str] | None = None) -> Labelled:
-    folder = held_out(root / "images" if (root / "images").is_dir() else root)
+    folder = held_out(next((path for path in subfolders(root) if path.name.lower() == "images"), root))
     if names is None:
         lists = (place / name for place in (root, root / "labels", folder) for name in LISTS_OF_CLASSES)
         names = next((read_labels(path).names for path in lists if path.is_file()), None)
@@ -93,7 +98,9 @@ def _listed(root: Path, source: Path) -> list[Path]:
     pictures = []
     for number, line in enumerate(read_text(source).split("\n"), 1):
         if name := line.strip().replace("\\", "/"):
-            picture = inside(root, source.parent / name, place := f"{source}, line {number},")
+            picture = inside(
+                root, _found([source.parent, root], PurePosixPath(name)), place := f"{source}, line {number},"
+            )
             if not picture.is_file():
                 raise JetfleetError(
                     f"{place} names the picture {name}, which is missing.", "Add it, or remove the line."
@@ -113,12 +120,15 @@ def _in_folder(root: Path, folder: Path, names: Sequence[str] | None, keypoints:
 
 
 def _label_file(root: Path, picture: Path) -> Path:
-    """Look in the folder `labels` that stands for the last `images`, and else beside the picture."""
+    """Look in the `labels` that stands for the last `images`, then beside the picture, then in `labels` there."""
     parts = (beside := picture.with_suffix(".txt")).relative_to(root).parts
     for place in (place for place in reversed(range(len(parts))) if parts[place].lower() == "images"):
-        if (apart := root.joinpath(*parts[:place], "labels", *parts[place + 1 :])).parent.is_dir():
-            return apart
-    return beside
+        for name in ("labels", "Labels"):
+            if (apart := root.joinpath(*parts[:place], name, *parts[place + 1 :])).parent.is_dir():
+                return apart
+    return (
+        below if not beside.exists() and (below := beside.parent / "labels" / beside.name).parent.is_dir() else beside
+    )
 
 
 def _entry(root: Path, picture: Path, names: Sequence[str] | None, keypoints: Keypoints) -> Entry:

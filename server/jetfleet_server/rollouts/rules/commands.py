@@ -62,7 +62,9 @@ def command(name: Command, turn: Turn, seen: Mapping[str, Observation], now: flo
         case "resume":
             if run.doubted is not None:  # resuming accepts the doubts so far. Those devices still count as no success.
                 members = [m.but(excused=True) if m.state == FAILED or m.device in run.doubted else m for m in members]
-            return Turn(run.become(RUNNING, now, shadowed=run.shadowed or run.doubted is not None), members)
+                if not run.shadowed:
+                    run, members = run.model_copy(update={"shadowed": True}), [m.but(shadows=False) for m in members]
+            return Turn(run.become(RUNNING, now), members)
         case _:
             assert_never(name)
 

@@ -2,6 +2,7 @@
 
 from jetfleet_protocol.gates import unfit
 from jetfleet_protocol.messages import BUILD, DOWNLOAD, SERVE, SHADOW, TRIAL
+from jetfleet_protocol.quality import CRASHED, DISAGREES
 from jetfleet_protocol.status import FAILED, SERVING, Failure, ModelStatus
 from jetfleet_server.schemas.rollout_policy import Policy
 from jetfleet_server.schemas.rollout_state import (
@@ -73,9 +74,10 @@ def _by_status(policy: Policy, digest: str, member: Member, status: ModelStatus,
     ):
         return _failed(member, failure, now, in_service=True)
     update = status.update
-    if status.shadow and status.shadow.verdict:
+    if status.shadow and status.shadow.verdict not in (None, DISAGREES, CRASHED):  # those come with a failure
         member = member.but(shadow=status.shadow)
     if update and update.state == FAILED and update.failure:
+        member = member.but(shadow=status.shadow or member.shadow)
         return _failed(member, update.failure, now, in_service=status.reverted or update.failure.kind in WORSE)
     if update and member.state == PENDING:
         return member.but(

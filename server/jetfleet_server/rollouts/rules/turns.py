@@ -106,7 +106,7 @@ def _steer(policy: Policy, run: Run, members: list[Member], seen: Mapping[str, O
         return Turn(run.become(PAUSED, now, f"Nobody gave the word in {OPERATOR_PATIENCE_S // 86400} days."), members)
     if run.state != RUNNING:
         return Turn(run, members)
-    if not run.shadowed and undecided:
+    if not run.shadowed:
         return _in_shadow(policy, run, members, now)
     if not run.activated:
         ready = all(member.built or member.state not in (QUEUED, PENDING) for member in awaited)
@@ -132,6 +132,8 @@ def _in_shadow(policy: Policy, run: Run, members: list[Member], now: float) -> T
     passed = sum(map(gates.agreed, first))
     if not passed and any(member.state == FAILED for member in first):
         return _with_no_success(policy, run, members, now)
+    if not any(member.state in (QUEUED, PENDING) for member in members):  # all serve it already
+        return Turn(run.become(RUNNING, now, shadowed=True), members)
     if why := gates.shadow_doubt(policy, first, now):
         reason = f"Inconclusive: {why} `resume` switches without a shadow's verdict."
         return Turn(run.become(PAUSED, now, reason, doubted=()), members)

@@ -28,11 +28,18 @@ from jetfleet_server.schemas.rollout_state import (
 def first_turn(policy: Policy, seen: Mapping[str, Observation], volunteers: Set[str], now: float) -> Turn:
     """Divide the devices into waves.
 
-    Online ones go first, in the order of a hash so that a wave is not all of one site.
+    Online ones go first, and of those the ones with a version for the gates to compare with. The rest of the order is
+    that of a hash, so that a wave is not all of one site.
     """
     order = sorted(
         (device for device in seen if not seen[device].pinned),
-        key=lambda device: (not seen[device].able, device not in volunteers, zlib.crc32(device.encode()), device),
+        key=lambda device: (
+            not seen[device].able,
+            device not in volunteers,
+            not seen[device].has_model,
+            zlib.crc32(device.encode()),
+            device,
+        ),
     )
     canaries = {seen[device].platform: device for device in reversed(order) if seen[device].able}
     order.sort(key=lambda device: device not in canaries.values())
@@ -97,12 +104,12 @@ def permit(
     busy = [m for m in members if m.state == PENDING and not (m.absent(policy, now) or m.overdue(policy, now))]
     downloads = policy.downloads_allowed(len(members)) - sum(not member.downloaded for member in busy)
     builds = (policy.max_builds or len(members)) - sum(m.phase != DOWNLOAD and not m.built for m in busy)
-    changed, scored = {}, {m.platform for m in members if m.scored and m.state in (SOAKING, SUCCEEDED)}
+    changed, scored = {}, {(m.platform, m.replaces) for m in members if m.scored and m.state in (SOAKING, SUCCEEDED)}
     for member in sorted((m for m in members if m.state in (QUEUED, PENDING)), key=lambda member: member.wave):
         in_wave = run.state in MOVING and member.wave <= run.wave
         may_start = seen[member.device].online and (in_wave or (run.state in MOVING and policy.builds_ahead))
         farthest = (TRIAL if policy.has_trial(member.wave) else SERVE) if in_wave and run.activated else BUILD
-        if in_wave and not run.shadowed:
+        if in_wave and (not run.shadowed or (member.shadows and not member.shadow)):
             farthest = SHADOW
         if member.state == QUEUED:
             if not (may_start and downloads > 0) or seen[member.device].engaged:
@@ -118,6 +125,9 @@ def permit(
             phase = farthest
         if phase != member.phase:
             since = now if member.state == QUEUED or member.parked else member.since
-            scores = in_wave and member.platform not in scored
-            changed[member.device] = member.but(state=PENDING, phase=phase, since=since, scores=scores)
+            replaces = seen[member.device].has_model if member.state == QUEUED else member.replaces
+            # A device with no earlier engine has passed no gate, and stands in only for others like it.
+            scores = in_wave and not scored & {(member.platform, True), (member.platform, replaces)}
+            told = {"replaces": replaces, "scores": scores, "shadows": member.shadows or phase == SHADOW}
+            changed[member.device] = member.but(state=PENDING, phase=phase, since=since, **told)
     return [changed.get(member.device, member) for member in members]
