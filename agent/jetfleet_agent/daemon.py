@@ -38,7 +38,7 @@ from jetfleet_agent.state.outbox import Outbox
 from jetfleet_agent.state.reserve import tend_reserve
 from jetfleet_agent.state.revocations import RevocationList
 from jetfleet_agent.state.slots import Slots
-from jetfleet_agent.state.switch_lock import SwitchLock
+from jetfleet_agent.state.switch_lock import SwitchLock, TogetherLock
 from jetfleet_agent.work.builds import Builder
 from jetfleet_agent.work.download import Downloader
 from jetfleet_agent.work.executor import Executor
@@ -77,7 +77,7 @@ def run_agent(
         timings = Timings(layout.timings, credentials, lambda: config.share_timings and uplink.session is not None)
         lock = SwitchLock(layout.switch_lock)
         builder = Builder(layout, config, launcher, cache, timings)
-        switch = Switch(config, serving, slots, cache, lock)
+        switch = Switch(config, serving, slots, cache, lock, TogetherLock(layout.root))
         captures = Captures(layout, config, slots, cache, outbox, lambda: documents.current)
         trials = QualityTrials(layout, config, launcher, cache, captures, serving.applications_active)
         executor = Executor(cache, slots, attempts, outbox, watch, downloader, builder, switch, trials)

@@ -151,8 +151,7 @@ class Reconciler:
             case Activate():
                 self._executor.execute(RunningStep(step))
             case Deactivate():
-                log.info("%s is no longer assigned", step.name)
-                self._slots.deactivate(step.name)
+                self._executor.deactivate(step.name)
             case RestartServing():
                 log.info("Restarting the serving process for the new platform")
                 self._restarted = {step.fingerprint: time.monotonic() + RESTART_INTERVAL_S}

@@ -4,7 +4,20 @@ import fcntl
 import os
 import time
 from contextlib import contextmanager
-from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple, Type, TypeVar
+from typing import (
+    Any,
+    Callable,
+    ContextManager,
+    Dict,
+    Iterator,
+    List,
+    Mapping,
+    Optional,
+    Sequence,
+    Tuple,
+    Type,
+    TypeVar,
+)
 
 import numpy as np
 
@@ -16,8 +29,10 @@ from jetfleet_client.errors import BadInput, Unavailable, UnknownModel
 from jetfleet_client.frames import checked_color, checked_frame, checked_threshold, compressed, new_frame_shape
 from jetfleet_client.locations import default_state_dir, inference_socket, picture_socket, switch_lock
 from jetfleet_client.predictor import BEFORE_INPUTS, Predictor
+from jetfleet_client.together import require_version, together
 
 T = TypeVar("T")
+AnswerT = TypeVar("AnswerT", Answer, "Result")
 
 RECONNECT_PAUSE_S = 0.05
 
@@ -87,7 +102,7 @@ class Client:
             checked_color(color)
             frame, color = self._decode_picture(content), "rgb"
         frame, color = checked_frame(frame, color)
-        return self._with_connection(lambda connection: self._predictor.ask(connection, model, frame, color, threshold))
+        return self._answer(lambda connection: self._predictor.ask(connection, model, frame, color, threshold))
 
     def frame_session(self, model: str, width: int, height: int, color: str = "bgr") -> "FrameSession":
         """Open a session with a frame in shared memory, for a camera to write into."""
@@ -108,7 +123,7 @@ class Client:
             outputs = {name: array.copy() for name, array in reply.as_arrays().items()}
             return Result(outputs, model, reply.header["version"], reply.header["engine"], latency_ms)
 
-        return self._with_connection(ask)
+        return self._answer(ask)
 
     def session(self, model: str, shapes: Optional[Mapping[str, Sequence[int]]] = None) -> "Session":
         """Open a session with buffers to fill in place.
@@ -132,6 +147,13 @@ class Client:
         return dict(
             self._with_connection(lambda connection: connection.exchange(pack({"op": "models"})))[0].header["models"]
         )
+
+    def together(self) -> ContextManager[None]:
+        """Have this thread's requests inside the block answered by the versions that were active when it began.
+
+        It is cheap enough for each frame. A switch waits two seconds for it, and then its requests raise Unavailable.
+        """
+        return together(self._state_dir)
 
     @contextmanager
     def hold(self) -> Iterator[None]:
@@ -169,6 +191,11 @@ class Client:
 
         with self._another(_PictureClient) as agent:
             return agent._with_connection(ask)
+
+    def _answer(self, ask: Callable[[Connection], AnswerT]) -> AnswerT:
+        answer = self._with_connection(ask)
+        require_version(self._state_dir, answer.model, answer.version)
+        return answer
 
     def _with_connection(self, ask: Callable[[Connection], T]) -> T:
         if self._owner != os.getpid():
@@ -215,10 +242,10 @@ class _BaseSession:
     def close(self) -> None:
         self._client.close()
 
-    def _with_connection(self, ask: Callable[[Connection], T]) -> T:
+    def _answer(self, ask: Callable[[Connection], AnswerT]) -> AnswerT:
         if self._owner != os.getpid():
             raise BadInput("This session's buffers belong to the parent process. Open another.", "bad_input")
-        return self._client._with_connection(ask)
+        return self._client._answer(ask)
 
 
 class FrameSession(_BaseSession):
@@ -241,7 +268,7 @@ class FrameSession(_BaseSession):
     def predict(self, threshold: Optional[float] = None) -> Answer:
         """Find labels or boxes in `frame`. The answer stays as it is when the frame is filled again."""
         request = (self._model, self.frame, self._color, checked_threshold(threshold), self._memory)
-        return self._with_connection(lambda connection: self._client._predictor.ask(connection, *request))
+        return self._answer(lambda connection: self._client._predictor.ask(connection, *request))
 
 
 class Session(_BaseSession):
@@ -257,7 +284,7 @@ class Session(_BaseSession):
 
     def run(self) -> Result:
         """Run the model on `inputs`. The next run overwrites the result's arrays."""
-        return self._with_connection(self._ask)
+        return self._answer(self._ask)
 
     def _ask(self, connection: Connection) -> Result:
         if connection.channel.ours is not self._memory:

@@ -2,7 +2,7 @@
 
 import os
 from contextlib import contextmanager
-from typing import Iterator
+from typing import Iterator, Tuple
 
 SYSTEM_STATE_DIR = "/var/lib/jetfleet-agent"
 
@@ -40,6 +40,15 @@ def hang_note(state_dir: str) -> str:
 
 def switch_lock(state_dir: str) -> str:
     return os.path.join(state_dir, "run", "switch.lock")
+
+
+def together_locks(state_dir: str) -> Tuple[str, str]:
+    """Return the lock that a client passes to enter `together`, and the one that it holds while it is inside."""
+    return os.path.join(state_dir, "run", "together-door.lock"), os.path.join(state_dir, "run", "together.lock")
+
+
+def serving_versions(state_dir: str) -> str:
+    return os.path.join(state_dir, "run", "versions.json")
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Callable, Dict, Optional, Tuple
 
-from jetfleet_client.locations import kernel_verdict
+from jetfleet_client.locations import kernel_verdict, serving_versions
 from jetfleet_client.wire import Frame, Tensor
 from jetfleet_runtime import faults
 from jetfleet_runtime.backend import Runner, Settings, Tensors
@@ -131,6 +131,7 @@ class Models:
                 content = file.read()
             if content != self._read[0]:  # parsing it takes as long as a request
                 self._read = (content, json.loads(content.decode())["serving"])
+                self._publish_versions()
         except (OSError, ValueError, KeyError):
             return
         entries, self._kernels_passed = self._read[1], False
@@ -194,6 +195,14 @@ class Models:
             prepared.pool.close_now()  # here, since the old one may need its room
         if name in self._active and self._active[name].state == SWAPPING:
             self._active[name] = self._load_or_explain(name, self._active[name].entry)
+
+    def _publish_versions(self) -> None:
+        """Tell clients that enter `together` which versions to expect. No request is read until those serve."""
+        path = serving_versions(self._state_dir)
+        with suppress(OSError):
+            with open(os.open(path + ".new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o640), "w") as file:
+                json.dump({name: entry["version"] for name, entry in self._read[1].items()}, file)
+            os.replace(path + ".new", path)
 
     def _model(self, name: str, entry: Entry, pool: Optional[Pool], state: str = SERVING, reason: str = "") -> Model:
         model = Model(name, entry, self.crash_marker.mark(entry["build"]), pool, state, reason)

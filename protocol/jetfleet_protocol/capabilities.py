@@ -15,10 +15,12 @@ class Capability(NamedTuple):
     settings: frozenset[str]
 
 
+TOGETHER = "together"
 FIRST_TASKS = "raw classification yolov5 yolov8 yolo-e2e yolo-deepstream efficient-nms detectnet-v2 detr"
 
 # Every field and value that a manifest has gained since protocol 1 was released belongs to one. A test holds to that.
 CAPABILITIES = {
+    TOGETHER: Capability("a switch together with other models", frozenset()),  # which a rollout needs, not a manifest
     "box_limits": Capability("limits on boxes", frozenset({"Decoding.box_limits", "Decoding.class_box_limits"})),
     "opencv_filter": Capability("OpenCV's resize filter", frozenset({"Preprocessing.filter"})),
     "exact_sizes": Capability(

@@ -52,6 +52,7 @@ class Assignment(Value):
     rollout: int = 0  # a version that the device gave up is tried again under another number
     rollback: bool = False  # what this replaces is no last good version
     gates: Gates | None = None  # the device holds the version to them through its probation
+    together: tuple[Name, ...] = ()  # models with which it switches at once, if their assignments name it too
     scoring: Scoring | None = None
     shadowing: Shadowing | None = None
     needs: tuple[str, ...] = ()  # the capabilities without which an agent would ignore one of its settings

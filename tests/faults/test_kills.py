@@ -1,5 +1,6 @@
 """An update is stopped at each of its steps, and something is killed there."""
 
+import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
@@ -11,6 +12,7 @@ from tests.support import models
 from tests.support.faults import Shim, kill_runtime
 from tests.support.fleet import Fleet, wait_for
 from tests.support.invariants import Application, ResultCounts, Versions
+from tests.support.pairs import Pair
 from tests.support.proxy import Proxy
 
 STEPS = {
@@ -86,6 +88,28 @@ def test_the_power_with_the_link_down_until_it_answers_again(own_site, carded, d
     carded.configure(cache_limit_mb=0)
     os.sync()
     walk(own_site, carded, STEPS, harm, may_interrupt=True)
+
+
+def test_the_power_while_two_models_switch_together(own_site, carded, disk):
+    shim, pair = Shim(carded, own_site.folder), Pair(own_site)
+    os.sync()
+    with Proxy(own_site.fleet.mqtt_port) as proxy:
+        proxy.route(carded)
+        carded.start()
+        own_site.roll_out(*pair.push())
+        for step in ("activate, after the stable path", "activate", "activate, before the swap"):
+            references = pair.push()
+            shim.stop_at(*STEPS[step])
+            rollout = pair.assign(references)
+            shim.stopped(step)
+            proxy.down = True
+            disk.lose_power(lambda: (carded.kill(), kill_runtime(carded)))
+            recorded = json.loads((carded.state / "active.json").read_text())["serving"]
+            assert len({recorded[name]["version"] for name in pair.names}) == 1, step
+            carded.launch()
+            proxy.down = False
+            own_site.reach(rollout, "succeeded")
+            assert [carded.infer(name, models.X).version for name in pair.names] == [pair.latest] * 2
 
 
 @pytest.mark.long

@@ -59,6 +59,7 @@ class Slot(Value):
     baseline: Baseline | None = None
     reversion: Reversion | None = None
     gates: Gates | None = None
+    partners: tuple[str, ...] = ()  # the models that it switched together with, and goes back together with
     infinite: tuple[str, ...] | None = None  # outputs in which the reference has infinities; None until that is read
 
 

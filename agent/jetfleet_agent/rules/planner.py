@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Set
 from dataclasses import replace
 
-from jetfleet_agent.rules import quality, switching
+from jetfleet_agent.rules import quality, switching, together
 from jetfleet_agent.rules.engines import Engine, Reversion, Route, Slot, proof_key, retry_routes, routes
 from jetfleet_agent.rules.failures import GONE_AFTER_REBOOT, MENDED_BY_FP32, NOT_PARSED
 from jetfleet_agent.rules.steps import (
@@ -22,7 +22,7 @@ from jetfleet_agent.rules.steps import (
 )
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.messages import DOWNLOAD, Assignment, Desired
-from jetfleet_protocol.status import FAILED
+from jetfleet_protocol.status import FAILED, Failure
 
 
 def plan(desired: Desired | None, observed: Observed) -> list[Step]:
@@ -33,11 +33,12 @@ def plan(desired: Desired | None, observed: Observed) -> list[Step]:
         return steps + [Wait(assignment.manifest, "blocked", reason) for assignment in wanted.values()]
 
     by_need: dict[Need, list[Step]] = {need: [] for need in Need}
+    reasons = together.reasons_to_revert(wanted, observed)
     for name, assignment in wanted.items():
         slot = observed.slots.get(name)
         down = slot is not None and not ready_engine(slot.manifest, observed)
         need = Need.RESTORE if slot and down and slot.manifest == assignment.manifest else Need.UPDATE
-        reverting = _revert(slot, assignment, observed) if slot else []
+        reverting = _revert(slot, assignment, reasons[name], observed) if slot and name in reasons else []
         if reverting:
             by_need[Need.RESTORE] += reverting
             continue
@@ -53,7 +54,8 @@ def plan(desired: Desired | None, observed: Observed) -> list[Step]:
             # Ready before it is needed, so that a rollback after an upgrade is as quick as ever.
             spare = _towards_engine(Assignment(manifest=slot.last_good), Need.SPARE, observed)
             by_need[Need.SPARE] += [step for step in spare if isinstance(step, Build | Check)]
-    return [*steps, *_restart(wanted, observed), *(step for need in Need for step in by_need[need])]
+    steps += [*_restart(wanted, observed), *(step for need in Need for step in by_need[need])]
+    return together.grouped(steps, wanted, {each.name for each in desired.unreadable} if desired else set(), observed)
 
 
 def assignments(desired: Desired | None, observed: Observed) -> dict[str, Assignment]:
@@ -70,9 +72,10 @@ def ready_engine(manifest: Manifest, observed: Observed) -> Engine | None:
     return max(passed, key=lambda engine: engine.rebuild, default=None)
 
 
-def _revert(slot: Slot, assignment: Assignment, observed: Observed) -> list[Step]:
-    failure = switching.reason_to_revert(slot, assignment, observed)
-    if not (failure and slot.last_good) or assignment.manifest == slot.last_good:
+def _revert(slot: Slot, assignment: Assignment, failure: Failure, observed: Observed) -> list[Step]:
+    if slot.last_good is None:  # it came with a partner, without which it does not come back
+        return [Deactivate(slot.manifest.name)]
+    if assignment.manifest == slot.last_good:
         return []
     rollout = assignment.rollout if assignment.manifest == slot.manifest else -1
     reversion = Reversion(digest=slot.manifest.digest, rollout=rollout, failure=failure)

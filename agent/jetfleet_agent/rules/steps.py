@@ -116,6 +116,11 @@ class Activate(_Attempted):
     going_back: bool = False  # what it replaces is then no last good version
     reversion: Reversion | None = None
     gates: Gates | None = None
+    others: "tuple[Activate | Deactivate, ...]" = ()  # which happen in the same moment, or not at all
+
+    @property
+    def activations(self) -> "list[Activate]":
+        return [self, *(other for other in self.others if isinstance(other, Activate))]
 
 
 @dataclass(frozen=True)

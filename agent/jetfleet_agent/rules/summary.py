@@ -88,7 +88,8 @@ def _of_slot(slot: Slot, observed: Observed, update: Update | None, restore: Upd
 
 def _update(manifest: Manifest, steps: Sequence[Step], underway: Sequence[Underway]) -> Update | None:
     version = manifest.version
-    for step in steps:
+    singly = [each for step in steps for each in (step.activations if isinstance(step, Activate) else [step])]
+    for step in singly:
         if isinstance(step, Wait) and step.manifest == manifest:
             return Update(version=version, state=step.state, detail=step.detail, failure=step.failure)
         if isinstance(step, Work) and step.manifest == manifest:

@@ -32,9 +32,13 @@ def reason_to_wait(assignment: Assignment, observed: Observed) -> str | None:
 
 
 def reason_to_revert(slot: Slot, assignment: Assignment, observed: Observed) -> Failure | None:
-    """Return why to go back to the last good version. This applies only during probation, while the version is new."""
+    """Return why the version must be given up. This applies only during probation, while it is new."""
     loaded = _loaded(slot, observed)
-    if not (loaded and slot.last_good and abs(observed.local_time.timestamp() - slot.since) < observed.probation_s):
+    if not (
+        loaded
+        and (slot.last_good or slot.partners)
+        and abs(observed.local_time.timestamp() - slot.since) < observed.probation_s
+    ):
         return None
     if loaded.hung:  # each hang stops every model on the device for a whole deadline
         return failure(REVERTED, "It hung in an inference, and the serving process had to be killed.", 1)
@@ -46,7 +50,8 @@ def reason_to_revert(slot: Slot, assignment: Assignment, observed: Observed) -> 
     gates, now = assignment.gates if assigned else slot.gates, health(slot, observed)
     if not (gates and now) or (assigned and assignment.phase == TRIAL and observed.online):  # the server judges a soak
         return None
-    if _inputs(slot.manifest) == _inputs(slot.last_good):  # the last good version would refuse those requests too
+    # The last good version would refuse those requests too.
+    if not slot.last_good or _inputs(slot.manifest) == _inputs(slot.last_good):
         own = {"errors": now.errors - loaded.bad_inputs, "requests": now.requests - loaded.bad_inputs}
         now = now.model_copy(update=own)
     breach = _breach(gates, now)
@@ -63,7 +68,7 @@ def _inputs(manifest: Manifest) -> object:
     return manifest.inputs, manifest.recipe.profiles
 
 
-def slot_after(step: Activate, old: Slot | None, now: float) -> Slot:
+def slot_after(step: Activate, old: Slot | None, now: float, partners: tuple[str, ...] = ()) -> Slot:
     """Return a model's slot once this engine is active. A new engine for the same version keeps its history."""
     if old and old.manifest.digest == step.manifest.digest:
         return old.model_copy(update={"manifest": step.manifest, "engine": step.engine})
@@ -75,6 +80,7 @@ def slot_after(step: Activate, old: Slot | None, now: float) -> Slot:
         baseline=None if step.going_back else step.baseline,
         reversion=step.reversion,
         gates=step.gates,
+        partners=() if step.going_back else partners,
     )
 
 

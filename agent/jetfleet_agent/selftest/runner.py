@@ -19,7 +19,7 @@ from jetfleet_agent.state.credentials import Credentials
 from jetfleet_agent.state.database import Database
 from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.slots import Slots
-from jetfleet_agent.state.switch_lock import SwitchLock
+from jetfleet_agent.state.switch_lock import SwitchLock, TogetherLock
 from jetfleet_agent.work.builds import Builder
 from jetfleet_agent.work.switch import Switch
 from jetfleet_agent.work.timings import Timings
@@ -56,8 +56,8 @@ class SelftestRunner:
         self._builder = Builder(layout, config, launcher, self._cache, timings)
         self._serving = ServingProcess(layout, launcher, True, config.request_deadline_s)
         stack.callback(self._serving.stop)
-        lock = SwitchLock(layout.switch_lock)
-        self._switch = Switch(config, self._serving, Slots(layout, config), self._cache, lock)
+        locks = SwitchLock(layout.switch_lock), TogetherLock(layout.root)
+        self._switch = Switch(config, self._serving, Slots(layout, config), self._cache, *locks)
 
     def try_out(self, case: Case) -> Outcome:
         try:

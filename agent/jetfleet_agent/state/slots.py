@@ -10,7 +10,7 @@ import numpy as np
 
 from jetfleet_agent.config import Config
 from jetfleet_agent.rules.engines import Engine, Slot
-from jetfleet_agent.rules.steps import Activate
+from jetfleet_agent.rules.steps import Activate, Deactivate
 from jetfleet_agent.rules.switching import slot_after
 from jetfleet_agent.state.current_links import CurrentLinks
 from jetfleet_agent.state.layout import Layout
@@ -40,8 +40,16 @@ class Slots:
         self.mirror()
 
     def activate(self, step: Activate) -> None:
-        slot = slot_after(step, self.current.get(step.manifest.name), time.time())
-        self._write({**self.current, step.manifest.name: self._with_reference(slot)})
+        """Record the step and its others in one write, so that a power cut leaves all of them done or none."""
+        removed, names = (
+            {other.name for other in step.others if isinstance(other, Deactivate)},
+            [each.manifest.name for each in step.activations],
+        )
+        slots = {name: slot for name, slot in self.current.items() if name not in removed}
+        for name, each in zip(names, step.activations, strict=True):
+            partners = tuple(other for other in names if other != name)
+            slots[name] = self._with_reference(slot_after(each, self.current.get(name), time.time(), partners))
+        self._write(slots)
 
     def deactivate(self, name: str) -> None:
         self._write({other: slot for other, slot in self.current.items() if other != name})

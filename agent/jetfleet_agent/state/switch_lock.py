@@ -1,14 +1,17 @@
-"""The file on which an application takes a shared lock to keep its models as they are."""
+"""The files on which an application takes a shared lock to keep its models as they are."""
 
 import fcntl
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-POLL_S = 0.005
+from jetfleet_client.locations import together_locks
+from jetfleet_client.together import LONGEST_BLOCK_S
+
+POLL_S = 0.002
 
 
 class SwitchLock:
@@ -57,3 +60,25 @@ class SwitchLock:
 
     def _open(self) -> int:
         return os.open(self._path, os.O_RDONLY | os.O_CREAT | os.O_CLOEXEC, 0o640)
+
+
+class TogetherLock:
+    """The agent's side of `Client.together`."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self._locks = [SwitchLock(Path(path)) for path in together_locks(str(state_dir))]
+
+    @contextmanager
+    def between_blocks(self) -> Iterator[None]:
+        """Let no block begin, and wait until those that have begun have ended, or have had their time."""
+        deadline = time.monotonic() + LONGEST_BLOCK_S
+
+        def keep_waiting() -> None:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+
+        with ExitStack() as stack:
+            for lock in self._locks:
+                with suppress(TimeoutError):
+                    stack.enter_context(lock.taken(keep_waiting))
+            yield

@@ -18,7 +18,7 @@ from jetfleet_agent.state.slots import Slots
 from jetfleet_agent.work.builds import Builder
 from jetfleet_agent.work.download import Downloader
 from jetfleet_agent.work.quality import QualityTrials
-from jetfleet_agent.work.switch import Switch
+from jetfleet_agent.work.switch import ActivationFailed, Switch
 from jetfleet_agent.work.worker import RunningStep
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,10 @@ class Executor:
         with suppress(OSError, OperationalError):  # in recording how it ended. The backoff itself is held in memory.
             self._attempt(running)
 
+    def deactivate(self, name: str) -> None:
+        log.info("%s is no longer assigned", name)
+        self._switch.deactivate(name)
+
     def _attempt(self, running: RunningStep) -> None:
         step = running.step
         try:
@@ -57,6 +61,10 @@ class Executor:
                 self._attempts.end(step.work)
         except Cancelled:
             self._attempts.end(step.work)
+        except ActivationFailed as failed:
+            if failed.step is not step:
+                self._attempts.end(step.work)
+            self._record(failed.step, failed)
         except Failed as failed:
             self._record(step, failed)
         except (OSError, OperationalError) as error:
@@ -89,9 +97,11 @@ class Executor:
                     verdict=report.verdict,
                 )
             case Activate():
-                before = self._slots.current.get(step.manifest.name)
+                before = self._slots.current
                 self._switch.activate(step)
-                self._announce(step, before)
+                for each in step.activations:
+                    self._attempts.forget(each.work)
+                    self._announce(each, before.get(each.manifest.name))
             case _:
                 assert_never(step)
 

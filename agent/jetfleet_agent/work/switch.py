@@ -12,7 +12,7 @@ from jetfleet_agent.rules.steps import Activate, Need, Work
 from jetfleet_agent.runtime.serving import ServingProcess
 from jetfleet_agent.state.cache import Cache
 from jetfleet_agent.state.slots import Slots
-from jetfleet_agent.state.switch_lock import SwitchLock
+from jetfleet_agent.state.switch_lock import SwitchLock, TogetherLock
 from jetfleet_agent.work.hooks import run_hook
 from jetfleet_agent.work.worker import RunningStep
 from jetfleet_client import wire
@@ -28,34 +28,58 @@ log = logging.getLogger(__name__)
 LOCK_PATIENCE_S = 1
 
 
+class ActivationFailed(Failed):
+    """Says which of the activations that belong together has failed."""
+
+    def __init__(self, step: Activate, failed: Failed) -> None:
+        super().__init__(failed.kind, str(failed))
+        self.step = step
+
+
 class Switch:
-    def __init__(self, config: Config, serving: ServingProcess, slots: Slots, cache: Cache, lock: SwitchLock) -> None:
+    def __init__(
+        self,
+        config: Config,
+        serving: ServingProcess,
+        slots: Slots,
+        cache: Cache,
+        lock: SwitchLock,
+        blocks: TogetherLock,
+    ) -> None:
+        self._blocks = blocks
         self._serving, self._slots, self._cache, self._lock = serving, slots, cache, lock
         self._config, self._unload_first = config, config.swap == "unload-first"
 
     def activate(self, step: Activate) -> None:
-        """Load the engine, record it as active, then swap.
+        """Load the engines, record them as active, then swap.
 
-        If this is cut off, the record decides which engine serves.
+        If this is cut off, the record decides which engines serve.
         """
-        name, entry = step.manifest.name, self._slots.serving_entry(step.manifest, step.engine)
-        try:
-            with self._serving.connect() as connection, ExitStack() as stack:
-                replaces = _call(connection, {"op": "models"})["models"].get(name, {}).get("state") == "serving"
-                if replaces and not step.reversion:  # the application may have taken its lock since this was planned
-                    stack.enter_context(self._lock.taken(_for_at_most(LOCK_PATIENCE_S)))
-                if self._unload_first:
-                    _call(connection, {"op": "suspend", "model": name})
-                self._cache.drop_from_page_cache()
-                _call(connection, {"op": "prepare", "model": name, "entry": entry}, self._warm_up(step))
-                self._show(step)
-                self._slots.activate(step)
+        with _blaming(step), self._serving.connect() as connection, ExitStack() as stack:
+            models = _call(connection, {"op": "models"})["models"]
+            replaces = any(models.get(each.manifest.name, {}).get("state") == "serving" for each in step.activations)
+            if replaces and not step.reversion:  # the application may have taken its lock since this was planned
+                stack.enter_context(self._lock.taken(_for_at_most(LOCK_PATIENCE_S)))
+            for each in step.activations if self._unload_first else ():
+                _call(connection, {"op": "suspend", "model": each.manifest.name})
+            self._cache.drop_from_page_cache()
+            for each in step.activations:
+                with _blaming(each):
+                    entry = self._slots.serving_entry(each.manifest, each.engine)
+                    _call(
+                        connection, {"op": "prepare", "model": each.manifest.name, "entry": entry}, self._warm_up(each)
+                    )
+            self._show(step.activations)
+            self._slots.activate(step)
+            with self._blocks.between_blocks():
                 _call(connection, {"op": "sync"})
-        except Unavailable as error:
-            raise Failed("crash", f"The engine could not be loaded for serving. {error}") from None
-        except InferenceError as error:
-            raise Failed(step_failure(error.kind), str(error)) from None
-        self._cache.touch([step.engine.build, *(file.sha256 for file in step.manifest.files)])
+        for each in step.activations:
+            self._cache.touch([each.engine.build, *(file.sha256 for file in each.manifest.files)])
+
+    def deactivate(self, name: str) -> None:
+        self._slots.deactivate(name)
+        with self._blocks.between_blocks(), suppress(InferenceError), self._serving.connect() as connection:
+            _call(connection, {"op": "sync"})
 
     @contextmanager
     def room_for_second_engine(self, running: RunningStep) -> Iterator[None]:
@@ -87,29 +111,28 @@ class Switch:
             return bool(slot and slot.manifest == step.manifest and self._serving.was_serving(step.manifest.name))
         return step.need is Need.UPDATE
 
-    def _show(self, step: Activate) -> None:
-        """Point current/ at the engine and run the hook. If the hook fails, do both again for the old engine."""
-        name, links, old = step.manifest.name, self._slots.links, self._slots.current.get(step.manifest.name)
-        settings = self._config.for_model(name)
+    def _show(self, steps: list[Activate]) -> None:
+        """Point current/ at the engines and run the hooks. If one fails, do both again for the old engines."""
+        for step in steps:
+            self._slots.links.show(step.manifest, step.engine)
+        for done, step in enumerate(steps, 1):
+            try:
+                self._run_hook(step.manifest)
+            except Failed as failed:
+                # There is nowhere further back to go from a rollback, or from an engine that an upgrade made useless.
+                if step.going_back or step.need is Need.RESTORE:
+                    log.error("%s", failed)
+                    continue
+                self._slots.mirror()
+                for old in filter(None, (self._slots.current.get(each.manifest.name) for each in steps[:done])):
+                    with suppress(Failed):
+                        self._run_hook(old.manifest)
+                raise ActivationFailed(step, failed) from None
 
-        def announce(manifest: Manifest) -> None:
-            if settings.hook:
-                with _watchdog_reset():
-                    run_hook(settings.hook, manifest, links.path(name), settings.hook_deadline_s)
-
-        links.show(step.manifest, step.engine)
-        try:
-            announce(step.manifest)
-        except Failed as failed:
-            # There is nowhere further back to go from a rollback, or from an engine that an upgrade has made useless.
-            if step.going_back or step.need is Need.RESTORE:
-                log.error("%s", failed)
-                return
-            self._slots.mirror()
-            if old:
-                with suppress(Failed):
-                    announce(old.manifest)
-            raise
+    def _run_hook(self, manifest: Manifest) -> None:
+        if (settings := self._config.for_model(manifest.name)).hook:
+            with _watchdog_reset():
+                run_hook(settings.hook, manifest, self._slots.links.path(manifest.name), settings.hook_deadline_s)
 
     def _warm_up(self, step: Activate) -> dict[str, wire.Tensor]:
         """Return the first sample, to warm the engine with.
@@ -122,6 +145,16 @@ class Switch:
                 return {name: wire.from_array(array) for name, array in next(samples).items()}
         except Failed:
             return {}
+
+
+@contextmanager
+def _blaming(step: Activate) -> Iterator[None]:
+    try:
+        yield
+    except Unavailable as error:
+        raise ActivationFailed(step, Failed("crash", f"The engine could not be loaded for serving. {error}")) from None
+    except InferenceError as error:
+        raise ActivationFailed(step, Failed(step_failure(error.kind), str(error))) from None
 
 
 def _call(connection: Connection, header: dict[str, Any], tensors: dict[str, wire.Tensor] | None = None) -> Any:

@@ -28,7 +28,7 @@ from jetfleet_server.store.tables.base import Fleet
 from jetfleet_server.store.tables.devices import Device, EnrolmentGrant
 from jetfleet_server.store.tables.models import ModelVersion
 from jetfleet_server.store.tables.results import JobRow
-from jetfleet_server.store.tables.rollouts import Assignment, Note, Rebuild, Removal, Rollout, Target
+from jetfleet_server.store.tables.rollouts import LEADS, Assignment, Note, Rebuild, Removal, Rollout, Target
 
 MAX_REBUILD = 1 << 31
 ADOPTED = "Adopted after a restore, so the server lacks its files. Push it again as before to bring them back."
@@ -42,7 +42,7 @@ def hold(session: Session) -> None:
         session.exec(delete(table))
     for device in all_devices(session):
         device.session = None
-    for rollout in session.exec(select(Rollout).where(col(Rollout.state).in_(UNDER_WAY))).all():
+    for rollout in session.exec(select(Rollout).where(col(Rollout.state).in_(UNDER_WAY), LEADS)).all():
         stored = StoredRollout(session, rollout)
         paused = stored.turn.run.become(PAUSED, time.time(), "The server was restored from a backup.")
         stored.save(stored.turn._replace(run=paused))

@@ -51,7 +51,7 @@ def status(as_json: AsJson = False) -> None:
         )
         for name, versions in fleet.serving.items()
     ]
-    rollouts = [(r.id, f"{r.model}:{r.version}", r.stage, count_states(r)) for r in fleet.rollouts]
+    rollouts = [(r.id, r.versions, r.stage, count_states(r)) for r in fleet.rollouts]
     for headers, rows in (
         (["", "alert", "devices", "which", "since", "for example"], alerts),
         (["model", "serving"], serving),

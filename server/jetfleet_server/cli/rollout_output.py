@@ -31,7 +31,7 @@ def summary(rollout: RolloutView) -> RenderableType:
 
 def whole(rollout: RolloutView, every_device: bool = False) -> RenderableType:
     head = {
-        "Rollout": f"{rollout.id}, of {rollout.model}:{rollout.version}",
+        "Rollout": f"{rollout.id}, of {rollout.versions}",
         "Selection": (rollout.select or "all devices") + ", and any that match later" * rollout.standing,
         "State": "\n".join(
             filter(
@@ -87,8 +87,9 @@ def plan(plan: PlanView) -> RenderableType:
     no_canary = {platform for _, platform in groups} - {
         p for (w, p), group in groups.items() if w == 1 and any(d.online for d in group)
     }
+    versions = " and ".join([plan.model, *plan.together])
     head = {
-        "Would roll out": f"{plan.model} to {counted(sum(map(len, groups.values())), 'device')}",
+        "Would roll out": f"{versions} to {counted(sum(map(len, groups.values())), 'device')}",
         "Would only join": plan.joins and f"rollout {plan.joins}, which was started with the same settings",
         "To send": f"at most {decimal(sum(device.bytes for device in plan.devices))}",
         "Pinned": some([device.device for device in plan.devices if not device.wave]),

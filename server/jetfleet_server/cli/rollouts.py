@@ -60,6 +60,12 @@ def _option(panel: str, *names: str, help: str, **more: Any) -> Any:
 @app.command()
 def start(
     reference: Reference,
+    together: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[NAME[:VERSION]]...", help="More models, which each device switches in the same moment."
+        ),
+    ] = None,
     select: Select = None,
     waves: Annotated[
         str,
@@ -145,7 +151,13 @@ def start(
         "allow_weak_check": allow_weak_check,
         "force": force,
     }
-    values = {"model": reference, "select": select or (), "policy": policy, "require_verified": require_verified}
+    values = {
+        "model": reference,
+        "together": together or (),
+        "select": select or (),
+        "policy": policy,
+        "require_verified": require_verified,
+    }
     request, limit_s = validated(RolloutRequest, values | overrides, "Options"), patience_s(wait, timeout)
     if dry_run:
         refuse_unused("with --dry-run", wait=wait)
@@ -194,7 +206,7 @@ def list_rollouts(as_json: AsJson = False) -> None:
     rows = [
         (
             r.id,
-            f"{r.model}:{r.version}",
+            r.versions,
             r.select or "all",
             r.state,
             f"{r.wave}/{r.waves}",

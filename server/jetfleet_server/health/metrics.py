@@ -24,7 +24,7 @@ from jetfleet_server.store.database import Database
 from jetfleet_server.store.summaries import Entry
 from jetfleet_server.store.tables.base import Fleet
 from jetfleet_server.store.tables.devices import ENROLLED, Device
-from jetfleet_server.store.tables.rollouts import Rollout
+from jetfleet_server.store.tables.rollouts import LEADS, Rollout
 
 MIB = 1 << 20
 SENSORS = {  # Prometheus takes base units
@@ -109,7 +109,7 @@ def _of_fleet(session: Session, gateway: Gateway) -> Iterator[Reading]:
     yield "broker_connected", gateway.connected.is_set(), {}
     yield from (("messages_received_total", count, {"kind": kind}) for kind, count in dict(gateway.received).items())
     yield "messages_shed_total", gateway.shed, {}
-    for state, count in session.exec(select(Rollout.state, func.count()).group_by(col(Rollout.state))):
+    for state, count in session.exec(select(Rollout.state, func.count()).where(LEADS).group_by(col(Rollout.state))):
         yield "rollouts", count, {"state": state}
     yield from (("webhook_waiting_notices", hook.waiting, {"webhook": hook.name}) for hook in list_webhooks(session))
     for alert in firing_alerts(session):

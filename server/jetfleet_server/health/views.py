@@ -25,7 +25,7 @@ from jetfleet_server.store.summaries import Entry, Summary
 from jetfleet_server.store.tables.base import Fleet, now
 from jetfleet_server.store.tables.devices import ENROLLED, ONLINE, Device
 from jetfleet_server.store.tables.health import Alert, AlertRule, Delivery, Silence, Webhook
-from jetfleet_server.store.tables.rollouts import Rollout
+from jetfleet_server.store.tables.rollouts import LEADS, Rollout
 
 CLEARED_SHOWN = 200
 
@@ -117,7 +117,8 @@ def alert_groups(database: Database, alerts: Sequence[AlertView]) -> list[AlertG
 def fleet_status(database: Database) -> FleetStatus:
     with database.read() as session:
         alerts, held = firing_alerts(session), session.get_one(Fleet, 1).held
-        moving = select(Rollout).where(col(Rollout.state).in_([*UNDER_WAY, ROLLING_BACK])).order_by(col(Rollout.id))
+        moving = select(Rollout).where(col(Rollout.state).in_([*UNDER_WAY, ROLLING_BACK]), LEADS)
+        moving = moving.order_by(col(Rollout.id))
         rollouts = [rollout_view(session, rollout, in_full=False) for rollout in session.exec(moving).all()]
     with fleet_totals(database) as fleet:
         totals = fleet.totals.copy()

@@ -1,12 +1,13 @@
 """Write what a rollout has decided into devices' assignments, and read how the devices are doing with them."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 from sqlalchemy import ColumnElement
 from sqlmodel import Session, col, select
 
+from jetfleet_protocol.capabilities import TOGETHER, needs_of
 from jetfleet_protocol.messages import SERVE
 from jetfleet_protocol.status import FAILED, SERVING, ModelStatus
 from jetfleet_server.devices.rules.selectors import parse
@@ -44,6 +45,7 @@ class Assignments:
         pins = session.exec(select(Pin).where(col(Pin.model).in_([model, EVERY_MODEL])))
         self.pins = {pin.device_id: pin for pin in sorted(pins, key=lambda pin: pin.model)}
         self._rollout = cache(lambda number: session.get_one(Rollout, number))
+        self._partners = cache(self._partners_in)
         self._digest = cache(lambda number: session.get_one(ModelVersion, number).digest)
 
     def claim(self, device: Device) -> int:
@@ -109,7 +111,8 @@ class Assignments:
                 self._remember_last_good(row, target, device)
                 new = new.but(unchanged=target.previous_version_id == rollout.version_id)
             self._set(device, rollout.version_id, rollout.id, phase, rollout.policy().window)
-            self.rows[device.id].scores = new.scores
+            row = self.rows[device.id]
+            row.scores, row.together = new.scores, self._partners(rollout.id)
         target.generation = device.generation
         return new
 
@@ -162,9 +165,14 @@ class Assignments:
             good = target  # a doubtful model is better than none
         if good.previous_version_id and good.previous_rollout_id:
             self._set(device, good.previous_version_id, good.previous_rollout_id, SERVE, None, rollback=True)
+            self.rows[device.id].together = self._partners(target.rollout_id)
         else:
             self.remove([device])
         device.unsettled = True
+
+    def _partners_in(self, rollout_id: int) -> list[str]:
+        rollouts = parts_of(self._session, self._rollout(rollout_id))
+        return [self._session.get_one(ModelVersion, r.version_id).name for r in rollouts if r.id != rollout_id]
 
     def _target(self, rollout_id: int, device_id: str) -> Target:
         return self._session.get_one(Target, (rollout_id, device_id))
@@ -184,6 +192,17 @@ class Assignments:
             row.version_id, row.rebuild = version_id, 0
         row.rollout_id, row.phase, row.window, row.rollback, row.scores = rollout_id, phase, window, rollback, False
         device.generation += 1
+
+
+def parts_of(session: Session, rollout: Rollout) -> Sequence[Rollout]:
+    """List the rollout's row for each of its models, the leader first."""
+    if rollout.leader_id is None:
+        return [rollout]
+    return session.exec(select(Rollout).where(Rollout.leader_id == rollout.leader_id).order_by(col(Rollout.id))).all()
+
+
+def needs_of_rollout(rollout: Rollout, version: ModelVersion) -> set[str]:
+    return needs_of(version.manifest()) | ({TOGETHER} if rollout.leader_id else set())
 
 
 def standing_of(rollout: Rollout) -> Standing:

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 AT_ONCE = 200
 FIRST_PATIENCE_S = 4.0
 LONGEST_PATIENCE_S = 300.0
-TOLD = {"rebuild", "phase", "window", "rollback"}
+TOLD = {"rebuild", "phase", "window", "rollback", "together"}
 
 
 class Sent(NamedTuple):

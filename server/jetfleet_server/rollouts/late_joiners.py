@@ -6,12 +6,11 @@ from collections import defaultdict
 
 from sqlmodel import Session, col, select
 
-from jetfleet_protocol.capabilities import needs_of
 from jetfleet_protocol.status import FAILED
 from jetfleet_server.devices.rules.selectors import matches, parse
 from jetfleet_server.devices.storage import facts
 from jetfleet_server.models.storage import model_names
-from jetfleet_server.rollouts.assignments import Assignments, standing_of
+from jetfleet_server.rollouts.assignments import Assignments, needs_of_rollout, standing_of
 from jetfleet_server.rollouts.rules import waves
 from jetfleet_server.rollouts.rules.standing import rollouts_for
 from jetfleet_server.schemas.rollout_state import PENDING, QUEUED, SKIPPED, SUCCEEDED, SUPERSEDED
@@ -52,7 +51,7 @@ class _Model:
             Assignments(session, name, col(Assignment.device_id).in_(select(Device.id).where(Device.unsettled))),
         )
         self._rollouts = [(rollout, standing_of(rollout)) for rollout in rollouts]
-        self._needs = {r.id: needs_of(session.get_one(ModelVersion, r.version_id).manifest()) for r in rollouts}
+        self._needs = {r.id: needs_of_rollout(r, session.get_one(ModelVersion, r.version_id)) for r in rollouts}
         removals = session.exec(select(Removal).where(Removal.model == name).order_by(col(Removal.after)))
         self._removed = {removal.selector: removal.after for removal in removals}
         # A restore can leave one for each device, and those are looked up.

@@ -39,7 +39,7 @@ def pin(session: Session, files: Files, device: Device, request: PinRequest, who
         seen = Assignments(session, name).seen(device)._replace(pinned=False)
         policy = Policy(max_error_rate=request.max_error_rate, max_slowdown=request.max_slowdown, quality=quality)
         turn = waves.first_turn(policy, {device.id: seen}, set(), time.time())
-        rollout = begin(session, version, f"id={device.id}", policy, turn, who, is_pin=True).id
+        rollout = begin(session, [version], f"id={device.id}", policy, turn, who, is_pin=True).id
     row = session.get(Pin, (device.id, name)) or Pin(device_id=device.id, model=name)
     row.rollout_id = rollout or row.rollout_id
     session.add(row)

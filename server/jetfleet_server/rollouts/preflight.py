@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 
 from sqlmodel import Session, col, select
 
-from jetfleet_protocol.capabilities import described, needs_of
+from jetfleet_protocol.capabilities import TOGETHER, described, needs_of
 from jetfleet_server.core.errors import Conflict
 from jetfleet_server.core.wording import some
 from jetfleet_server.intake.forecast import NO
@@ -26,7 +26,7 @@ def refusals(
     session: Session,
     files: Files,
     request: RolloutRequest,
-    version: ModelVersion,
+    versions: Sequence[ModelVersion],
     devices: Sequence[Device],
     turn: Turn,
 ) -> list[Conflict]:
@@ -34,19 +34,33 @@ def refusals(
     devices, found = [device for device in devices if device.id in taken], []
     if not devices:
         found.append(Conflict("Every selected device is pinned.", "`jetfleet device unpin` releases one."))
+    for version in versions:
+        found += _of_version(session, files, request, version, devices)
+    if request.policy.quality.shadow_s:
+        first = {member.device for member in turn.members if member.wave == 0}
+        replaces = any(replaced_versions(session, version, devices) for version in versions)
+        found += unable_to_shadow(versions[0], [device for device in devices if device.id in first], replaces)
+    return found
+
+
+def _of_version(
+    session: Session, files: Files, request: RolloutRequest, version: ModelVersion, devices: Sequence[Device]
+) -> list[Conflict]:
+    taken, found = {device.id for device in devices}, []
     if not version.has_files:
-        return [*found, lacks_files(version)]
+        return [lacks_files(version)]
     if request.require_verified and not version.manifest().proof.real:
         found.append(
             Conflict(f"{version.name}:{version.version} can only be smoke_only.", "Push it with real --samples.")
         )
     if not request.allow_weak_check:
         found += weak_check(version)
-    found += outdated_agents(version, devices)
+    found += outdated_agents(version, devices, {TOGETHER} if request.together else set())
     if not request.supersede:
         found += [
             Conflict(
-                f"Rollout {other.id} of {version.name} is {other.state.replace('_', ' ')} on some of these devices.",
+                f"Rollout {other.number} of {version.name} is {other.state.replace('_', ' ')} "
+                "on some of these devices.",
                 "Let it finish, cancel it or roll it back; or add --supersede to take them from it.",
             )
             for other in overlapping(session, version.name, taken)
@@ -57,9 +71,6 @@ def refusals(
     found += accuracy_drops(session, version, replaced, quality.max_accuracy_drop)
     if not request.allow_interface_change:
         found += interface_changes(session, files, version, replaced)
-    if quality.shadow_s:
-        first = {member.device for member in turn.members if member.wave == 0}
-        found += unable_to_shadow(version, [device for device in devices if device.id in first], bool(replaced))
     return found
 
 
@@ -86,9 +97,11 @@ def weak_check(version: ModelVersion) -> Iterator[Conflict]:
         yield Conflict(found.cause, f"{found.remedy} To go on knowingly, add --allow-weak-check.")
 
 
-def outdated_agents(version: ModelVersion, devices: Sequence[Device]) -> Iterator[Conflict]:
+def outdated_agents(
+    version: ModelVersion, devices: Sequence[Device], more: Set[str] = frozenset()
+) -> Iterator[Conflict]:
     """Refuse devices whose agent would ignore one of the version's settings, and so answer wrongly."""
-    needs = needs_of(version.manifest())
+    needs = needs_of(version.manifest()) | more
     if old := {device.id: lacking for device in devices if (lacking := device.lacks(needs))}:
         yield Conflict(
             f"The agent on {some(list(old))} is too old for {version.name}:{version.version}, "

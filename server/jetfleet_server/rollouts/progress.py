@@ -38,7 +38,8 @@ class RolloutProgress:
         if (changed := with_uncommitted(session, changed)) is None or A_ROLLOUT in changed:
             changed, self._known = None, {}
         active = col(Rollout.state).in_(MOVING) | col(Rollout.id).in_({*self._known, *_waiting_for(session, changed)})
-        rollouts = session.exec(select(Rollout).where(active).order_by(col(Rollout.id))).all()
+        numbers = sorted({rollout.number for rollout in session.exec(select(Rollout).where(active))})
+        rollouts = [session.get_one(Rollout, number) for number in numbers]
         moved = [self._take_turn(session, rollout, with_uncommitted(session, changed)) for rollout in rollouts]
         fleet = session.get_one(Fleet, 1)
         if rollouts and (any(moved) or abs(time.time() - fleet.last_turn) > HEARTBEAT_S):

@@ -34,7 +34,7 @@ def undeploy(session: Session, reference: str, selectors: Sequence[str], who: st
     chosen = select_devices(session, selectors) if selectors else all_devices(session)
     free = {device.id: device for device in chosen if device.id not in assignments.pins}
     if busy := preflight.overlapping(session, name, free.keys()):
-        raise Conflict(f"Rollout {busy[0].id} of {name} is under way there.", "Cancel it or roll it back first.")
+        raise Conflict(f"Rollout {busy[0].number} of {name} is under way there.", "Cancel it or roll it back first.")
     view = UndeployView(
         model=name,
         devices=[device for device in free if device in assignments.rows],
@@ -43,9 +43,10 @@ def undeploy(session: Session, reference: str, selectors: Sequence[str], who: st
     if dry_run:
         return view
     standing = standing_rollouts(session)[name]
-    for stored in (StoredRollout(session, rollout) for rollout in standing):
+    for rollout in standing:
+        stored = StoredRollout(session, rollout)
         stored.save(commands.give_up(stored.turn, free.keys(), time.time()))
-        stored.rollout.standing = bool(selectors)
+        rollout.standing = bool(selectors)
         if count := len(free.keys() & stored.rows.keys()):
             stored.note(who, f"Undeployed {name} from {count} of its devices.")
     latest = session.exec(select(func.max(Rollout.id))).one()

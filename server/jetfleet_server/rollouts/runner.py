@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from pydantic_core import to_json
 from sqlmodel import Session, col, select
@@ -14,15 +15,17 @@ from jetfleet_server.devices.rules.selectors import joined, parse
 from jetfleet_server.devices.storage import select_devices
 from jetfleet_server.models.storage import find_version
 from jetfleet_server.rollouts import preflight
-from jetfleet_server.rollouts.assignments import Assignments
+from jetfleet_server.rollouts.assignments import Assignments, parts_of
 from jetfleet_server.rollouts.late_joiners import settle_devices
 from jetfleet_server.rollouts.rules import commands, turns, waves
+from jetfleet_server.rollouts.rules.together import Seen, as_one
 from jetfleet_server.rollouts.storage import StoredRollout, get_rollout
 from jetfleet_server.schemas.rollout_policy import MOST_WITHOUT_CANARY, Policy
 from jetfleet_server.schemas.rollout_state import (
     BACK,
     QUEUED,
     ROLLING_BACK,
+    SKIPPED,
     SUCCEEDED,
     UNDECIDED,
     UNDER_WAY,
@@ -34,27 +37,43 @@ from jetfleet_server.store.files import Files
 from jetfleet_server.store.tables.base import Fleet
 from jetfleet_server.store.tables.devices import ONLINE, Device
 from jetfleet_server.store.tables.models import ModelVersion
-from jetfleet_server.store.tables.rollouts import Rollout, Target
+from jetfleet_server.store.tables.rollouts import LEADS, Rollout, Target
 
 DONE = {"pause": "Paused", "resume": "Resumed", "approve": "Approved", "activate": "Activated", "cancel": "Cancelled"}
 
 
 def start_rollout(session: Session, files: Files, request: RolloutRequest, who: str) -> tuple[Rollout, bool]:
     """Start a rollout, or join the one that the same request has started. Also return whether it is new."""
-    version, devices = find_version(session, request.model), select_devices(session, request.select)
-    if same := repeated(session, request, version, devices):
+    versions, devices = requested_versions(session, request), select_devices(session, request.select)
+    if same := repeated(session, request, versions, devices):
         return same, False
     policy = request.policy.for_fleet(len(devices))
-    turn = first_turn(session, version, devices, policy)
-    if refusals := preflight.refusals(session, files, request, version, devices, turn):
+    turn = first_turn(session, versions, devices, policy)
+    if refusals := preflight.refusals(session, files, request, versions, devices, turn):
         raise refusals[0]
-    return begin(session, version, joined(request.select), policy, turn, who), True
+    return begin(session, versions, joined(request.select), policy, turn, who), True
+
+
+def requested_versions(session: Session, request: RolloutRequest) -> list[ModelVersion]:
+    versions = [find_version(session, reference) for reference in (request.model, *request.together)]
+    if len({version.name for version in versions}) < len(versions):
+        raise JetfleetError("A model is named twice.", "A device serves one version of each model: name each once.")
+    return versions
 
 
 def repeated(
-    session: Session, request: RolloutRequest, version: ModelVersion, devices: Sequence[Device]
+    session: Session, request: RolloutRequest, versions: Sequence[ModelVersion], devices: Sequence[Device]
 ) -> Rollout | None:
     """Find the rollout that this request repeats, unless anything has since changed what it gave the devices."""
+    found = [same for version in versions if (same := _repeated(session, request, version, devices))]
+    if len(found) < len(versions) or {part.id for part in parts_of(session, found[0])} != {same.id for same in found}:
+        return None
+    return session.get_one(Rollout, found[0].number)
+
+
+def _repeated(
+    session: Session, request: RolloutRequest, version: ModelVersion, devices: Sequence[Device]
+) -> Rollout | None:
     query = select(Rollout).where(Rollout.version_id == version.id, Rollout.standing).order_by(col(Rollout.id).desc())
     terms = set(parse(joined(request.select)))
     policies = [request.policy.for_fleet(size) for size in (1, MOST_WITHOUT_CANARY + 1)]  # the fleet may have grown
@@ -67,40 +86,48 @@ def repeated(
         return None  # that is how the failed devices are tried again
     for device in (device.id for device in devices if device.id not in assignments.pins):
         owner = assignments.rows[device].rollout_id if device in assignments.rows else 0
-        if owner > same.id or (owner < same.id and states.get(device, QUEUED) not in (QUEUED, FAILED)):
+        left_out = states.get(device) == SKIPPED and same.leader_id  # for a pin on one of the other models
+        if owner > same.id or (owner < same.id and not left_out and states.get(device, QUEUED) not in (QUEUED, FAILED)):
             return None
     later = preflight.overlapping(session, version.name, {device.id for device in devices})
     return None if any(other.id > same.id for other in later) else same
 
 
-def first_turn(session: Session, version: ModelVersion, devices: Sequence[Device], policy: Policy) -> Turn:
-    assignments = Assignments(session, version.name)
+def first_turn(session: Session, versions: Sequence[ModelVersion], devices: Sequence[Device], policy: Policy) -> Turn:
+    models, gates = [(version.digest, Assignments(session, version.name)) for version in versions], policy.gates
+    seen = {d.id: as_one(gates, models[0][0], [Seen(digest, own.seen(d)) for digest, own in models]) for d in devices}
     volunteers = {device.id for device in devices if device.labels.get("canary", "").lower() in ("true", "yes")}
-    return waves.first_turn(
-        policy, {device.id: assignments.seen(device) for device in devices}, volunteers, time.time()
-    )
+    return waves.first_turn(policy, seen, volunteers, time.time())
 
 
 def begin(
-    session: Session, version: ModelVersion, selector: str, policy: Policy, turn: Turn, who: str, is_pin: bool = False
+    session: Session,
+    versions: Sequence[ModelVersion],
+    selector: str,
+    policy: Policy,
+    turn: Turn,
+    who: str,
+    is_pin: bool = False,
 ) -> Rollout:
-    rollout = Rollout(
-        version_id=version.id,
-        selector=selector,
-        policy_json=to_json(dict(policy)).decode(),
-        run_json=turn.run.model_dump_json(),
-        state=turn.run.state,
-        standing=not is_pin,
-        is_pin=is_pin,
-    )
-    taken = {member.device for member in turn.members if member.open}
-    overlapped = preflight.overlapping(session, version.name, taken)
-    session.add(rollout)
-    session.flush()
-    for older in (StoredRollout(session, other) for other in overlapped):
+    shared: dict[str, Any] = {
+        "selector": selector,
+        "policy_json": to_json(dict(policy)).decode(),
+        "run_json": turn.run.model_dump_json(),
+    }
+    parts = [
+        Rollout(version_id=version.id, state=turn.run.state, standing=not is_pin, is_pin=is_pin, **shared)
+        for version in versions
+    ]
+    taken, rollout = {member.device for member in turn.members if member.open}, parts[0]
+    overlapped = {other.number: other for v in versions for other in preflight.overlapping(session, v.name, taken)}
+    for part in parts:
+        session.add(part)
+        session.flush()
+        part.leader_id = rollout.id if len(parts) > 1 else None
+    for older in (StoredRollout(session, other) for other in overlapped.values()):
         older.save(commands.give_up(older.turn, taken, time.time()), who)
         older.note(who, f"Rollout {rollout.id} took {len(taken & set(older.rows))} of its devices.")
-    session.add_all(Target.of(rollout.id, member) for member in turn.members)
+    session.add_all(Target.of(part.id, member) for part in parts for member in turn.members)
     stored = StoredRollout(session, rollout)
     session.get_one(Fleet, 1).last_turn = time.time()
     stored.note(who, "Started, to pin the device." if is_pin else "Started.")
@@ -113,10 +140,8 @@ def command_rollout(session: Session, rollout_id: int, name: Command, who: str) 
     stored = StoredRollout(session, get_rollout(session, rollout_id))
     seen = stored.seen()
     if name == "rollback":
-        _require_unpruned(
-            session,
-            [stored.assignments.last_good(target) for target, device in stored.rows.values() if seen[device.id].owned],
-        )
+        owned = [(part, device) for device in stored.rows if seen[device].owned for part in stored.parts_on(device)]
+        _require_unpruned(session, [part.assignments.last_good(part.rows[device][0]) for part, device in owned])
     try:
         turn = commands.command(name, stored.turn, seen, time.time())
     except JetfleetError as error:
@@ -141,7 +166,8 @@ def save_turn(session: Session, stored: StoredRollout, turn: Turn) -> None:
         return
     waiting = select(Target.device_id).where(Target.rollout_id == stored.rollout.id, col(Target.state).in_(UNDECIDED))
     query = select(Rollout, Target.device_id).join(ModelVersion).join(Target, col(Target.rollout_id) == Rollout.id)
-    query = query.join(Device).where(ModelVersion.name == stored.version.name, Rollout.id < stored.rollout.id, ~ONLINE)
+    of_models = col(ModelVersion.name).in_([part.version.name for part in stored.parts])
+    query = query.join(Device).where(of_models, Rollout.id < stored.rollout.id, ~ONLINE)
     rows = session.exec(query.where(col(Target.state).in_(UNDECIDED), col(Device.id).in_(waiting))).all()
     for older in {rollout.id: rollout for rollout, _ in rows}.values():
         earlier = StoredRollout(session, older)
@@ -150,7 +176,7 @@ def save_turn(session: Session, stored: StoredRollout, turn: Turn) -> None:
 
 def resume_after_restart(session: Session) -> None:
     fleet = session.get_one(Fleet, 1)
-    for rollout in session.exec(select(Rollout).where(col(Rollout.state).in_([*UNDER_WAY, ROLLING_BACK]))).all():
+    for rollout in session.exec(select(Rollout).where(col(Rollout.state).in_([*UNDER_WAY, ROLLING_BACK]), LEADS)).all():
         stored = StoredRollout(session, rollout)
         down_since = fleet.last_turn or stored.turn.run.since
         stored.save(commands.after_restart(stored.policy, stored.turn, down_since, time.time()))
@@ -165,9 +191,9 @@ def _take_turn(session: Session, stored: StoredRollout) -> None:
 
 def _require_effect(session: Session, stored: StoredRollout) -> None:
     """Refuse a rollback that changes nothing, because later rollouts have all of the devices."""
-    rows, number = stored.assignments.rows, stored.rollout.id
+    rows, number = stored.parts[0].assignments.rows, stored.rollout.id
     owners = {rows[name].rollout_id for name in stored.rows if name in rows}
-    later = sorted(str(owner) for owner in owners if owner > number)
+    later = sorted(str(session.get_one(Rollout, owner).number) for owner in owners if owner > number)
     # A pinned device would return to this rollout when it is unpinned.
     pinned = any(session.get_one(Rollout, owner).is_pin for owner in owners if owner > number)
     if (

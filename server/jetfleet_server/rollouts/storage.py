@@ -1,15 +1,16 @@
 """Load a rollout's rows into the values that its rules take, and store the values that they return."""
 
 import time
+from functools import cached_property
 
 from sqlalchemy.orm import load_only
 from sqlmodel import Session, col, select
 
-from jetfleet_protocol.capabilities import needs_of
 from jetfleet_protocol.status import FAILED
 from jetfleet_server.core.errors import NotFound
 from jetfleet_server.core.wording import some
-from jetfleet_server.rollouts.assignments import Assignments
+from jetfleet_server.rollouts.assignments import Assignments, needs_of_rollout, parts_of
+from jetfleet_server.rollouts.rules.together import Seen, as_one, deciding
 from jetfleet_server.schemas.rollout_state import (
     BACK,
     CANCELLED,
@@ -34,11 +35,11 @@ USED_OF_DEVICE = (
 )
 
 
-class StoredRollout:
-    def __init__(self, session: Session, rollout: Rollout, only: Ids = None) -> None:
-        """With `only`, it holds at least those devices. The rules need all of a rollout's members."""
-        self._only = only
-        self._session, self.rollout, self.policy = session, rollout, rollout.policy()
+class Part:
+    """One model of a rollout."""
+
+    def __init__(self, session: Session, rollout: Rollout, only: Ids) -> None:
+        self._session, self._only, self.rollout = session, only, rollout
         self.version = session.get_one(ModelVersion, rollout.version_id)
         self.assignments = Assignments(session, self.version.name, among(Assignment.device_id, only))
         query = select(Target, Device).join(Device).where(Target.rollout_id == rollout.id).order_by(col(Device.id))
@@ -46,39 +47,26 @@ class StoredRollout:
             load_only(*(getattr(Device, name) for name in USED_OF_DEVICE))
         )
         self.rows = {device.id: (target, device) for target, device in session.exec(query)}
-        self.turn = Turn(rollout.run(), [target.member() for target, _ in self.rows.values()])
 
-    def seen(self) -> dict[str, Observation]:
-        engaged, needs, found = self._engaged(), needs_of(self.version.manifest()), {}
-        for name, (target, device) in self.rows.items():
-            seen = self.assignments.seen(device, self.rollout.id, target.generation, target.open)
-            # A device whose agent cannot honour the version waits as an offline one does, until it is upgraded.
-            outdated = target.open and seen.online and device.lacks(needs)
-            found[name] = seen._replace(engaged=name in engaged, online=seen.online and not outdated)
-        return found
+    def concerns(self, name: str) -> bool:
+        """Say whether the device's outcome is open, or this rollout's version is still what it is assigned."""
+        row = self.assignments.rows.get(name)
+        return self.rows[name][0].open or (row is not None and row.rollout_id == self.rollout.id)
 
-    def save(self, turn: Turn, who: str = SERVER, did: str = "") -> bool:
-        """Store a turn, and return whether anything changed."""
-        members, failed = [], []
-        for old, new in zip(self.turn.members, turn.members, strict=True):
-            if new is not old and new != old:
-                target, device = self.rows[new.device]
-                new = self.assignments.apply(self.rollout, target, device, old, new)
-                target.store(new)
-                if new.state == FAILED != old.state:
-                    failed.append(new)
-                    device.unsettled = True  # if it has no model, an older rollout may have one for it
-                device.unsettled |= new.state == CANCELLED and old.phase is None  # it may be owed an older version
-            members.append(new)
-        self._note_failures(failed)
-        if turn.run != self.turn.run:
-            self._save_run(turn.run, who, did)
-        changed, self.turn = turn != self.turn, Turn(turn.run, members)
-        return changed
+    def seen(self, name: str, in_full: bool) -> Seen:
+        target, device = self.rows[name]
+        seen = self.assignments.seen(device, self.rollout.id, target.generation, in_full)
+        # A device whose agent cannot honour the version waits as an offline one does, until it is upgraded.
+        outdated = in_full and seen.online and device.lacks(self._needs)
+        return Seen(
+            self.version.digest, seen._replace(engaged=name in self._engaged, online=seen.online and not outdated)
+        )
 
-    def note(self, who: str, text: str) -> None:
-        self._session.add(Note(rollout_id=self.rollout.id, who=who, text=text))
+    @cached_property
+    def _needs(self) -> set[str]:
+        return needs_of_rollout(self.rollout, self.version)
 
+    @cached_property
     def _engaged(self) -> set[str]:
         """Find devices that an earlier rollout is still giving a good version.
 
@@ -100,18 +88,90 @@ class StoredRollout:
                     engaged.add(member.device)
         return engaged
 
+
+class StoredRollout:
+    """A rollout with all of its models. Each device is one member, and what is decided for it holds for each model."""
+
+    def __init__(self, session: Session, rollout: Rollout, only: Ids = None) -> None:
+        """With `only`, it holds at least those devices. The rules need all of a rollout's members."""
+        self._session, self.parts = session, [Part(session, each, only) for each in parts_of(session, rollout)]
+        self.rollout, self.version, self.policy = self.parts[0].rollout, self.parts[0].version, rollout.policy()
+        self.rows = self.parts[0].rows
+        if len(self.parts) > 1:
+            names = sorted({name for part in self.parts for name in part.rows})
+            self.rows = {
+                name: max((p.rows[name] for p in self.parts_on(name)), key=lambda row: row[0].open) for name in names
+            }
+        self.turn = Turn(self.rollout.run(), [target.member() for target, _ in self.rows.values()])
+
+    def parts_on(self, device: str) -> list[Part]:
+        """Leave out the models that the device never joined for, or that a later rollout has taken there."""
+        if len(self.parts) == 1:
+            return self.parts
+        joined = [part for part in self.parts if device in part.rows]
+        return [part for part in joined if part.concerns(device)] or joined
+
+    def seen(self) -> dict[str, Observation]:
+        gates, digest = self.policy.gates, self.version.digest
+        return {name: as_one(gates, digest, self._seen(name, target.open)) for name, (target, _) in self.rows.items()}
+
+    def save(self, turn: Turn, who: str = SERVER, did: str = "") -> bool:
+        """Store a turn, and return whether anything changed."""
+        members, failed = [], []
+        for old, new in zip(self.turn.members, turn.members, strict=True):
+            if new is not old and new != old:
+                device, new = self.rows[new.device][1], self._store(old, new)
+                if new.state == FAILED != old.state:
+                    failed.append(new)
+                    device.unsettled = True  # if it has no model, an older rollout may have one for it
+                device.unsettled |= new.state == CANCELLED and old.phase is None  # it may be owed an older version
+            members.append(new)
+        self._note_failures(failed)
+        if turn.run != self.turn.run:
+            self._save_run(turn.run, who, did)
+        changed, self.turn = turn != self.turn, Turn(turn.run, members)
+        return changed
+
+    def note(self, who: str, text: str) -> None:
+        self._session.add(Note(rollout_id=self.rollout.id, who=who, text=text))
+
+    def _seen(self, device: str, in_full: bool) -> list[Seen]:
+        return [part.seen(device, in_full) for part in self.parts_on(device)]
+
+    def _store(self, old: Member, new: Member) -> Member:
+        parts, name = self.parts_on(new.device), new.device
+        if len(parts) > 1 and new.failure and not old.failure:
+            version = parts[deciding(self.policy.gates, self._seen(name, True)) or 0].version
+            cause = f"{version.name}:{version.version}: {new.failure.cause}"
+            new = new.but(failure=new.failure.model_copy(update={"cause": cause}))
+        applied = [part.assignments.apply(part.rollout, *part.rows[name], old, new) for part in parts]
+        new = min(applied, key=lambda member: member.unchanged)
+        for part in parts:
+            part.rows[name][0].store(new)
+        return new
+
     def _note_failures(self, failed: list[Member]) -> None:
         kinds = {member.device: member.failure.kind.replace("_", " ") for member in failed if member.failure}
         for kind in dict.fromkeys(kinds.values()):
             self.note(SERVER, f"Failed on {some([device for device in kinds if kinds[device] == kind])}: {kind}.")
 
     def _save_run(self, run: Run, who: str, did: str) -> None:
-        old, rollout = self.turn.run, self.rollout
+        old = self.turn.run
+        for part in self.parts:
+            self._store_run(part, old, run)
+        state = f"{run.state.replace('_', ' ').capitalize()}." if run.state != old.state else ""
+        opened = f"Wave {run.wave + 1} is open." if run.wave != old.wave and run.state in UNDER_WAY else ""
+        parts = [did] if did else [state, run.reason if run.reason != old.reason else ""]
+        if text := " ".join(filter(None, [*parts, opened])):
+            self.note(who, text)
+
+    def _store_run(self, part: Part, old: Run, run: Run) -> None:
+        rollout = part.rollout
         rollout.state, rollout.run_json = run.state, run.model_dump_json()
         if run.state == ROLLING_BACK != old.state:  # those that a later rollout has taken may still serve this version
             members = select(Target.device_id).where(Target.rollout_id == rollout.id)
             taken = select(Assignment.device_id).where(
-                Assignment.model == self.version.name, Assignment.rollout_id > rollout.id
+                Assignment.model == part.version.name, Assignment.rollout_id > rollout.id
             )
             for device in self._session.exec(select(Device).where(col(Device.id).in_(members.intersect(taken)))):
                 device.unsettled = True
@@ -119,14 +179,9 @@ class StoredRollout:
         rollout.finished_at = (
             None if run.state in UNDER_WAY else now() if run.state != old.state else rollout.finished_at
         )
-        state = f"{run.state.replace('_', ' ').capitalize()}." if run.state != old.state else ""
-        opened = f"Wave {run.wave + 1} is open." if run.wave != old.wave and run.state in UNDER_WAY else ""
-        parts = [did] if did else [state, run.reason if run.reason != old.reason else ""]
-        if text := " ".join(filter(None, [*parts, opened])):
-            self.note(who, text)
 
 
 def get_rollout(session: Session, rollout_id: int) -> Rollout:
     if rollout := session.get(Rollout, rollout_id):
-        return rollout
+        return session.get_one(Rollout, rollout.number)
     raise NotFound(f"There is no rollout {rollout_id}.", "`jetfleet rollout list` shows them.")

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from sqlmodel import Session, col, func, select
 
-from jetfleet_protocol.capabilities import needs_of
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import SHADOW
 from jetfleet_protocol.status import SMOKE_ONLY, VERIFIED, Failure, ModelStatus
@@ -21,12 +20,12 @@ from jetfleet_server.models.descriptions import accuracy_text
 from jetfleet_server.models.scores import accuracy_view
 from jetfleet_server.models.storage import find_version, list_versions
 from jetfleet_server.rollouts import preflight
-from jetfleet_server.rollouts.assignments import Assignments
+from jetfleet_server.rollouts.assignments import Assignments, needs_of_rollout, parts_of
 from jetfleet_server.rollouts.descriptions import gate_figures, gate_readings, waiting_for
 from jetfleet_server.rollouts.rebuilds import overall, rebuild_members
 from jetfleet_server.rollouts.rules.commands import available
 from jetfleet_server.rollouts.rules.shortfalls import Situation, left_out, shortfall, still_there
-from jetfleet_server.rollouts.runner import first_turn, repeated
+from jetfleet_server.rollouts.runner import first_turn, repeated, requested_versions
 from jetfleet_server.rollouts.storage import get_rollout
 from jetfleet_server.schemas.rollout_state import BACK, PENDING, QUEUED, SKIPPED
 from jetfleet_server.schemas.rollouts import (
@@ -46,14 +45,14 @@ from jetfleet_server.store.files import Files
 from jetfleet_server.store.summaries import Entry
 from jetfleet_server.store.tables.devices import Device
 from jetfleet_server.store.tables.models import ModelVersion
-from jetfleet_server.store.tables.rollouts import Assignment, Note, Rebuild, RebuildTarget, Rollout, Target
+from jetfleet_server.store.tables.rollouts import LEADS, Assignment, Note, Rebuild, RebuildTarget, Rollout, Target
 
 UPGRADE_FIRST = "its agent must be upgraded first"
 
 
 def latest_rollouts(session: Session, limit: int | None = None) -> list[RolloutView]:
     """List rollouts without their devices and timelines, the newest first."""
-    rows = session.exec(select(Rollout).order_by(col(Rollout.id).desc()).limit(limit)).all()
+    rows = session.exec(select(Rollout).where(LEADS).order_by(col(Rollout.id).desc()).limit(limit)).all()
     return [rollout_view(session, rollout, in_full=False) for rollout in rows]
 
 
@@ -67,7 +66,8 @@ class RolloutPage(NamedTuple):
 def rollout_page(database: Database, rollout_id: int, state: str, limit: int) -> RolloutPage:
     """Return a rollout's totals and its first devices in one state, or in any. Failures come first."""
     with database.read() as session:
-        version = session.get_one(ModelVersion, get_rollout(session, rollout_id).version_id)
+        rollout = get_rollout(session, rollout_id)
+        rollout_id, version = rollout.id, session.get_one(ModelVersion, rollout.version_id)
 
     def load(session: Session, ids: Ids) -> Iterator[Entry]:
         query = select(Target, Device).join(Device).where(Target.rollout_id == rollout_id, among(Target.device_id, ids))
@@ -119,8 +119,8 @@ def rollout_view(
     notes = (
         session.exec(select(Note).where(Note.rollout_id == rollout.id).order_by(col(Note.id))).all() if in_full else []
     )
-    devices, manifest = [], version.manifest()
-    needs = needs_of(manifest)
+    devices, versions = [], [session.get_one(ModelVersion, part.version_id) for part in parts_of(session, rollout)]
+    needs = set().union(*(needs_of_rollout(rollout, each) for each in versions))
     for target, device in rows:
         view = target_view(device, version.name, target.state, (member := target.member()).failure)
         detail = waiting_for(policy, run, member, view.status, view.online, time.time())
@@ -137,12 +137,13 @@ def rollout_view(
         id=rollout.id,
         model=version.name,
         version=version.version,
-        verdict=_verdict(manifest),
+        together=[f"{each.name}:{each.version}" for each in versions[1:]],
+        verdict=_verdict(versions),
         select=rollout.selector,
         policy=policy,
         canary_soak_s=policy.canary_soak_s,
         quality=policy.quality,
-        accuracy=accuracy_text(accuracy_view(session, version)) if in_full else "",
+        accuracy=_accuracy(session, versions) if in_full else "",
         state=rollout.state,
         reason=run.reason,
         wave=run.wave + 1,
@@ -158,10 +159,11 @@ def rollout_view(
 
 
 def plan_view(session: Session, files: Files, request: RolloutRequest) -> PlanView:
-    version, devices = find_version(session, request.model), select_devices(session, request.select)
-    policy = request.policy.for_fleet(len(devices))
-    turn, manifest = first_turn(session, version, devices, policy), version.manifest()
-    members, sizes = {member.device: member for member in turn.members}, _bytes_to_send(session, manifest, devices)
+    versions, devices = requested_versions(session, request), select_devices(session, request.select)
+    policy, manifests = request.policy.for_fleet(len(devices)), [version.manifest() for version in versions]
+    turn = first_turn(session, versions, devices, policy)
+    members = {member.device: member for member in turn.members}
+    sizes = sum((_bytes_to_send(session, manifest, devices) for manifest in manifests), Counter[str]())
     planned = [
         PlannedDevice(
             device=device.id,
@@ -172,15 +174,16 @@ def plan_view(session: Session, files: Files, request: RolloutRequest) -> PlanVi
         )
         for device in devices
     ]
-    same = repeated(session, request, version, devices)
-    refusals = [] if same else preflight.refusals(session, files, request, version, devices, turn)
+    same = repeated(session, request, versions, devices)
+    refusals = [] if same else preflight.refusals(session, files, request, versions, devices, turn)
     return PlanView(
-        model=manifest.reference,
-        verdict=_verdict(manifest),
+        model=manifests[0].reference,
+        together=[manifest.reference for manifest in manifests[1:]],
+        verdict=_verdict(versions),
         policy=policy,
         canary_soak_s=policy.canary_soak_s,
         quality=policy.quality,
-        accuracy=accuracy_text(accuracy_view(session, version)),
+        accuracy=_accuracy(session, versions),
         joins=same.id if same else None,
         devices=planned,
         refusals=[Refusal(cause=refusal.cause, remedy=refusal.remedy) for refusal in refusals],
@@ -204,8 +207,13 @@ def _bytes_to_send(session: Session, manifest: Manifest, devices: Sequence[Devic
     return sizes
 
 
-def _verdict(manifest: Manifest) -> str:
-    return VERIFIED if manifest.proof.real else SMOKE_ONLY
+def _verdict(versions: Sequence[ModelVersion]) -> str:
+    return VERIFIED if all(version.manifest().proof.real for version in versions) else SMOKE_ONLY
+
+
+def _accuracy(session: Session, versions: Sequence[ModelVersion]) -> str:
+    texts = {version.name: text for version in versions if (text := accuracy_text(accuracy_view(session, version)))}
+    return " ".join(f"{name}: {text}" if len(versions) > 1 else text for name, text in texts.items())
 
 
 def target_view(device: Device, model: str, state: str, failure: Failure | None) -> TargetView:

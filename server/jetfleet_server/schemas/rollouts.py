@@ -12,6 +12,8 @@ from jetfleet_protocol.status import Failure, ModelStatus
 from jetfleet_protocol.textfiles import Settings
 from jetfleet_server.schemas.rollout_policy import Policy, Quality
 
+MAX_TOGETHER = 8
+
 
 class PruneRequest(Settings):
     model: Name | None = None
@@ -58,6 +60,7 @@ class PinView(Value):
 
 class RolloutRequest(Settings):
     model: str
+    together: tuple[str, ...] = Field(default=(), max_length=MAX_TOGETHER - 1)  # more versions, which switch with it
     select: tuple[str, ...] = Field(default=(), max_length=64)
     policy: Policy = Policy()
     require_verified: bool = False
@@ -86,6 +89,7 @@ class Refusal(Value):
 
 class PlanView(Value):
     model: str
+    together: list[str] = Field(default_factory=list)
     verdict: str
     policy: Policy
     canary_soak_s: float = 0
@@ -145,6 +149,7 @@ class NoteView(Value):
 class RolloutView(ProgressView):
     model: str
     version: int
+    together: list[str] = Field(default_factory=list)  # the other versions that it moves
     verdict: str
     select: str
     policy: Policy
@@ -161,7 +166,11 @@ class RolloutView(ProgressView):
 
     @property
     def title(self) -> str:
-        return f"Rollout {self.id} of {self.model}:{self.version}"
+        return f"Rollout {self.id} of {self.versions}"
+
+    @property
+    def versions(self) -> str:
+        return " and ".join([f"{self.model}:{self.version}", *self.together])
 
     @property
     def stage(self) -> str:

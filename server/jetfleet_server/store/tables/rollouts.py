@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any
 
 from sqlalchemy import JSON
-from sqlmodel import Field
+from sqlmodel import Field, col
 
 from jetfleet_protocol.messages import SERVE
 from jetfleet_server.schemas.rollout_policy import Policy
@@ -23,14 +23,25 @@ class Rollout(Table, table=True):
     state: str = Field(index=True)
     standing: bool = Field(index=True)  # devices that match later join it
     is_pin: bool = False
+    # Several models roll out as one row each, so that each model's history stands alone. All name the first as their
+    # leader, which has the notes and takes the turns.
+    leader_id: int | None = Field(default=None, index=True)
     created_at: datetime = Field(default_factory=now, sa_type=Utc)
     finished_at: datetime | None = Field(default=None, sa_type=Utc)
+
+    @property
+    def number(self) -> int:
+        """The id by which operators know it."""
+        return self.leader_id or self.id
 
     def policy(self) -> Policy:
         return Policy.model_validate_json(self.policy_json)
 
     def run(self) -> Run:
         return Run.model_validate_json(self.run_json)
+
+
+LEADS = col(Rollout.leader_id).is_(None) | (col(Rollout.leader_id) == Rollout.id)
 
 
 class Target(Table, table=True):
@@ -77,6 +88,7 @@ class Assignment(Table, table=True):
     window: str | None = None
     rollback: bool = False
     scores: bool = False  # the device scores its engine on the test set first
+    together: list[str] = Field(default_factory=list, sa_type=JSON)  # the other models of the rollout that last set it
     rebuild: int = 0
 
 

@@ -1,4 +1,4 @@
-"""Add test sets and scores, captured frames, and the baselines for drift."""
+"""Add test sets and scores, captured frames, the baselines for drift, and rollouts of several models."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -59,3 +59,6 @@ def upgrade() -> None:
         op.create_index(f"ix_{table}_{name}", table, [name])
     op.create_index("captures_by_size", "capture", ["device_id", "size"])
     op.add_column("assignment", sa.Column("scores", sa.Boolean(), nullable=False, server_default=sa.false()))
+    op.add_column("assignment", sa.Column("together", sa.JSON(), nullable=False, server_default="[]"))
+    op.add_column("rollout", sa.Column("leader_id", INTEGER, nullable=True))
+    op.create_index("ix_rollout_leader_id", "rollout", ["leader_id"])
