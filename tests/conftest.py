@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.fleet import Daemon, Fleet
+from tests.support.machines import with_bundle
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -27,3 +28,15 @@ def site(shared_fleet, tmp_path):
     """One test's corner of the shared fleet. Its devices are stopped afterwards."""
     with shared_fleet.site(tmp_path) as corner:
         yield corner
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    return with_bundle(tmp_path_factory.mktemp("shared"))
+
+
+@pytest.fixture
+def own_site(fleet, tmp_path):
+    """On a server that the test may harm."""
+    with fleet.site(tmp_path) as site:
+        yield site

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -256,6 +256,23 @@ def selftest(state_dir: StateDir, as_json: AsJson = False) -> None:
         body = {"version": installed_version(), "platform": found.platform, "findings": findings, "models": outcomes}
         print(json.dumps(body, indent=2, default=lambda value: value.model_dump()))
     raise typer.Exit(int(not outcomes or any(outcome.failure for outcome in outcomes)))
+
+
+@app.command(hidden=True)
+def helper(state_dir: StateDir, settings: Path = Path("/etc/jetfleet/agent.toml")) -> None:
+    """Carry out the action or upgrade that the agent has asked for, as the root helper's unit does."""
+    from jetfleet_agent.helper.main import run_helper
+
+    start_logging()
+    run_helper(Layout(state_dir), settings)
+
+
+@app.command(hidden=True)
+def before_upgrade(step: Literal["keep", "restore", "drop"], state_dir: StateDir) -> None:
+    """Keep, restore or drop the copy of the state folder from before an upgrade. The root helper calls this."""
+    from jetfleet_agent.state.before_upgrade import drop, keep, restore
+
+    {"keep": keep, "restore": restore, "drop": drop}[step](Layout(state_dir))
 
 
 def _print_findings(findings: Iterable["Finding"]) -> None:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from jetfleet_protocol.enrolment import KEEPALIVE_S, Endpoint
 from jetfleet_protocol.names import Name
+from jetfleet_protocol.operations import MAX_ACTIONS
 from jetfleet_protocol.program import has_control_characters
 from jetfleet_protocol.textfiles import Settings, read_settings
 
@@ -25,6 +26,25 @@ class ModelConfig(Settings):
     @classmethod
     def _words(cls, hook: Any) -> Any:
         return shlex.split(hook) if isinstance(hook, str) else hook
+
+
+class ActionConfig(Settings):
+    command: tuple[str, ...] = ()
+    reboot: bool = False  # once the command has succeeded
+    deadline_s: float = Field(default=600, gt=0)
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _words(cls, command: Any) -> Any:
+        return shlex.split(command) if isinstance(command, str) else command
+
+    @model_validator(mode="after")
+    def _does_something(self) -> "ActionConfig":
+        if not (self.command or self.reboot):
+            raise ValueError("an action needs a command, or reboot = true")
+        if self.command and not self.command[0].startswith("/"):
+            raise ValueError(f"{self.command[0]} must be a full path, starting with /, since root runs it")
+        return self
 
 
 class Config(Settings):
@@ -48,6 +68,10 @@ class Config(Settings):
     results_flush_s: float = Field(default=10, gt=0)
     capture: bool = False
     capture_mb_per_day: float = Field(default=20, ge=1)
+    upgrades: bool = False
+    upgrade_deadline_s: float = Field(default=300, ge=20)
+    actions: dict[Name, ActionConfig] = Field(default_factory=dict, max_length=MAX_ACTIONS)
+    helper_dir: Path = Path("/var/lib/jetfleet-helper")
     broker: str | None = None
     download_mbit_s: float | None = Field(default=None, ge=0.02)
     share_timings: bool = True
@@ -78,7 +102,7 @@ class Config(Settings):
                 raise ValueError(f"{name} is no URL; in a password, write / as %2F, ? as %3F and # as %23") from None
         return sources
 
-    @field_validator("python", "site", "plugins", "host_root")
+    @field_validator("python", "site", "plugins", "host_root", "helper_dir")
     @classmethod
     def _absolute(cls, value: Path | tuple[Path, ...]) -> Path | tuple[Path, ...]:
         for path in value if isinstance(value, tuple) else (value,):

@@ -18,6 +18,7 @@ from jetfleet_agent.http.server import serve_http
 from jetfleet_agent.jobs.progress import Progress, forget_other_jobs
 from jetfleet_agent.jobs.run import Run
 from jetfleet_agent.jobs.schedule import Jobs
+from jetfleet_agent.operations.follower import Operations
 from jetfleet_agent.reconciler import Reconciler
 from jetfleet_agent.remote import direct
 from jetfleet_agent.remote.requests import Requests
@@ -90,8 +91,20 @@ def run_agent(
 
         jobs = Jobs(new_run)
         reporter = Reporter(layout, config, identity.device, watch, summaries, jobs, outbox, uplink, database)
+        operations = Operations(layout, config, downloader)
         reconciler = Reconciler(
-            config, documents, cache, slots, attempts, watch, serving, executor, reporter, lock, trials.shadows
+            config,
+            documents,
+            cache,
+            slots,
+            attempts,
+            watch,
+            serving,
+            executor,
+            reporter,
+            lock,
+            trials.shadows,
+            operations,
         )
         requests = Requests(layout, credentials, uplink, inference, outbox)
         logging.getLogger().addHandler(requests.recent_log)

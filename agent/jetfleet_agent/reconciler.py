@@ -10,8 +10,10 @@ from typing_extensions import assert_never
 
 from jetfleet_agent.config import Config
 from jetfleet_agent.host.system import local_time
+from jetfleet_agent.operations.follower import Operations
 from jetfleet_agent.reporter import Reporter
 from jetfleet_agent.rules.eviction import protected
+from jetfleet_agent.rules.operations import Situation
 from jetfleet_agent.rules.planner import plan
 from jetfleet_agent.rules.steps import (
     Activate,
@@ -38,6 +40,7 @@ from jetfleet_agent.state.switch_lock import SwitchLock
 from jetfleet_agent.work.executor import Executor
 from jetfleet_agent.work.worker import RunningStep, Worker
 from jetfleet_protocol.program import Rarely, notify_systemd
+from jetfleet_protocol.status import ModelStatus
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +63,9 @@ class Reconciler:
         reporter: Reporter,
         lock: SwitchLock,
         shadows: Shadows,
+        operations: Operations,
     ) -> None:
+        self._operations = operations
         self._config, self._documents, self._cache, self._slots = config, documents, cache, slots
         self._attempts, self._watch, self._serving = attempts, watch, serving
         self._executor, self._reporter, self._lock = executor, reporter, lock
@@ -109,7 +114,9 @@ class Reconciler:
         self._reporter.note_crashes(observed.serving)
         active = {slot.engine.build for slot in observed.slots.values()}
         cache = self._cache.status(active, int(self._config.cache_limit_mb * (1 << 20)))
-        self._reporter.report(desired, summarise(desired, observed, steps, underway), cache)
+        models = summarise(desired, observed, steps, underway)
+        operations = self._operations.follow(desired, self._situation(models, observed), not self._downloads.running)
+        self._reporter.report(desired, models, cache, operations)
         if any(self._act(step) for step in steps):
             self._untidy = True
             return 0
@@ -143,6 +150,17 @@ class Reconciler:
             probation_s=self._config.probation_s,
             online=self._reporter.online,
             shadows=self._shadows.current,
+        )
+
+    def _situation(self, models: dict[str, ModelStatus], observed: Observed) -> Situation:
+        in_flux = not self._watch.settled or self._watch.needs_reboot
+        return Situation(
+            models=models,
+            local_time=observed.local_time,
+            held=observed.switch_held,
+            online=self._reporter.answered,
+            blocker=observed.blocker if in_flux else None,
+            usable=observed.platform.usable,
         )
 
     def _act(self, step: Step) -> bool:

@@ -11,6 +11,7 @@ from jetfleet_agent.answers.summaries import Summaries
 from jetfleet_agent.config import Config
 from jetfleet_agent.host.doctor import gather_facts
 from jetfleet_agent.jobs.schedule import Jobs
+from jetfleet_agent.operations.follower import capabilities as operation_capabilities
 from jetfleet_agent.remote.requests import Requests
 from jetfleet_agent.remote.uplink import Uplink
 from jetfleet_agent.rules.diagnosis import diagnose
@@ -25,6 +26,7 @@ from jetfleet_agent.state.snapshot import Snapshot
 from jetfleet_protocol import capabilities
 from jetfleet_protocol.captures import CAPTURE
 from jetfleet_protocol.messages import SHORT, Desired, Report
+from jetfleet_protocol.operations import OperationStatus
 from jetfleet_protocol.program import installed_version
 from jetfleet_protocol.status import CacheStatus, ModelStatus
 from jetfleet_protocol.telemetry import TELEMETRY
@@ -57,6 +59,7 @@ class Reporter:
         self._usages: list[dict[str, Any]] = []
         self._sampled_at, self._built = time.monotonic(), False
         self._version = installed_version()
+        self._capabilities = (*CAPABILITIES, *[CAPTURE] * config.capture, *operation_capabilities(config))
         self._crashes: dict[str, int] = {}
         self._reported: dict[str, ReportedHealth] = {}
         self._written: Snapshot | None = None
@@ -65,7 +68,18 @@ class Reporter:
     def online(self) -> bool:
         return self._uplink.session is not None
 
-    def report(self, desired: Desired | None, models: dict[str, ModelStatus], cache: CacheStatus) -> None:
+    @property
+    def answered(self) -> bool:
+        """Whether it is online, and the server itself has answered this run of the agent."""
+        return self.online and self._uplink.clock_error_s is not None
+
+    def report(
+        self,
+        desired: Desired | None,
+        models: dict[str, ModelStatus],
+        cache: CacheStatus,
+        operations: dict[str, OperationStatus],
+    ) -> None:
         watch, uplink, self._models = self._watch, self._uplink, models
         with self._lock:
             self._built |= any(
@@ -84,7 +98,7 @@ class Reporter:
         self._reported = paced(models, desired, self._reported, time.monotonic())
         report = Report(
             agent_version=self._version,
-            capabilities=CAPABILITIES + (CAPTURE,) * self._config.capture,
+            capabilities=self._capabilities,
             position=desired.position if desired else None,
             platform=watch.adopted.platform,
             models={name: s.model_copy(update={"health": self._reported[name].health}) for name, s in models.items()},
@@ -92,6 +106,7 @@ class Reporter:
             needs_reboot=watch.needs_reboot,
             cache=cache,
             jobs=self._jobs.statuses(),
+            operations=operations,
             local_url=self.local_url,
             trusted_keys=tuple(key[:SHORT] for key in uplink.trusted_keys),
             trust=uplink.trust,

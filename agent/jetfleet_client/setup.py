@@ -4,7 +4,7 @@ from setuptools import setup
 
 setup(
     name="jetfleet-client",
-    version="0.1.0",
+    version="0.2.0",
     description="Run the models that jetfleet serves on this device.",
     packages=["jetfleet_client", "jetfleet_client.vision"],
     package_dir={"jetfleet_client": "."},

@@ -13,6 +13,7 @@ from jetfleet_protocol.gates import Gates
 from jetfleet_protocol.jobs import MAX_JOBS, Capturing, Job, JobStatus, Reporting
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.names import Name, Sha256
+from jetfleet_protocol.operations import MAX_OPERATIONS, Operation, OperationStatus
 from jetfleet_protocol.quality import Scoring, Shadowing
 from jetfleet_protocol.status import Bounded, CacheStatus, Finding, ModelStatus, Platform
 from jetfleet_protocol.telemetry import MAX_MODELS
@@ -85,6 +86,7 @@ class Desired(Message):
     jobs: tuple[Job, ...] = ()
     reporting: tuple[Reporting, ...] = ()
     capturing: tuple[Capturing, ...] = ()
+    operations: tuple[Operation, ...] = Field(default=(), max_length=MAX_OPERATIONS)
     trust: Trust | None = None
     telemetry_interval_s: float = Field(default=DEFAULT_TELEMETRY_INTERVAL_S, ge=0.1)
     unreadable: tuple[UnreadableAssignment, ...] = Field(default=(), exclude=True)  # never sent
@@ -179,6 +181,7 @@ class Report(Bounded):
     platform: Platform | None = None
     models: dict[Name, ModelStatus] = Field(default_factory=dict, max_length=MAX_MODELS)
     jobs: dict[Name, JobStatus] = Field(default_factory=dict, max_length=MAX_JOBS)
+    operations: dict[Name, OperationStatus] = Field(default_factory=dict, max_length=MAX_OPERATIONS + 1)
     findings: tuple[Finding, ...] = ()
     needs_reboot: bool = False
     cache: CacheStatus | None = None

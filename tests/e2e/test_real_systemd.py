@@ -1,7 +1,6 @@
 """The installer and the units under real systemd, from offline bundles, on x86-64 and on emulated aarch64."""
 
 import os
-import platform
 import shutil
 import ssl
 import subprocess
@@ -11,7 +10,7 @@ import pytest
 
 from tests.support import models
 from tests.support.fleet import wait_for
-from tests.support.machines import Machine, debian, from_conda
+from tests.support.machines import Machine, debian, from_conda, make_bundle
 from tests.support.needs import ROOT, skip_for_want_of
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1500)]
@@ -25,25 +24,6 @@ print(jetfleet_client.Client(reconnect_for=60).infer("{}", dict(x=numpy.ones((1,
 EMULATED = """#!/bin/bash
 exec /host/qemu -cpu cortex-a57 -L /host/aarch64 -0 "$0" "$(dirname "$(realpath "$0")")/python3.12" "$@"
 """
-
-
-def make_bundle(file, python, machine):
-    command = [ROOT / "systemd/bundle", "--cpu", "--machine", machine, "--python", python, file]
-    subprocess.run(
-        command, check=True, env=os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
-    )
-    subprocess.run(["tar", "-xf", file, "-C", file.parent], check=True)
-    file.parent.chmod(0o755)
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    if platform.machine() != "x86_64":
-        skip_for_want_of("an x86-64 host")
-    debian()
-    folder = tmp_path_factory.mktemp("shared")
-    make_bundle(folder / "bundle.tar.gz", from_conda("python-x86_64", "linux-64", "python=3.12"), "x86_64")
-    return folder
 
 
 def variant(shared, name, setting):

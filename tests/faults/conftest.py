@@ -11,13 +11,6 @@ def disk(tmp_path):
 
 
 @pytest.fixture
-def own_site(fleet, tmp_path):
-    """On a server that the test may harm."""
-    with fleet.site(tmp_path) as site:
-        yield site
-
-
-@pytest.fixture
 def carded(disk, own_site, tmp_path):
     """A device whose state is on the disk, with run/ elsewhere as the installer has it."""
     device = Device(own_site.fleet, tmp_path, "carded", disk.path)

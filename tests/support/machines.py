@@ -1,10 +1,12 @@
 """Throwaway Debian 12 machines with real systemd as PID 1. Each has its own namespaces, but the host's network."""
 
 import os
+import platform
 import secrets
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -75,6 +77,24 @@ def from_conda(name, platform, *packages):
     return kept(name, lambda folder: subprocess.run([*command, folder], check=True, stdout=subprocess.DEVNULL))
 
 
+def make_bundle(file, python, machine):
+    command = [ROOT / "systemd/bundle", "--cpu", "--machine", machine, "--python", python, file]
+    subprocess.run(
+        command, check=True, env=os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    )
+    subprocess.run(["tar", "-xf", file, "-C", file.parent], check=True)
+    file.parent.chmod(0o755)
+
+
+def with_bundle(folder):
+    """Fill a folder that machines will share with this checkout's bundle, packed and unpacked."""
+    if platform.machine() != "x86_64":
+        skip_for_want_of("an x86-64 host")
+    debian()
+    make_bundle(folder / "bundle.tar.gz", from_conda("python-x86_64", "linux-64", "python=3.12"), "x86_64")
+    return folder
+
+
 class Machine:
     """A copy of a root under another host name. `shared` appears in it as /host."""
 
@@ -127,6 +147,13 @@ class Machine:
         with suppress(IndexError, psutil.NoSuchProcess, subprocess.TimeoutExpired):
             self._init().send_signal(signal.SIGRTMIN + 4)  # systemd's signal to power off
             self._process.wait(60)
+        self.lose_power()
+
+    def is_off(self):
+        return self._process.poll() is not None
+
+    def lose_power(self):
+        """End every process at once. What they had written but not synced survives, unlike in a real power cut."""
         (self._cgroup / "cgroup.kill").write_text("1")
         self._process.wait()
         wait_for(lambda: "populated 0" in (self._cgroup / "cgroup.events").read_text())

@@ -1,5 +1,7 @@
 """Decide when a checked engine may start to serve, and when one that serves must give way to the last good version."""
 
+from datetime import datetime
+
 from jetfleet_agent.rules.engines import Baseline, Slot
 from jetfleet_agent.rules.failures import failure
 from jetfleet_agent.rules.steps import Activate, Loaded, Observed
@@ -16,19 +18,24 @@ HELD = "The application holds the switch lock."
 
 
 def reason_to_wait(assignment: Assignment, observed: Observed) -> str | None:
-    name, clock = assignment.manifest.name, observed.local_time
+    name = assignment.manifest.name
     slot = observed.slots.get(name)
-    if slot is None or slot.manifest != assignment.manifest:
-        if assignment.phase not in (TRIAL, SERVE):
-            return "Waiting for the rollout."
-        if assignment.window and clock.year < EARLIEST_TRUE_YEAR:
-            return "Waiting for the clock to be set, which the maintenance window needs."
-        if assignment.window and not Window.from_text(assignment.window).is_open(
-            clock.weekday(), clock.hour * 60 + clock.minute
-        ):
-            return f"Waiting for the maintenance window, {assignment.window}."
+    is_new = slot is None or slot.manifest != assignment.manifest
+    if is_new and (reason := not_yet(assignment.phase, assignment.window, observed.local_time)):
+        return reason
     # A model that is down cannot be what the application is protecting.
     return HELD if observed.switch_held and observed.serving and observed.serving.holds(name) else None
+
+
+def not_yet(phase: str, window: str | None, clock: datetime) -> str | None:
+    """Say why the rollout or its window does not allow a change now."""
+    if phase not in (TRIAL, SERVE):
+        return "Waiting for the rollout."
+    if window and clock.year < EARLIEST_TRUE_YEAR:
+        return "Waiting for the clock to be set, which the maintenance window needs."
+    if window and not Window.from_text(window).is_open(clock.weekday(), clock.hour * 60 + clock.minute):
+        return f"Waiting for the maintenance window, {window}."
+    return None
 
 
 def reason_to_revert(slot: Slot, assignment: Assignment, observed: Observed) -> Failure | None:

@@ -5,6 +5,8 @@ import threading
 from pathlib import Path
 
 from jetfleet_agent.state.credentials import Credentials
+from jetfleet_agent.state.layout import Layout
+from jetfleet_protocol.encoding import digest_of
 from jetfleet_protocol.errors import BadMessage
 from jetfleet_protocol.messages import Desired
 from jetfleet_protocol.signing import verify
@@ -49,11 +51,18 @@ class Documents:
             if self._unsaved is None:
                 return False
             try:
+                self._keep_key_change(*self._unsaved)
                 write_atomically(self._path, self._unsaved[1])
             except OSError:  # the device reports that by itself
                 return False
             (self.current, self.signed), self._unsaved = self._unsaved, None
             return True
+
+    def _keep_key_change(self, desired: Desired, signed: bytes) -> None:
+        """The root helper has keys of its own, and follows each change from the signed document that made it."""
+        if desired.trust and set(desired.trust.trusted_keys) != set(self._credentials.identity().trusted_keys):
+            (folder := Layout(self._path.parent).key_changes).mkdir(0o700, exist_ok=True)
+            write_atomically(folder / digest_of(desired.trust.trusted_keys), signed)
 
     def _open(self, payload: bytes) -> Desired:
         identity = self._credentials.identity()

@@ -18,7 +18,11 @@ class Layout:
         self.shadows = root / "shadows.json"
         self.captured = root / "captured.json"
         self.reserve = root / "reserve"
+        self.baselines = root / "baselines.json"
         self.identity = root / "identity"
+        self.key_changes = root / "key-changes"
+        self.releases = root / "releases"
+        self.before_upgrade = root / "before-upgrade"
         self.files = root / "files"
         self.engines = root / "engines"
         self.plans = root / "plans"
@@ -33,6 +37,8 @@ class Layout:
         self.agent_lock = self.run / "agent.lock"
         self.serving_lock = self.run / "serve.lock"
         self.switch_lock = self.run / "switch.lock"
+        self.helper_request = self.run / "helper-request"
+        self.heartbeat = self.run / "heartbeat.json"
         self.serving_log = self.run / "serving.log"
 
     def create(self, may_be_read_only: bool = False) -> None:

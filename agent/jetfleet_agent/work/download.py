@@ -3,10 +3,11 @@
 import logging
 import os
 import queue
+import threading
 import time
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 from jetfleet_agent.remote.uplink import Repeater, Uplink
 from jetfleet_agent.rules.failures import Failed
@@ -15,6 +16,7 @@ from jetfleet_agent.work.worker import RunningStep
 from jetfleet_protocol.errors import BadMessage
 from jetfleet_protocol.manifest import File
 from jetfleet_protocol.messages import Ask, Chunk, Offer
+from jetfleet_protocol.storage import move_durably, sha256_of
 from jetfleet_protocol.transfer import Pull
 
 log = logging.getLogger(__name__)
@@ -26,18 +28,42 @@ LEAST_PATCHED_BYTES = 64 << 10
 OFFLINE = "waiting for the network"
 
 
+class Watcher(Protocol):
+    """Whoever asked for a download."""
+
+    @property
+    def purpose(self) -> str: ...
+    def progress(self, detail: str, done: float | None) -> None: ...
+    def stop_if_cancelled(self) -> None: ...
+
+
 class Downloader:
     def __init__(self, cache: Cache, uplink: Uplink, limit_mbit_s: float | None) -> None:
         self._cache, self._uplink = cache, uplink
         self._limit = limit_mbit_s * 125_000 if limit_mbit_s else None
         self._arrivals: queue.Queue[tuple[Chunk | Offer, bytes]] = queue.Queue(MAX_WAITING_CHUNKS)
         self._unpatchable: set[str] = set()
+        self._turn = threading.Lock()  # there is one queue of arrivals, and one limit on the rate
 
     def receive(self, message: Chunk | Offer, data: bytes) -> None:
         with suppress(queue.Full):
             self._arrivals.put_nowait((message, data))
 
     def download(self, file: File, source: File | None, running: RunningStep) -> None:
+        with self._turn:
+            self._into_cache(file, source, running)
+
+    def download_to(self, file: File, path: Path, watcher: Watcher) -> None:
+        """Fetch a file that is compressed already, and does not belong in the cache."""
+        with self._turn:
+            self._cache.require_space(file.size - _size(partial := path.with_suffix(".part")))
+            self._pull(file, partial, file.name, watcher)
+        if sha256_of(partial) != file.sha256:
+            partial.unlink()
+            raise Failed("download", f"{file.name} does not match its signed digest, and was thrown away.")
+        move_durably(partial, path)
+
+    def _into_cache(self, file: File, source: File | None, running: RunningStep) -> None:
         while not self._arrivals.empty():
             self._arrivals.get_nowait()
         partial = self._cache.partial_path(file)
@@ -94,14 +120,14 @@ class Downloader:
                 running.progress(f"unpacking {file.name}", new.tell() / file.size)
                 new.write(block)
 
-    def _pull(self, file: File, path: Path, title: str, running: RunningStep) -> None:
+    def _pull(self, file: File, path: Path, title: str, running: Watcher) -> None:
         with path.open("ab") as partial:
             held = partial.tell()
-            log.info("Downloading %s of %s from byte %d of %d", title, running.step.manifest.reference, held, file.size)
+            log.info("Downloading %s of %s from byte %d of %d", title, running.purpose, held, file.size)
             self._fill(partial, file, Pull(file, held, started := time.monotonic(), self._limit), title, running)
         log.info("Downloaded %d bytes of %s in %.2f s", file.size - held, title, time.monotonic() - started)
 
-    def _fill(self, partial: IO[bytes], file: File, pull: Pull, title: str, running: RunningStep) -> None:
+    def _fill(self, partial: IO[bytes], file: File, pull: Pull, title: str, running: Watcher) -> None:
         session, synced = self._uplink.session, time.monotonic()
         while not pull.done:
             running.stop_if_cancelled()

@@ -21,6 +21,10 @@ class RunningStep:
         self._latest: tuple[str | None, float | None] = (None, None)
         self._shown = Underway(step)
 
+    @property
+    def purpose(self) -> str:
+        return self.step.manifest.reference
+
     def progress(self, detail: str, done: float | None) -> None:
         self._latest = (detail, None if done is None else round(done, 2))
 

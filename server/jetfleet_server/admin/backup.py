@@ -26,6 +26,7 @@ from jetfleet_server.store.copying import copy_rows
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.opening import open_database, open_files
 from jetfleet_server.store.tables.models import ModelFile, ModelVersion
+from jetfleet_server.store.tables.rollouts import AgentRelease
 
 CONTENTS = "contents.json"  # last, so that a backup that was cut short lacks it
 MEMBER = re.compile(r"server\.(db|toml)|ca\.crt|files/[0-9a-f]{64}|(keys|readers)/\w[\w.-]*")
@@ -106,7 +107,7 @@ def _snapshot(database: Database, copy: Path) -> set[str]:
             copy_rows(database, target)
             with target.read() as session:
                 of_versions = select(ModelFile.sha256).join(ModelVersion).where(ModelVersion.has_files)
-                return {*session.exec(of_versions), *set_files(session)}
+                return {*session.exec(of_versions), *set_files(session), *session.exec(select(AgentRelease.sha256))}
     except DatabaseError as error:
         raise JetfleetError(f"Cannot copy the database: {error.orig}.", "Check the space at both ends.") from None
 

@@ -28,9 +28,8 @@ from jetfleet_server.store.tables.base import Fleet
 from jetfleet_server.store.tables.devices import Device, EnrolmentGrant
 from jetfleet_server.store.tables.models import ModelVersion
 from jetfleet_server.store.tables.results import JobRow
-from jetfleet_server.store.tables.rollouts import LEADS, Assignment, Note, Rebuild, Removal, Rollout, Target
+from jetfleet_server.store.tables.rollouts import LEADS, Assignment, Note, Removal, Rollout, Target
 
-MAX_REBUILD = 1 << 31
 ADOPTED = "Adopted after a restore, so the server lacks its files. Push it again as before to bring them back."
 
 
@@ -78,9 +77,7 @@ def resolve(session: Session, selectors: Sequence[str], adopt: bool, who: str) -
         device.epoch = max(device.epoch, device.ahead_epoch or 0) + 1
         device.ahead_epoch, device.ahead_json, device.unsettled = None, None, True
         device.generation += 1
-    counted = (status.rebuild for d in devices if (report := d.report()) for status in report.models.values())
-    if (latest := min(MAX_REBUILD, max(counted, default=0))) > (session.exec(select(func.max(Rebuild.id))).one() or 0):
-        session.add(Rebuild(id=latest, at_once=1))  # or the next rebuild would look done already
+
     if (fleet := session.get_one(Fleet, 1)).held:
         fleet.held = False
         resume_after_restart(session)

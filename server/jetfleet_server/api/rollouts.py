@@ -6,6 +6,7 @@ from fastapi import APIRouter, Query
 
 from jetfleet_server.api.context import ApiAction, RowId, Server
 from jetfleet_server.rollouts import service, views
+from jetfleet_server.rollouts.operation_views import rebuild_view
 from jetfleet_server.rollouts.storage import get_rollout
 from jetfleet_server.schemas.rollout_state import Command
 from jetfleet_server.schemas.rollouts import (
@@ -71,7 +72,7 @@ def start_rebuild(request: RebuildRequest, action: ApiAction) -> ProgressView:
 def show_rebuild(rebuild_id: RowId, server: Server) -> ProgressView:
     """Show how far each device of a rebuild has come."""
     with server.database.read() as session:
-        return views.rebuild_view(session, rebuild_id)
+        return rebuild_view(session, rebuild_id)
 
 
 @router.post("/devices/{device_id}/pins")

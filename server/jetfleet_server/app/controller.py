@@ -1,4 +1,4 @@
-"""The server's loop, which advances rollouts and rebuilds, and then tells devices what changed."""
+"""The server's loop, which advances rollouts, and then tells devices what changed."""
 
 import logging
 import threading
@@ -13,7 +13,6 @@ from jetfleet_server.devices.revocation_list import RevocationSender
 from jetfleet_server.rollouts.desired_state import DesiredStateSender
 from jetfleet_server.rollouts.late_joiners import settle_devices
 from jetfleet_server.rollouts.progress import RolloutProgress
-from jetfleet_server.rollouts.rebuilds import advance_rebuilds
 from jetfleet_server.rollouts.runner import resume_after_restart
 from jetfleet_server.store.changes import EVERY_DEVICE, with_uncommitted
 from jetfleet_server.store.database import Database
@@ -79,7 +78,7 @@ class Controller:
                 settle_devices(session)
                 if self._rollouts.advance(session, changed):
                     self.wake()
-                advance_rebuilds(session)
+
                 self._sender.clear_for_sending(session, with_uncommitted(session, changed))
                 if self._jumps.happened():
                     session.rollback()

@@ -14,7 +14,19 @@ from jetfleet_protocol.encoding import MAX_ATTACHMENT_BYTES
 from jetfleet_protocol.enrolment import ENROL_PATH
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import installed_version
-from jetfleet_server.api import admin, auth, brokers, captures, devices, from_devices, health, models, results, rollouts
+from jetfleet_server.api import (
+    admin,
+    auth,
+    brokers,
+    captures,
+    devices,
+    from_devices,
+    health,
+    models,
+    operations,
+    results,
+    rollouts,
+)
 from jetfleet_server.api.context import Services, caller
 from jetfleet_server.auth.actions import STORAGE_ERRORS, Action, status_of
 from jetfleet_server.dashboard import site as dashboard
@@ -45,7 +57,7 @@ def create_app(services: Services) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,  # a generated client's method names
     )
     app.state.services = services
-    for routes in (auth, devices, models, rollouts, results, captures, health, admin, brokers):
+    for routes in (auth, devices, models, rollouts, operations, results, captures, health, admin, brokers):
         app.include_router(routes.router, prefix="/api/v1", dependencies=[Depends(caller)])
     app.include_router(health.prometheus, dependencies=[Depends(caller)])
     app.include_router(from_devices.router)

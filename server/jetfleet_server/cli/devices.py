@@ -8,6 +8,7 @@ from rich.filesize import decimal
 from jetfleet_protocol.status import ModelStatus
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
+from jetfleet_server.cli.operations import run
 from jetfleet_server.cli.options import (
     AnswerLimit,
     AsJson,
@@ -29,7 +30,8 @@ from jetfleet_server.schemas.devices import DeviceDetail, DeviceView, LabelChang
 from jetfleet_server.schemas.rollout_state import SUCCEEDED
 from jetfleet_server.schemas.rollouts import PinRequest, PinView, RolloutView
 
-app = group("Look at, label, pin and revoke devices.")
+app = group("Look at, label, pin and revoke devices, and run their actions.")
+app.command()(run)
 
 PAGE = 1000
 NO_DEVICES = "No devices yet. `jetfleet token create` lets one join."
@@ -55,12 +57,13 @@ def print_fleet(devices: list[DeviceView]) -> None:
             device.id,
             "\n".join([_presence(device), *(f"{f.severity}: {f.code.replace('_', ' ')}" for f in device.findings)]),
             device.platform,
+            device.agent_version,
             pairs(device.labels),
             "\n".join(f"{name}:{status}{_if_stale(device)}" for name, status in device.models.items()),
         )
         for device in devices
     ]
-    print_table(["device", "state", "platform", "labels", "models"], rows, NO_DEVICES)
+    print_table(["device", "state", "platform", "agent", "labels", "models"], rows, NO_DEVICES)
 
 
 @app.command()

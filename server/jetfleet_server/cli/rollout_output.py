@@ -92,7 +92,9 @@ def plan(plan: PlanView) -> RenderableType:
         "Would roll out": f"{versions} to {counted(sum(map(len, groups.values())), 'device')}",
         "Would only join": plan.joins and f"rollout {plan.joins}, which was started with the same settings",
         "To send": f"at most {decimal(sum(device.bytes for device in plan.devices))}",
-        "Pinned": some([device.device for device in plan.devices if not device.wave]),
+        "Pinned" if plan.kind == "models" else "Left out": some(
+            [device.device for device in plan.devices if not device.wave]
+        ),
         "No canary online": "\n".join(sorted(no_canary)) if plan.policy.in_waves else None,
         **policy_terms(plan),
     }
@@ -107,7 +109,7 @@ def _row(rollout: RolloutView, target: TargetView) -> tuple[object, ...]:
         target.state.replace("_", " "),
         "\n".join(filter(None, [errors_text(status), quality_text(target, status)])),
         in_service(status),
-        activity(target),
+        target.waiting_for if rollout.subject else activity(target),
     )
 
 

@@ -1,7 +1,7 @@
 """`jetfleet rollout` and `jetfleet rebuild`."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -22,10 +22,27 @@ from jetfleet_server.cli.options import (
     share,
 )
 from jetfleet_server.cli.output import ago, note, print_json, print_picture, print_table, say
+from jetfleet_server.cli.rollout_options import (
+    GATES,
+    OVERRIDES,
+    PACE,
+    Approve,
+    Deadline,
+    DryRun,
+    MaxDownloads,
+    MaxFailures,
+    MaxSlowdown,
+    Soak,
+    Stage,
+    Waves,
+    Window,
+    option,
+    policy_of,
+)
 from jetfleet_server.cli.waiting import conclude, count_states, explain, follow, progress
 from jetfleet_server.core.wording import counted
 from jetfleet_server.rollouts.descriptions import caveat
-from jetfleet_server.schemas.rollout_policy import Policy, Quality
+from jetfleet_server.schemas.rollout_policy import Quality
 from jetfleet_server.schemas.rollout_state import (
     CANCELLED,
     PAUSED,
@@ -42,7 +59,7 @@ app = group("Put model versions on devices.")
 
 RolloutId = Annotated[int, typer.Argument(metavar="ID", min=0, max=1 << 60, help="From `jetfleet rollout list`.")]
 MOVING = {*UNDER_WAY, ROLLING_BACK}
-PACE, GATES, OVERRIDES = "Pace", "Gates", "Overrides"
+
 COMMANDS = {
     "pause": "Let no more devices start or switch. Gates still watch those that have.",
     "resume": "Go on after a pause, accepting what was inconclusive.",
@@ -51,10 +68,6 @@ COMMANDS = {
     "cancel": "Stop. Devices where it has succeeded keep it; the others go back.",
     "rollback": "Put every device that it still owns back on its last good version.",
 }
-
-
-def _option(panel: str, *names: str, help: str, **more: Any) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel=panel, show_default=False, **more)
 
 
 @app.command()
@@ -67,50 +80,41 @@ def start(
         ),
     ] = None,
     select: Select = None,
-    waves: Annotated[
-        str,
-        _option(PACE, metavar="1,10%,100%", help="Running totals; 100% is all at once. Default: over five, a canary."),
-    ] = "",
-    approve: Annotated[bool, _option(PACE, "--approve", help="Ask for `rollout approve` between waves.")] = False,
-    stage: Annotated[bool, _option(PACE, "--stage", help="Download and build; switch on `rollout activate`.")] = False,
-    window: Annotated[
-        str | None, _option(PACE, metavar="'sat,sun 02:00-04:00'", help="Switch only then, by each device's clock.")
-    ] = None,
-    max_downloads: Annotated[int | None, _option(PACE, help="At the same time. Default: 50, or a tenth.")] = None,
-    max_builds: Annotated[int | None, _option(PACE, help="At the same time. Default: any number.")] = None,
-    deadline: Annotated[float | None, duration("For a device to download, build and switch.", "6h", PACE)] = None,
+    waves: Waves = "",
+    approve: Approve = False,
+    stage: Stage = False,
+    window: Window = None,
+    max_downloads: MaxDownloads = None,
+    max_builds: Annotated[int | None, option(PACE, help="At the same time. Default: any number.")] = None,
+    deadline: Deadline = None,
     offline_grace: Annotated[float | None, duration("For one that drops out to return.", "2m", PACE)] = None,
-    soak: Annotated[float | None, duration("How long a device serves it on trial.", "10m with --waves", GATES)] = None,
-    max_failures: Annotated[str | None, _option(GATES, metavar="N|N%", help="More roll it back. Default: 0.")] = None,
+    soak: Soak = None,
+    max_failures: MaxFailures = None,
     max_error_rate: Annotated[
-        float | None, _option(GATES, parser=share, metavar="N%", help="Over the version before. Default: 1%.")
+        float | None, option(GATES, parser=share, metavar="N%", help="Over the version before. Default: 1%.")
     ] = None,
-    max_slowdown: Annotated[
-        float | None, _option(GATES, metavar="FACTOR", help="Against the version before. Default: 2.")
-    ] = None,
-    min_requests: Annotated[int | None, _option(GATES, help="A soak lasts until a device has had so many.")] = None,
+    max_slowdown: MaxSlowdown = None,
+    min_requests: Annotated[int | None, option(GATES, help="A soak lasts until a device has had so many.")] = None,
     max_accuracy_drop: Annotated[
-        float | None, _option(GATES, parser=share, metavar="N%", help="In points on the test set. Default: 1%.")
+        float | None, option(GATES, parser=share, metavar="N%", help="In points on the test set. Default: 1%.")
     ] = None,
     shadow: Annotated[
         float | None, duration("Run it beside the old version on the first wave, before any switch.", "none", GATES)
     ] = None,
     min_agreement: Annotated[
-        float | None, _option(GATES, parser=share, metavar="N%", help="Of a shadow with the old version. Default: 90%.")
+        float | None, option(GATES, parser=share, metavar="N%", help="Of a shadow with the old version. Default: 90%.")
     ] = None,
-    min_frames: Annotated[int | None, _option(GATES, help="A shadow on fewer is inconclusive. Default: 50.")] = None,
-    require_verified: Annotated[bool, _option(GATES, "--require-verified", help="Refuse smoke_only.")] = False,
-    supersede: Annotated[
-        bool, _option(OVERRIDES, "--supersede", help="Take devices from a rollout under way.")
-    ] = False,
+    min_frames: Annotated[int | None, option(GATES, help="A shadow on fewer is inconclusive. Default: 50.")] = None,
+    require_verified: Annotated[bool, option(GATES, "--require-verified", help="Refuse smoke_only.")] = False,
+    supersede: Annotated[bool, option(OVERRIDES, "--supersede", help="Take devices from a rollout under way.")] = False,
     allow_interface_change: Annotated[
-        bool, _option(OVERRIDES, "--allow-interface-change", help="Even if inputs, outputs or labels differ.")
+        bool, option(OVERRIDES, "--allow-interface-change", help="Even if inputs, outputs or labels differ.")
     ] = False,
     allow_weak_check: Annotated[
-        bool, _option(OVERRIDES, "--allow-weak-check", help="Even if the check cannot prove its FP16 or INT8.")
+        bool, option(OVERRIDES, "--allow-weak-check", help="Even if the check cannot prove its FP16 or INT8.")
     ] = False,
-    force: Annotated[bool, _option(OVERRIDES, "--force", help="Even where `model check` says no.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")] = False,
+    force: Annotated[bool, option(OVERRIDES, "--force", help="Even where `model check` says no.")] = False,
+    dry_run: DryRun = False,
     wait: Wait = False,
     timeout: WaitLimit = None,
     as_json: AsJson = False,
@@ -126,7 +130,6 @@ def start(
     }
     given = {
         "quality": validated(Quality, {key: value for key, value in quality.items() if value is not None}, "Options"),
-        "waves": waves.replace(";", ",").split(","),
         "approve": approve,
         "stage": stage,
         "window": window,
@@ -140,11 +143,7 @@ def start(
         "max_slowdown": max_slowdown,
         "min_requests": min_requests,
     }
-    policy = validated(Policy, {key: value for key, value in given.items() if value is not None}, "Options")
-    if approve and not policy.in_waves:
-        raise JetfleetError(
-            "--approve asks between waves, and --waves does not give several.", "Add --waves, or use --stage."
-        )
+    policy = policy_of(waves, **given)
     overrides = {
         "supersede": supersede,
         "allow_interface_change": allow_interface_change,
@@ -163,16 +162,20 @@ def start(
         refuse_unused("with --dry-run", wait=wait)
     with Api() as api:
         if dry_run:
-            _show_plan(api.post(PlanView, "rollout-plans", body=request), as_json)
-            return
-        rollout = api.post(RolloutView, "rollouts", body=request)
-        in_waves = f" in {rollout.waves} waves" if rollout.waves > 1 else ""
-        started = f"started, to {counted(len(rollout.devices), 'device')}{in_waves}"
-        joined = f"was already started with these settings, and its state is {rollout.stage}"
-        (note if as_json else say)(f"{rollout.title} {joined if rollout.joined else started}.")
-        if warning := caveat(rollout.verdict):
-            note(f"warning: {warning}")
-        finish(api, rollout, SUCCEEDED, limit_s, as_json)
+            show_plan(api.post(PlanView, "rollout-plans", body=request), as_json)
+        else:
+            announce(api, api.post(RolloutView, "rollouts", body=request), limit_s, as_json)
+
+
+def announce(api: Api, rollout: RolloutView, limit_s: float | None, as_json: bool) -> None:
+    """Say that a rollout has started, and wait for it if there is a limit."""
+    in_waves = f" in {rollout.waves} waves" if rollout.waves > 1 else ""
+    started = f"started, to {counted(len(rollout.devices), 'device')}{in_waves}"
+    joined = f"was already started with these settings, and its state is {rollout.stage}"
+    (note if as_json else say)(f"{rollout.title} {joined if rollout.joined else started}.")
+    if warning := caveat(rollout.verdict):
+        note(f"warning: {warning}")
+    finish(api, rollout, SUCCEEDED, limit_s, as_json)
 
 
 def finish(api: Api, rollout: RolloutView, goal: str, limit_s: float | None, as_json: bool) -> None:
@@ -188,7 +191,7 @@ def finish(api: Api, rollout: RolloutView, goal: str, limit_s: float | None, as_
     conclude(rollout, None if limit_s is None else goal, as_json, rollout_output.next_steps(rollout))
 
 
-def _show_plan(plan: PlanView, as_json: bool) -> None:
+def show_plan(plan: PlanView, as_json: bool) -> None:
     print_json(plan) if as_json else print_picture(rollout_output.plan(plan))
     if plan.refusals:
         lines = [str(JetfleetError(refusal.cause, refusal.remedy)) for refusal in plan.refusals]
@@ -215,7 +218,7 @@ def list_rollouts(as_json: AsJson = False) -> None:
         )
         for r in rollouts
     ]
-    print_table(["id", "model", "selection", "state", "wave", "devices", "started"], rows, "No rollouts yet.")
+    print_table(["id", "of", "selection", "state", "wave", "devices", "started"], rows, "No rollouts yet.")
 
 
 @app.command()

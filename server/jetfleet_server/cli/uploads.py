@@ -110,7 +110,7 @@ class Uploads:
         """Upload, and post the request. Another push that shares a file may drop it, and it is then sent again."""
         body = request.model_dump(mode="json", exclude_unset=True)
         for attempts_left in reversed(range(MAX_ATTEMPTS)):
-            self._upload(api)
+            self.upload(api)
             try:
                 with _showing_progress(api, model):
                     return api.call("POST", answer, *path, json=body, wait_s=None)
@@ -119,7 +119,7 @@ class Uploads:
                     raise
         raise AssertionError
 
-    def _upload(self, api: Api) -> None:
+    def upload(self, api: Api) -> None:
         missing = api.call("POST", list[str], "files", "missing", json=list(self.paths))
         with _bar(DownloadColumn(), TransferSpeedColumn()) as bar:
             task = bar.add_task("Uploading", total=sum(self.paths[sha256].stat().st_size for sha256 in missing))

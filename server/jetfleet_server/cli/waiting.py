@@ -22,6 +22,7 @@ C = TypeVar("C", bound=ProgressView)
 
 LONGEST_PAUSE_S = 2.0
 SHOWN_DEVICES = 15
+SHOWN_LINES = 8
 UNREACHABLE = "The server does not answer; still trying."
 
 
@@ -118,7 +119,19 @@ def explain(view: ProgressView) -> str:
             f"  {failure.remedy}",
         ]
     pending = by_reason("Still pending", ((t.device, t.waiting_for) for t in view.devices if not t.shortfall))
-    return "\n".join([*lines, *_shortfalls(view), *pending, *left_out(view)])
+    return "\n".join([*_results(view), *lines, *_shortfalls(view), *pending, *left_out(view)])
+
+
+def _results(view: ProgressView) -> list[str]:
+    """Give each exit status and output of an action or upgrade once, with the devices that had it."""
+    devices, lines = defaultdict(list), []
+    for target in view.devices:
+        if (result := target.result) and (result.exit_status is not None or result.output):
+            devices[result.exit_status, result.output.rstrip()].append(target.device)
+    for (status, output), names in list(devices.items())[:SHOWN_DEVICES]:
+        lines.append(f"{some(names)}:" + f" exit status {status}" * (status is not None))
+        lines += [f"  | {line}" for line in output.splitlines()[-SHOWN_LINES:]]
+    return lines + ["`jetfleet rollout show --json` has the other outputs."] * (len(devices) > SHOWN_DEVICES)
 
 
 def progress(view: ProgressView) -> RenderableType:

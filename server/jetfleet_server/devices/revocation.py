@@ -4,14 +4,14 @@ from collections.abc import Set
 
 from sqlmodel import Session, col, delete, select, update
 
-from jetfleet_server.schemas.rollout_state import PENDING, QUEUED, SKIPPED, SUPERSEDED, UNDECIDED
+from jetfleet_server.schemas.rollout_state import SKIPPED, UNDECIDED
 from jetfleet_server.store import revocations
 from jetfleet_server.store.revocations import DIGEST_CHARS, add_revocations, revoked_names, serials_of
 from jetfleet_server.store.tables.auth import AuditEntry, OperatorToken
 from jetfleet_server.store.tables.base import now
 from jetfleet_server.store.tables.devices import Device, EnrolmentGrant, Revocation
 from jetfleet_server.store.tables.health import Alert, Delivery, Webhook
-from jetfleet_server.store.tables.rollouts import Assignment, Pin, RebuildTarget, Target
+from jetfleet_server.store.tables.rollouts import Assignment, Pin, Target
 from jetfleet_server.store.tables.transfer import TimingCache
 
 
@@ -25,8 +25,7 @@ def revoke_device(session: Session, device: Device) -> None:
         target.store(member.but(state=SKIPPED if member.state in UNDECIDED else member.state, phase=None))
     for table in (Assignment, Pin, TimingCache):
         session.exec(delete(table).where(col(table.device_id) == device.id))
-    waiting = (col(RebuildTarget.device_id) == device.id) & col(RebuildTarget.state).in_([QUEUED, PENDING])
-    session.exec(update(RebuildTarget).where(waiting).values(state=SUPERSEDED))
+
     firing = (col(Alert.device_id) == device.id) & col(Alert.cleared_at).is_(None)
     session.exec(update(Alert).where(firing).values(cleared_at=now()))
 

@@ -110,6 +110,7 @@ class Assignments:
             if old.phase is None and not old.unchanged:
                 self._remember_last_good(row, target, device)
                 new = new.but(unchanged=target.previous_version_id == rollout.version_id)
+            assert rollout.version_id
             self._set(device, rollout.version_id, rollout.id, phase, rollout.policy().window)
             row = self.rows[device.id]
             row.scores, row.together = new.scores, self._partners(rollout.id)

@@ -21,22 +21,27 @@ def caveat(verdict: str) -> str:
 
 def policy_terms(rollout: RolloutView | PlanView) -> dict[str, object]:
     policy, verdict, quality = rollout.policy, rollout.verdict, rollout.quality
+    if rollout.kind == "rebuild":
+        return {"At once": policy.max_downloads}
+    of_models = rollout.kind == "models"
     gates = [
         f"{policy.max_failures} may fail",
         rollout.canary_soak_s > policy.soak and f"canary soak {lasting(rollout.canary_soak_s)}",
         policy.soak and f"soak {lasting(policy.soak)}",
         policy.min_requests and f"at least {policy.min_requests} requests",
-        f"errors up by at most {policy.gates.max_error_rate * 100:g}%",
+        of_models and f"errors up by at most {policy.gates.max_error_rate * 100:g}%",
         f"at most {policy.gates.max_slowdown:g}x slower",
         rollout.accuracy and f"accuracy down by at most {quality.max_accuracy_drop * 100:g}%",
         quality.shadow_s and f"{quality.min_agreement * 100:g}% agreement in a shadow of {lasting(quality.shadow_s)}",
         policy.approve and "approval between waves",
     ]
     return {
-        "Check": caveat(verdict) or "against real samples, on each device before it switches",
+        "Check": (caveat(verdict) or "against real samples, on each device before it switches")
+        if of_models
+        else "every model that served before must serve again",
         "Accuracy": rollout.accuracy,
         "Gates": ", ".join(gate for gate in gates if gate and isinstance(gate, str)),
-        "Switches": ", ".join(
+        "Switches" if of_models else "Runs": ", ".join(
             filter(None, ["once activated" * policy.stage, policy.window and f"{policy.window}, device time"])
         ),
     }

@@ -14,6 +14,7 @@ from jetfleet_protocol import messages
 from jetfleet_protocol.capabilities import needs_of
 from jetfleet_protocol.errors import BadMessage
 from jetfleet_protocol.messages import Desired, Position
+from jetfleet_protocol.operations import MAX_OPERATIONS, Operation
 from jetfleet_protocol.signing import sign
 from jetfleet_server.core.config import Config
 from jetfleet_server.devices.trust import trust_for
@@ -21,6 +22,7 @@ from jetfleet_server.models.scores import models_with_sets
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.results.jobs import all_job_rows, jobs_of
 from jetfleet_server.rollouts.accuracy import scoring_for
+from jetfleet_server.schemas.rollout_state import BACK
 from jetfleet_server.store.authority import Authority
 from jetfleet_server.store.changes import Ids, among, united
 from jetfleet_server.store.tables.base import Fleet
@@ -103,6 +105,7 @@ class DesiredStateSender:
                 told["scoring"] = scoring(row.version_id, replaced, quality.max_accuracy_drop)
             told |= {"manifest": manifest(row.version_id), "needs": needs(row.version_id), "rollout": row.rollout_id}
             assigned[row.device_id].append(messages.Assignment(**told))
+        operations = _operations(session, names)
         for device in session.exec(select(Device).where(col(Device.id).in_(names))).all():
             jobs, reporting, capturing = jobs_of(device, job_rows)
             yield (
@@ -115,7 +118,20 @@ class DesiredStateSender:
                     jobs=jobs,
                     reporting=reporting,
                     capturing=capturing,
+                    operations=tuple(operations[device.id][:MAX_OPERATIONS]),
                     trust=trust_for(device, self._authority, self._config),
                     telemetry_interval_s=interval_s,
                 ),
             )
+
+
+def _operations(session: Session, names: list[str]) -> dict[str, list[Operation]]:
+    """List each device's actions and upgrades, the oldest first."""
+    found = defaultdict(list)
+    of_operations = col(Rollout.operation_json).is_not(None) & col(Rollout.rebuild).is_(None)
+    query = select(Target, Rollout).join(Rollout, col(Rollout.id) == Target.rollout_id).where(of_operations)
+    for target, rollout in session.exec(query.where(col(Target.device_id).in_(names)).order_by(col(Rollout.id))):
+        if target.open and (phase := target.member().phase) not in (None, BACK) and (operation := rollout.operation()):
+            told = {"phase": phase, "window": (policy := rollout.policy()).window, "gates": policy.gates}
+            found[target.device_id].append(operation.model_copy(update=told))
+    return found

@@ -57,7 +57,7 @@ class RolloutProgress:
         members, seen = {member.device: member for member in stored.turn.members}, stored.seen()
         known = self._known.setdefault(rollout.id, _Known({}, {}))
         only_figures = now < known.due and all(
-            known.members.get(name) == member == follow(stored.policy, stored.version.digest, member, seen[name], now)
+            known.members.get(name) == member == follow(stored.policy, stored.digest, member, seen[name], now)
             and known.seen[name]._replace(status=None) == seen[name]._replace(status=None)
             for name, member in members.items()
         )
@@ -67,7 +67,7 @@ class RolloutProgress:
 
     def _run_rules(self, session: Session, stored: StoredRollout, known: _Known, now: float) -> bool:
         rollout, before = stored.rollout, [known.members[name] for name in sorted(known.members)]
-        turn = turns.advance(stored.policy, stored.version.digest, Turn(stored.turn.run, before), known.seen, now)
+        turn = turns.advance(stored.policy, stored.digest, Turn(stored.turn.run, before), known.seen, now)
         moved = {
             new.device: new for old, new in zip(before, turn.members, strict=True) if new is not old and new != old
         }

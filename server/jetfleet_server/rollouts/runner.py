@@ -96,8 +96,11 @@ def _repeated(
 def first_turn(session: Session, versions: Sequence[ModelVersion], devices: Sequence[Device], policy: Policy) -> Turn:
     models, gates = [(version.digest, Assignments(session, version.name)) for version in versions], policy.gates
     seen = {d.id: as_one(gates, models[0][0], [Seen(digest, own.seen(d)) for digest, own in models]) for d in devices}
-    volunteers = {device.id for device in devices if device.labels.get("canary", "").lower() in ("true", "yes")}
-    return waves.first_turn(policy, seen, volunteers, time.time())
+    return waves.first_turn(policy, seen, volunteers(devices), time.time())
+
+
+def volunteers(devices: Sequence[Device]) -> set[str]:
+    return {device.id for device in devices if device.labels.get("canary", "").lower() in ("true", "yes")}
 
 
 def begin(
@@ -109,15 +112,8 @@ def begin(
     who: str,
     is_pin: bool = False,
 ) -> Rollout:
-    shared: dict[str, Any] = {
-        "selector": selector,
-        "policy_json": to_json(dict(policy)).decode(),
-        "run_json": turn.run.model_dump_json(),
-    }
-    parts = [
-        Rollout(version_id=version.id, state=turn.run.state, standing=not is_pin, is_pin=is_pin, **shared)
-        for version in versions
-    ]
+    shared = columns(selector, policy, turn)
+    parts = [Rollout(version_id=version.id, standing=not is_pin, is_pin=is_pin, **shared) for version in versions]
     taken, rollout = {member.device for member in turn.members if member.open}, parts[0]
     overlapped = {other.number: other for v in versions for other in preflight.overlapping(session, v.name, taken)}
     for part in parts:
@@ -127,20 +123,31 @@ def begin(
     for older in (StoredRollout(session, other) for other in overlapped.values()):
         older.save(commands.give_up(older.turn, taken, time.time()), who)
         older.note(who, f"Rollout {rollout.id} took {len(taken & set(older.rows))} of its devices.")
-    session.add_all(Target.of(part.id, member) for part in parts for member in turn.members)
-    stored = StoredRollout(session, rollout)
-    session.get_one(Fleet, 1).last_turn = time.time()
-    stored.note(who, "Started, to pin the device." if is_pin else "Started.")
-    if not is_pin:
-        _take_turn(session, stored)
+    set_going(session, parts, turn, who)
     return rollout
+
+
+def columns(selector: str, policy: Policy, turn: Turn) -> dict[str, Any]:
+    """Give the columns that a new rollout of any kind has."""
+    stored = {"policy_json": to_json(dict(policy)).decode(), "run_json": turn.run.model_dump_json()}
+    return {"selector": selector, "state": turn.run.state, **stored}
+
+
+def set_going(session: Session, parts: Sequence[Rollout], turn: Turn, who: str) -> None:
+    session.add_all(Target.of(part.id, member) for part in parts for member in turn.members)
+    stored = StoredRollout(session, parts[0])
+    session.get_one(Fleet, 1).last_turn = time.time()
+    stored.note(who, "Started, to pin the device." if parts[0].is_pin else "Started.")
+    if not parts[0].is_pin:
+        _take_turn(session, stored)
 
 
 def command_rollout(session: Session, rollout_id: int, name: Command, who: str) -> Rollout:
     stored = StoredRollout(session, get_rollout(session, rollout_id))
     seen = stored.seen()
     if name == "rollback":
-        owned = [(part, device) for device in stored.rows if seen[device].owned for part in stored.parts_on(device)]
+        devices = [device for device in stored.rows if seen[device].owned]
+        owned = [(part, device) for device in devices for part in stored.models if part in stored.parts_on(device)]
         _require_unpruned(session, [part.assignments.last_good(part.rows[device][0]) for part, device in owned])
     try:
         turn = commands.command(name, stored.turn, seen, time.time())
@@ -166,7 +173,7 @@ def save_turn(session: Session, stored: StoredRollout, turn: Turn) -> None:
         return
     waiting = select(Target.device_id).where(Target.rollout_id == stored.rollout.id, col(Target.state).in_(UNDECIDED))
     query = select(Rollout, Target.device_id).join(ModelVersion).join(Target, col(Target.rollout_id) == Rollout.id)
-    of_models = col(ModelVersion.name).in_([part.version.name for part in stored.parts])
+    of_models = col(ModelVersion.name).in_([part.version.name for part in stored.models])
     query = query.join(Device).where(of_models, Rollout.id < stored.rollout.id, ~ONLINE)
     rows = session.exec(query.where(col(Target.state).in_(UNDECIDED), col(Device.id).in_(waiting))).all()
     for older in {rollout.id: rollout for rollout, _ in rows}.values():
@@ -184,14 +191,12 @@ def resume_after_restart(session: Session) -> None:
 
 
 def _take_turn(session: Session, stored: StoredRollout) -> None:
-    save_turn(
-        session, stored, turns.advance(stored.policy, stored.version.digest, stored.turn, stored.seen(), time.time())
-    )
+    save_turn(session, stored, turns.advance(stored.policy, stored.digest, stored.turn, stored.seen(), time.time()))
 
 
 def _require_effect(session: Session, stored: StoredRollout) -> None:
     """Refuse a rollback that changes nothing, because later rollouts have all of the devices."""
-    rows, number = stored.parts[0].assignments.rows, stored.rollout.id
+    rows, number = stored.models[0].assignments.rows, stored.rollout.id
     owners = {rows[name].rollout_id for name in stored.rows if name in rows}
     later = sorted(str(session.get_one(Rollout, owner).number) for owner in owners if owner > number)
     # A pinned device would return to this rollout when it is unpinned.

@@ -3,8 +3,10 @@
 from jetfleet_server.auth.actions import Action
 from jetfleet_server.devices.storage import get_device
 from jetfleet_server.models.push import PushQueue
-from jetfleet_server.rollouts import pins, rebuilds, removal, runner
-from jetfleet_server.rollouts.views import plan_view, rebuild_view, rollout_view
+from jetfleet_server.rollouts import operations, pins, releases, removal, runner
+from jetfleet_server.rollouts.operation_views import rebuild_view
+from jetfleet_server.rollouts.views import plan_view, rollout_view
+from jetfleet_server.schemas.operations import ActionRequest, ReleaseRequest, ReleaseView, UpgradeRequest
 from jetfleet_server.schemas.rollout_state import Command
 from jetfleet_server.schemas.rollouts import (
     PinRequest,
@@ -39,7 +41,25 @@ def command_rollout(action: Action, rollout_id: int, command: Command) -> Rollou
 
 def start_rebuild(action: Action, request: RebuildRequest) -> ProgressView:
     with action.transaction() as session:
-        return rebuild_view(session, rebuilds.start_rebuild(session, request).id)
+        return rebuild_view(session, operations.start_rebuild(session, request, action.who).rebuild or 0)
+
+
+def plan_operation(action: Action, request: ActionRequest | UpgradeRequest) -> PlanView:
+    with action.audited(), action.server.database.read() as session:
+        return operations.Proposal(session, request).view()
+
+
+def start_operation(action: Action, request: ActionRequest | UpgradeRequest) -> RolloutView:
+    """An action runs only what the device's owner has listed, and an upgrade runs whatever was pushed."""
+    with action.transaction("admin" if isinstance(request, UpgradeRequest) else "operator") as session:
+        return rollout_view(session, operations.Proposal(session, request).start(action.who))
+
+
+def push_release(action: Action, request: ReleaseRequest) -> ReleaseView:
+    with action.audited("admin"):
+        release = releases.take_upload(action.server.files, request.file)
+        with action.server.database.write() as session:
+            return releases.add_release(session, release)
 
 
 def pin_device(action: Action, device_id: str, request: PinRequest) -> PinView:

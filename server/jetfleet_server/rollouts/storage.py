@@ -1,18 +1,16 @@
 """Load a rollout's rows into the values that its rules take, and store the values that they return."""
 
-import time
-from functools import cached_property
-
-from sqlalchemy.orm import load_only
 from sqlmodel import Session, col, select
 
 from jetfleet_protocol.status import FAILED
 from jetfleet_server.core.errors import NotFound
 from jetfleet_server.core.wording import some
-from jetfleet_server.rollouts.assignments import Assignments, needs_of_rollout, parts_of
+from jetfleet_server.rollouts.assignments import parts_of
+from jetfleet_server.rollouts.operation_parts import OperationPart, RebuildPart
+from jetfleet_server.rollouts.parts import ModelPart, Part
+from jetfleet_server.rollouts.rules.operations import REBUILD
 from jetfleet_server.rollouts.rules.together import Seen, as_one, deciding
 from jetfleet_server.schemas.rollout_state import (
-    BACK,
     CANCELLED,
     ROLLING_BACK,
     SUCCEEDED,
@@ -22,71 +20,12 @@ from jetfleet_server.schemas.rollout_state import (
     Run,
     Turn,
 )
-from jetfleet_server.store.changes import Ids, among
+from jetfleet_server.store.changes import Ids
 from jetfleet_server.store.tables.base import now
 from jetfleet_server.store.tables.devices import Device
-from jetfleet_server.store.tables.models import ModelVersion
 from jetfleet_server.store.tables.rollouts import Assignment, Note, Rollout, Target
 
 SERVER = "jetfleet"
-USED_OF_DEVICE = (
-    *("session", "epoch", "generation", "ahead_epoch", "held_epoch", "held_generation"),
-    *("report_json", "fingerprint", "usable", "unsettled", "labels", "platform_facts", "serving"),
-)
-
-
-class Part:
-    """One model of a rollout."""
-
-    def __init__(self, session: Session, rollout: Rollout, only: Ids) -> None:
-        self._session, self._only, self.rollout = session, only, rollout
-        self.version = session.get_one(ModelVersion, rollout.version_id)
-        self.assignments = Assignments(session, self.version.name, among(Assignment.device_id, only))
-        query = select(Target, Device).join(Device).where(Target.rollout_id == rollout.id).order_by(col(Device.id))
-        query = query.where(among(Target.device_id, only)).options(
-            load_only(*(getattr(Device, name) for name in USED_OF_DEVICE))
-        )
-        self.rows = {device.id: (target, device) for target, device in session.exec(query)}
-
-    def concerns(self, name: str) -> bool:
-        """Say whether the device's outcome is open, or this rollout's version is still what it is assigned."""
-        row = self.assignments.rows.get(name)
-        return self.rows[name][0].open or (row is not None and row.rollout_id == self.rollout.id)
-
-    def seen(self, name: str, in_full: bool) -> Seen:
-        target, device = self.rows[name]
-        seen = self.assignments.seen(device, self.rollout.id, target.generation, in_full)
-        # A device whose agent cannot honour the version waits as an offline one does, until it is upgraded.
-        outdated = in_full and seen.online and device.lacks(self._needs)
-        return Seen(
-            self.version.digest, seen._replace(engaged=name in self._engaged, online=seen.online and not outdated)
-        )
-
-    @cached_property
-    def _needs(self) -> set[str]:
-        return needs_of_rollout(self.rollout, self.version)
-
-    @cached_property
-    def _engaged(self) -> set[str]:
-        """Find devices that an earlier rollout is still giving a good version.
-
-        This one must wait, to have one to roll back to.
-        """
-        query = (
-            select(Target, Rollout)
-            .join(Rollout, col(Rollout.id) == Target.rollout_id)
-            .join(ModelVersion)
-            .where(col(Target.open).is_not(False) if self._only is not None else col(Target.open))  # picks the index
-            .where(ModelVersion.name == self.version.name, Rollout.id < self.rollout.id)
-        )
-        query, engaged = query.where(among(Target.device_id, self._only)), set()
-        for target, earlier in self._session.exec(query):
-            if target.device_id in self.rows and (member := target.member()).awaited(earlier.policy(), time.time()):
-                leaving = member.phase == BACK and (member.switching or member.serving_since is not None)
-                arriving = member.phase != BACK and earlier.state == SUCCEEDED
-                if leaving or (arriving and not self.assignments.has_engine(self.rows[member.device][1])):
-                    engaged.add(member.device)
-        return engaged
 
 
 class StoredRollout:
@@ -94,8 +33,9 @@ class StoredRollout:
 
     def __init__(self, session: Session, rollout: Rollout, only: Ids = None) -> None:
         """With `only`, it holds at least those devices. The rules need all of a rollout's members."""
-        self._session, self.parts = session, [Part(session, each, only) for each in parts_of(session, rollout)]
-        self.rollout, self.version, self.policy = self.parts[0].rollout, self.parts[0].version, rollout.policy()
+        self._session, self.parts = session, [_part(session, each, only) for each in parts_of(session, rollout)]
+        self.models = [part for part in self.parts if isinstance(part, ModelPart)]
+        self.rollout, self.digest, self.policy = self.parts[0].rollout, self.parts[0].digest, rollout.policy()
         self.rows = self.parts[0].rows
         if len(self.parts) > 1:
             names = sorted({name for part in self.parts for name in part.rows})
@@ -112,7 +52,7 @@ class StoredRollout:
         return [part for part in joined if part.concerns(device)] or joined
 
     def seen(self) -> dict[str, Observation]:
-        gates, digest = self.policy.gates, self.version.digest
+        gates, digest = self.policy.gates, self.digest
         return {name: as_one(gates, digest, self._seen(name, target.open)) for name, (target, _) in self.rows.items()}
 
     def save(self, turn: Turn, who: str = SERVER, did: str = "") -> bool:
@@ -141,10 +81,11 @@ class StoredRollout:
     def _store(self, old: Member, new: Member) -> Member:
         parts, name = self.parts_on(new.device), new.device
         if len(parts) > 1 and new.failure and not old.failure:
-            version = parts[deciding(self.policy.gates, self._seen(name, True)) or 0].version
+            worst = parts[deciding(self.policy.gates, self._seen(name, True)) or 0]
+            version = next(part.version for part in self.models if part is worst)
             cause = f"{version.name}:{version.version}: {new.failure.cause}"
             new = new.but(failure=new.failure.model_copy(update={"cause": cause}))
-        applied = [part.assignments.apply(part.rollout, *part.rows[name], old, new) for part in parts]
+        applied = [part.apply(old, new) for part in parts]
         new = min(applied, key=lambda member: member.unchanged)
         for part in parts:
             part.rows[name][0].store(new)
@@ -168,7 +109,8 @@ class StoredRollout:
     def _store_run(self, part: Part, old: Run, run: Run) -> None:
         rollout = part.rollout
         rollout.state, rollout.run_json = run.state, run.model_dump_json()
-        if run.state == ROLLING_BACK != old.state:  # those that a later rollout has taken may still serve this version
+        # Those that a later rollout has taken may still serve this version.
+        if run.state == ROLLING_BACK != old.state and isinstance(part, ModelPart):
             members = select(Target.device_id).where(Target.rollout_id == rollout.id)
             taken = select(Assignment.device_id).where(
                 Assignment.model == part.version.name, Assignment.rollout_id > rollout.id
@@ -179,6 +121,12 @@ class StoredRollout:
         rollout.finished_at = (
             None if run.state in UNDER_WAY else now() if run.state != old.state else rollout.finished_at
         )
+
+
+def _part(session: Session, rollout: Rollout, only: Ids) -> Part:
+    if operation := rollout.operation():
+        return (RebuildPart if operation.kind == REBUILD else OperationPart)(session, rollout, only, operation)
+    return ModelPart(session, rollout, only)
 
 
 def get_rollout(session: Session, rollout_id: int) -> Rollout:

@@ -1,17 +1,16 @@
-"""Rollouts, their plans and rebuilds as operators see them."""
+"""Rollouts and their plans as operators see them."""
 
 import itertools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sqlmodel import Session, col, func, select
 
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import SHADOW
-from jetfleet_protocol.status import SMOKE_ONLY, VERIFIED, Failure, ModelStatus
-from jetfleet_server.core.errors import NotFound
+from jetfleet_protocol.status import SMOKE_ONLY, VERIFIED, ModelStatus
 from jetfleet_server.devices.storage import (
     all_devices,
     select_devices,
@@ -22,18 +21,17 @@ from jetfleet_server.models.storage import find_version, list_versions
 from jetfleet_server.rollouts import preflight
 from jetfleet_server.rollouts.assignments import Assignments, needs_of_rollout, parts_of
 from jetfleet_server.rollouts.descriptions import gate_figures, gate_readings, waiting_for
-from jetfleet_server.rollouts.rebuilds import overall, rebuild_members
+from jetfleet_server.rollouts.operation_views import operation_targets, subject_of, target_view
 from jetfleet_server.rollouts.rules.commands import available
 from jetfleet_server.rollouts.rules.shortfalls import Situation, left_out, shortfall, still_there
 from jetfleet_server.rollouts.runner import first_turn, repeated, requested_versions
 from jetfleet_server.rollouts.storage import get_rollout
-from jetfleet_server.schemas.rollout_state import BACK, PENDING, QUEUED, SKIPPED
+from jetfleet_server.schemas.rollout_state import BACK, QUEUED, SKIPPED
 from jetfleet_server.schemas.rollouts import (
     Holder,
     NoteView,
     PlannedDevice,
     PlanView,
-    ProgressView,
     Refusal,
     RolloutRequest,
     RolloutView,
@@ -45,7 +43,7 @@ from jetfleet_server.store.files import Files
 from jetfleet_server.store.summaries import Entry
 from jetfleet_server.store.tables.devices import Device
 from jetfleet_server.store.tables.models import ModelVersion
-from jetfleet_server.store.tables.rollouts import LEADS, Assignment, Note, Rebuild, RebuildTarget, Rollout, Target
+from jetfleet_server.store.tables.rollouts import LEADS, Assignment, Note, Rollout, Target
 
 UPGRADE_FIRST = "its agent must be upgraded first"
 
@@ -67,14 +65,14 @@ def rollout_page(database: Database, rollout_id: int, state: str, limit: int) ->
     """Return a rollout's totals and its first devices in one state, or in any. Failures come first."""
     with database.read() as session:
         rollout = get_rollout(session, rollout_id)
-        rollout_id, version = rollout.id, session.get_one(ModelVersion, rollout.version_id)
+        rollout_id, version = rollout.id, rollout.version_id and session.get_one(ModelVersion, rollout.version_id)
 
     def load(session: Session, ids: Ids) -> Iterator[Entry]:
         query = select(Target, Device).join(Device).where(Target.rollout_id == rollout_id, among(Target.device_id, ids))
         for target, device in session.exec(query.execution_options(yield_per=200)):
             member, report = target.member(), device.report() if device.online else None
             rank = (not member.failure, not member.open or member.state == QUEUED, not device.online, member.wave)
-            figures = gate_figures(report.models.get(version.name) if report else None, version.digest)
+            figures = gate_figures(report.models.get(version.name), version.digest) if report and version else {}
             yield Entry(device.id, rank, figures | {("wave", member.wave + 1, member.state): 1}, member.state)
 
     with database.summary(("rollout", rollout_id), load) as summary:
@@ -109,41 +107,34 @@ def _situation(assignments: Assignments, device: Device, status: ModelStatus | N
 def rollout_view(
     session: Session, rollout: Rollout, in_full: bool = True, only: Ids = None, counts: Mapping[str, int] | None = None
 ) -> RolloutView:
-    version, run, policy = session.get_one(ModelVersion, rollout.version_id), rollout.run(), rollout.policy()
+    run, policy = rollout.run(), rollout.policy()
     of_it = col(Target.rollout_id) == rollout.id
     by_state = select(Target.state, func.count()).where(of_it).group_by(col(Target.state))
     counts = dict(session.exec(by_state).all()) if counts is None else counts
     members = select(Target, Device).join(Device).where(of_it, among(Target.device_id, only))
     rows = session.exec(members.order_by(col(Device.id))).all() if in_full else []
-    assignments = Assignments(session, version.name, among(Assignment.device_id, only)) if rows else None
+
     notes = (
         session.exec(select(Note).where(Note.rollout_id == rollout.id).order_by(col(Note.id))).all() if in_full else []
     )
-    devices, versions = [], [session.get_one(ModelVersion, part.version_id) for part in parts_of(session, rollout)]
-    needs = set().union(*(needs_of_rollout(rollout, each) for each in versions))
-    for target, device in rows:
-        view = target_view(device, version.name, target.state, (member := target.member()).failure)
-        detail = waiting_for(policy, run, member, view.status, view.online, time.time())
-        if member.open and member.phase != BACK and device.lacks(needs):
-            detail = UPGRADE_FIRST
-        live = view.status.shadow if view.status and member.phase == SHADOW else None
-        more = {"wave": member.wave + 1, "waiting_for": detail, "shadow": member.shadow or live}
-        if assignments and not device.revoked_at:
-            situation = _situation(assignments, device, view.status, rollout.id)
-            more["shortfall"] = shortfall(rollout.id, version.digest, run.state, member, situation)
-            more["left_out"] = left_out(rollout.id, situation)
-        devices.append(view.model_copy(update=more))
+    subject: dict[str, Any]
+    if operation := rollout.operation():
+        devices = operation_targets(rollout, operation, rows)
+        subject = {"kind": operation.kind, "subject": subject_of(rollout, operation)}
+        subject |= {"model": "", "version": 0, "verdict": ""}
+    else:
+        versions = [session.get_one(ModelVersion, part.version_id) for part in parts_of(session, rollout)]
+        devices = _model_targets(session, rollout, versions, rows, only) if rows else []
+        subject = {"model": versions[0].name, "version": versions[0].version, "verdict": _verdict(versions)}
+        subject["together"] = [f"{each.name}:{each.version}" for each in versions[1:]]
+        subject["accuracy"] = _accuracy(session, versions) if in_full else ""
     return RolloutView(
         id=rollout.id,
-        model=version.name,
-        version=version.version,
-        together=[f"{each.name}:{each.version}" for each in versions[1:]],
-        verdict=_verdict(versions),
+        **subject,
         select=rollout.selector,
         policy=policy,
         canary_soak_s=policy.canary_soak_s,
         quality=policy.quality,
-        accuracy=_accuracy(session, versions) if in_full else "",
         state=rollout.state,
         reason=run.reason,
         wave=run.wave + 1,
@@ -156,6 +147,31 @@ def rollout_view(
         devices=devices,
         timeline=[NoteView(time=note.at, who=note.who, text=note.text) for note in notes],
     )
+
+
+def _model_targets(
+    session: Session,
+    rollout: Rollout,
+    versions: Sequence[ModelVersion],
+    rows: Sequence[tuple[Target, Device]],
+    only: Ids,
+) -> list[TargetView]:
+    version, run, policy, views = versions[0], rollout.run(), rollout.policy(), []
+    assignments = Assignments(session, version.name, among(Assignment.device_id, only))
+    needs = set().union(*(needs_of_rollout(rollout, each) for each in versions))
+    for target, device in rows:
+        view = target_view(device, version.name, target.state, (member := target.member()).failure)
+        detail = waiting_for(policy, run, member, view.status, view.online, time.time())
+        if member.open and member.phase != BACK and device.lacks(needs):
+            detail = UPGRADE_FIRST
+        live = view.status.shadow if view.status and member.phase == SHADOW else None
+        more = {"wave": member.wave + 1, "waiting_for": detail, "shadow": member.shadow or live}
+        if not device.revoked_at:
+            situation = _situation(assignments, device, view.status, rollout.id)
+            more["shortfall"] = shortfall(rollout.id, version.digest, run.state, member, situation)
+            more["left_out"] = left_out(rollout.id, situation)
+        views.append(view.model_copy(update=more))
+    return views
 
 
 def plan_view(session: Session, files: Files, request: RolloutRequest) -> PlanView:
@@ -214,37 +230,3 @@ def _verdict(versions: Sequence[ModelVersion]) -> str:
 def _accuracy(session: Session, versions: Sequence[ModelVersion]) -> str:
     texts = {version.name: text for version in versions if (text := accuracy_text(accuracy_view(session, version)))}
     return " ".join(f"{name}: {text}" if len(versions) > 1 else text for name, text in texts.items())
-
-
-def target_view(device: Device, model: str, state: str, failure: Failure | None) -> TargetView:
-    report = device.report()
-    return TargetView(
-        device=device.id,
-        model=model,
-        state=state,
-        online=device.online,
-        platform=str(report.platform) if report and report.platform else None,
-        status=report.models.get(model) if report else None,
-        failure=failure,
-    )
-
-
-def rebuild_view(session: Session, rebuild_id: int) -> ProgressView:
-    rebuild = session.get(Rebuild, rebuild_id)
-    if rebuild is None:
-        raise NotFound(f"There is no rebuild {rebuild_id}.", "Start one with `jetfleet rebuild`.")
-    members = rebuild_members(session, rebuild)
-    counts = Counter(target.state for target, _ in members)
-    devices = [_target_view(target, device) for target, device in members]
-    return ProgressView(
-        id=rebuild.id, state=overall(counts), created_at=rebuild.created_at, counts=counts, devices=devices
-    )
-
-
-def _target_view(target: RebuildTarget, device: Device) -> TargetView:
-    view = target_view(device, target.model, target.state, Failure(**target.failure) if target.failure else None)
-    if target.state not in (QUEUED, PENDING):
-        return view
-    update = view.status.update if view.status else None
-    doing = (update.detail if update.state in ("blocked", "staged") else update.state) if update else None
-    return view.model_copy(update={"waiting_for": (doing or target.state) if device.online else "offline"})

@@ -2,10 +2,12 @@
 
 from typing import Any, Final, Literal, NamedTuple, get_args
 
+from pydantic import Field
 from typing_extensions import assert_never
 
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.messages import BUILD, DOWNLOAD, SHADOW
+from jetfleet_protocol.operations import OperationStatus
 from jetfleet_protocol.quality import ShadowReport
 from jetfleet_protocol.status import Failure, ModelStatus
 from jetfleet_server.schemas.rollout_policy import Policy
@@ -57,10 +59,16 @@ class Run(Value):
     doubted: tuple[str, ...] | None = None  # set while it is paused as inconclusive
     wakes: bool = False  # it is paused only for want of an online device
     over_budget: bool = False
+    reversible: bool = True  # an action, an upgrade or a rebuild is not, so it stops where a version would roll back
 
     def become(self, state: RunState, now: float, reason: str = "", **changes: Any) -> "Run":
         fresh = {"state": state, "since": now, "reason": reason, "doubted": None, "wakes": False}
         return self.model_copy(update=fresh | changes)
+
+
+class EngineOutcome(Value):
+    state: MemberState = QUEUED
+    failure: Failure | None = None
 
 
 class Member(Value):
@@ -83,6 +91,8 @@ class Member(Value):
     unchanged: bool = False  # it has served this version before, and needs no trial
     excused: bool = False  # an operator has resumed in spite of it
     failure: Failure | None = None
+    result: OperationStatus | None = None  # of an action or an upgrade, once it has ended
+    engines: dict[str, EngineOutcome] = Field(default_factory=dict)  # of a rebuild, by model
 
     def but(self, state: MemberState | None = None, **changes: Any) -> "Member":
         return self.model_copy(update=changes | {"state": state or self.state})

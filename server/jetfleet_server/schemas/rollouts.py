@@ -7,6 +7,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, field_serializer
 
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.names import Name
+from jetfleet_protocol.operations import OperationStatus
 from jetfleet_protocol.quality import ShadowReport
 from jetfleet_protocol.status import Failure, ModelStatus
 from jetfleet_protocol.textfiles import Settings
@@ -76,7 +77,7 @@ class RolloutRequest(Settings):
 
 class PlannedDevice(Value):
     device: str
-    wave: int | None  # None for one that is pinned
+    wave: int | None  # None for one that is left out
     online: bool
     platform: str | None
     bytes: int
@@ -88,6 +89,7 @@ class Refusal(Value):
 
 
 class PlanView(Value):
+    kind: str = "models"
     model: str
     together: list[str] = Field(default_factory=list)
     verdict: str
@@ -116,6 +118,7 @@ class TargetView(Value):
     failure: Failure | None
     wave: int = 1
     shadow: ShadowReport | None = None
+    result: OperationStatus | None = None  # of an action or an upgrade
     waiting_for: str = ""  # empty once nothing more is expected of it
     shortfall: str = ""  # why it is not seen in the state that its rollout names
     left_out: str = ""  # why its rollout leaves it alone
@@ -147,6 +150,8 @@ class NoteView(Value):
 
 
 class RolloutView(ProgressView):
+    kind: str = "models"  # or action, upgrade or rebuild, which have a subject in place of a model and a version
+    subject: str = ""
     model: str
     version: int
     together: list[str] = Field(default_factory=list)  # the other versions that it moves
@@ -170,7 +175,7 @@ class RolloutView(ProgressView):
 
     @property
     def versions(self) -> str:
-        return " and ".join([f"{self.model}:{self.version}", *self.together])
+        return self.subject or " and ".join([f"{self.model}:{self.version}", *self.together])
 
     @property
     def stage(self) -> str:

@@ -1,11 +1,11 @@
 """Decide who may fetch a file.
 
-A device may fetch those of any version ever assigned to it, which may still be serving.
+A device may fetch those of any version ever assigned to it, which may still be serving, and of its upgrades.
 """
 
 import time
 
-from sqlalchemy import bindparam
+from sqlalchemy import bindparam, func, union_all
 from sqlmodel import col, select
 
 from jetfleet_server.store.database import Database
@@ -16,15 +16,20 @@ from jetfleet_server.store.tables.rollouts import Rollout, Target
 from jetfleet_server.store.tables.transfer import Patch
 
 REMEMBER_S = 30
+# An upgrade stands among the versions as its rollout's id, negated.
 VERSIONS_OF_DEVICE = (
-    select(Rollout.version_id)
+    select(func.coalesce(Rollout.version_id, -col(Rollout.id)))
+    .select_from(Rollout)
     .join(Target, col(Target.rollout_id) == Rollout.id)
     .join(Device)
     .where(Target.device_id == bindparam("key"), ENROLLED, Target.generation > 0)
     # A restored server does not yet know who has been revoked.
     .where(~select(Fleet.id).where(Fleet.held).exists())
 )
-VERSIONS_WITH_FILE = select(ModelFile.version_id).where(ModelFile.sha256 == bindparam("key"))
+VERSIONS_WITH_FILE = union_all(
+    select(ModelFile.version_id).where(ModelFile.sha256 == bindparam("key")),
+    select(-col(Rollout.id)).where(Rollout.file_sha256 == bindparam("key")),
+)
 FILES_OF_PATCH = select(Patch.target, Patch.source).where(Patch.sha256 == bindparam("key"))
 
 

@@ -17,8 +17,8 @@ from jetfleet_server.health import webhooks
 from jetfleet_server.health.monitor import AlertMonitor
 from jetfleet_server.health.service import add_webhook
 from jetfleet_server.health.webhooks import WebhookSender
-from jetfleet_server.rollouts.rebuilds import advance_rebuilds, start_rebuild
-from jetfleet_server.rollouts.views import rebuild_view
+from jetfleet_server.rollouts.operation_views import rebuild_view
+from jetfleet_server.rollouts.operations import start_rebuild
 from jetfleet_server.schemas.health import WebhookRequest
 from jetfleet_server.schemas.rollouts import RebuildRequest
 from jetfleet_server.store.replicas import Replica
@@ -52,11 +52,10 @@ def test_time_without_the_broker_is_held_against_no_device(fleet):
 
 
 def test_a_device_that_is_ahead_of_the_server_takes_no_place_in_a_rebuild(fleet):
-    rebuild = fleet.do(start_rebuild, RebuildRequest(at_once=1)).id
-    fleet.do(advance_rebuilds)
+    rebuild = fleet.do(start_rebuild, RebuildRequest(at_once=1), "tester").rebuild
     for name in "ab":
         claim(fleet, name, Position(2, 0))
-    fleet.do(advance_rebuilds)
+    fleet.do(fleet._turn)
     assert [d.state for d in fleet.do(rebuild_view, rebuild).devices] == ["pending", "queued", "pending"]
 
 

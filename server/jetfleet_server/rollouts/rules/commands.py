@@ -26,6 +26,13 @@ from jetfleet_server.schemas.rollout_state import (
 
 def available(run: Run) -> list[Command]:
     """List the commands that apply to a rollout in this state."""
+    if run.reversible:
+        return _by_state(run)
+    # After a success, cancelling keeps it from the devices that were offline.
+    return ["cancel"] if run.state == "succeeded" else [name for name in _by_state(run) if name != "rollback"]
+
+
+def _by_state(run: Run) -> list[Command]:
     match run.state:
         case "running" | "staged":
             return ["pause", "cancel", "rollback"] if run.activated else ["pause", "activate", "cancel", "rollback"]

@@ -89,11 +89,15 @@ def stop(run: Run, members: Sequence[Member], now: float, state: RunState, reaso
     return Turn(run.become(state, now, reason), list(map(stopped, members)))
 
 
+def _halt(run: Run, members: Sequence[Member], seen: Mapping[str, Observation], now: float, reason: str) -> Turn:
+    return roll_back(run, members, seen, now, reason) if run.reversible else stop(run, members, now, FAILED, reason)
+
+
 def _steer(policy: Policy, run: Run, members: list[Member], seen: Mapping[str, Observation], now: float) -> Turn:
     undecided = [member for member in members if member.state in UNDECIDED]
     awaited = [member for member in undecided if member.awaited(policy, now)]
     if why := gates.breach(policy, run, members, now, at_gate=False):
-        return roll_back(run, members, seen, now, why)
+        return _halt(run, members, seen, now, why)
     if not undecided and not any(member.state in (SUCCEEDED, FAILED) for member in members):
         taken = any(member.state == SUPERSEDED for member in members)
         return Turn(run.become(SUPERSEDED if taken else CANCELLED, now, "It has no devices left."), members)
@@ -146,7 +150,7 @@ def _in_shadow(policy: Policy, run: Run, members: list[Member], now: float) -> T
 
 def _at_gate(policy: Policy, run: Run, members: list[Member], seen: Mapping[str, Observation], now: float) -> Turn:
     if why := gates.breach(policy, run, members, now, at_gate=True):
-        return roll_back(run, members, seen, now, why)
+        return _halt(run, members, seen, now, why)
     if why := gates.inconclusive(policy, run, members, now):
         doubted = tuple(member.device for member in members if gates.doubt(policy, member, now))
         return Turn(run.become(PAUSED, now, f"Inconclusive: {why}", doubted=doubted), members)

@@ -1,12 +1,13 @@
-"""The tables of rollouts, assignments, pins and rebuilds."""
+"""The tables of rollouts, assignments, pins and the agent's releases."""
 
 from datetime import datetime
-from typing import Any
 
 from sqlalchemy import JSON
 from sqlmodel import Field, col
 
+from jetfleet_protocol.manifest import File
 from jetfleet_protocol.messages import SERVE
+from jetfleet_protocol.operations import Operation
 from jetfleet_server.schemas.rollout_policy import Policy
 from jetfleet_server.schemas.rollout_state import Member, Run
 from jetfleet_server.store.tables.base import RISING_IDS, Table, Utc, now
@@ -16,7 +17,10 @@ class Rollout(Table, table=True):
     __table_args__ = RISING_IDS
 
     id: int = Field(default=None, primary_key=True)
-    version_id: int = Field(foreign_key="modelversion.id")
+    version_id: int | None = Field(default=None, foreign_key="modelversion.id")
+    operation_json: str | None = None  # in place of a version: an action, an upgrade or a rebuild
+    file_sha256: str | None = Field(default=None, index=True)  # of an upgrade, which its devices may fetch
+    rebuild: int | None = Field(default=None, index=True)  # an engine built under a lower number is built again
     selector: str
     policy_json: str
     run_json: str
@@ -33,6 +37,9 @@ class Rollout(Table, table=True):
     def number(self) -> int:
         """The id by which operators know it."""
         return self.leader_id or self.id
+
+    def operation(self) -> Operation | None:
+        return Operation.model_validate_json(self.operation_json) if self.operation_json else None
 
     def policy(self) -> Policy:
         return Policy.model_validate_json(self.policy_json)
@@ -107,18 +114,17 @@ class Removal(Table, table=True):
     after: int
 
 
-class Rebuild(Table, table=True):
+class AgentRelease(Table, table=True):
+    """A wheel or a bundle. Of several with one version, the latest counts."""
+
     __table_args__ = RISING_IDS
 
     id: int = Field(default=None, primary_key=True)
-    at_once: int
+    version: str
+    name: str
+    sha256: str
+    size: int
     created_at: datetime = Field(default_factory=now, sa_type=Utc)
 
-
-class RebuildTarget(Table, table=True):
-    rebuild_id: int = Field(primary_key=True, foreign_key="rebuild.id")
-    device_id: str = Field(primary_key=True, foreign_key="device.id")
-    model: str = Field(primary_key=True)
-    state: str = Field(index=True)
-    generation: int = 0
-    failure: dict[str, Any] | None = Field(default=None, sa_type=JSON)
+    def file(self) -> File:
+        return File(name=self.name, sha256=self.sha256, size=self.size)

@@ -1,0 +1,1 @@
+"""The root helper, which runs actions and upgrades. It believes nothing that the agent's user can write."""

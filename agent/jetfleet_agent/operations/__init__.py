@@ -1,0 +1,1 @@
+"""The unprivileged agent's side of actions and upgrades."""

@@ -1,0 +1,128 @@
+"""`jetfleet agent` and `jetfleet device run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from jetfleet_protocol.textfiles import validated
+from jetfleet_server.cli import rollout_options as flags
+from jetfleet_server.cli.client import Api
+from jetfleet_server.cli.options import AsJson, Select, Wait, WaitLimit, duration, group, patience_s, refuse_unused
+from jetfleet_server.cli.output import ago, print_json, print_table, say
+from jetfleet_server.cli.rollouts import announce, show_plan
+from jetfleet_server.schemas.operations import (
+    ActionRequest,
+    OperationRequest,
+    ReleaseRequest,
+    ReleaseView,
+    UpgradeRequest,
+)
+from jetfleet_server.schemas.rollouts import PlanView, RolloutView
+
+app = group("Upgrade the devices' agents.")
+
+OfflineGrace = Annotated[float | None, duration("For a device that drops out or reboots to return.", "10m", flags.PACE)]
+SkipUnable = Annotated[
+    bool, flags.option(flags.OVERRIDES, "--skip-unable", help="Leave out the devices that do not allow it.")
+]
+
+
+@app.command()
+def push(
+    file: Annotated[Path, typer.Argument(help="A wheel of jetfleet, or a bundle from systemd/bundle.")],
+    as_json: AsJson = False,
+) -> None:
+    """Store a release of the agent on the server."""
+    from jetfleet_server.cli.uploads import Uploads  # it reads ONNX, which would slow `device list`
+
+    request = ReleaseRequest(file=(uploads := Uploads()).add(file))
+    with Api() as api:
+        uploads.upload(api)
+        release = api.call("POST", ReleaseView, "agent-releases", json=request.model_dump(), wait_s=600)
+    if as_json:
+        print_json(release)
+    else:
+        say(f"Pushed agent {release.version} as a {release.kind}. Next: jetfleet agent upgrade {release.version}")
+
+
+@app.command("list")
+def list_releases(as_json: AsJson = False) -> None:
+    """List the releases that have been pushed, and how many devices run each."""
+    with Api() as api:
+        releases = api.get(list[ReleaseView], "agent-releases")
+    if as_json:
+        print_json(releases)
+    else:
+        rows = [(r.version, r.kind, decimal(r.size), r.devices, ago(r.created_at)) for r in releases]
+        print_table(["version", "kind", "size", "devices", "pushed"], rows, "None yet. `jetfleet agent push` adds one.")
+
+
+@app.command()
+def upgrade(
+    version: Annotated[str, typer.Argument(help="From `jetfleet agent list`.")],
+    select: Select = None,
+    waves: flags.Waves = "",
+    approve: flags.Approve = False,
+    stage: flags.Stage = False,
+    window: flags.Window = None,
+    max_downloads: flags.MaxDownloads = None,
+    deadline: flags.Deadline = None,
+    offline_grace: OfflineGrace = None,
+    soak: flags.Soak = None,
+    max_failures: flags.MaxFailures = None,
+    max_slowdown: flags.MaxSlowdown = None,
+    allow_downgrade: Annotated[
+        bool, flags.option(flags.OVERRIDES, "--allow-downgrade", help="Even where a newer agent runs.")
+    ] = False,
+    skip_unable: SkipUnable = False,
+    dry_run: flags.DryRun = False,
+    wait: Wait = False,
+    timeout: WaitLimit = None,
+    as_json: AsJson = False,
+) -> None:
+    """Roll a release out. A device goes back by itself unless the new agent connects and serves every model."""
+    pace = {"approve": approve, "stage": stage, "window": window, "max_downloads": max_downloads}
+    limits = {"deadline_s": deadline, "offline_grace_s": offline_grace, "soak_s": soak}
+    policy = flags.policy_of(waves, max_failures=max_failures, max_slowdown=max_slowdown, **pace, **limits)
+    values = {"select": select or (), "policy": policy, "skip_unable": skip_unable, "allow_downgrade": allow_downgrade}
+    request = validated(UpgradeRequest, values | {"version": version}, "Options")
+    _start("upgrade", request, dry_run, wait, timeout, as_json)
+
+
+def run(
+    action: Annotated[str, typer.Argument(help="A name from the devices' agent.toml.")],
+    select: Select = None,
+    waves: flags.Waves = "",
+    approve: flags.Approve = False,
+    window: flags.Window = None,
+    deadline: flags.Deadline = None,
+    offline_grace: OfflineGrace = None,
+    soak: flags.Soak = None,
+    max_failures: flags.MaxFailures = None,
+    max_slowdown: flags.MaxSlowdown = None,
+    skip_unable: SkipUnable = False,
+    dry_run: flags.DryRun = False,
+    wait: Wait = False,
+    timeout: WaitLimit = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run one of the devices' own actions, in waves. It stops if the action fails, or a model then fails or slows."""
+    limits = {"deadline_s": deadline, "offline_grace_s": offline_grace, "soak_s": soak, "window": window}
+    policy = flags.policy_of(waves, approve=approve, max_failures=max_failures, max_slowdown=max_slowdown, **limits)
+    values = {"name": action, "select": select or (), "policy": policy, "skip_unable": skip_unable}
+    _start("action", validated(ActionRequest, values, "Options"), dry_run, wait, timeout, as_json)
+
+
+def _start(
+    kind: str, request: OperationRequest, dry_run: bool, wait: bool, timeout: float | None, as_json: bool
+) -> None:
+    limit_s, body = patience_s(wait, timeout), request.model_dump(mode="json", exclude_unset=True)
+    if dry_run:
+        refuse_unused("with --dry-run", wait=wait)
+    with Api() as api:
+        if dry_run:
+            show_plan(api.call("POST", PlanView, f"{kind}-plans", json=body), as_json)
+        else:
+            announce(api, api.call("POST", RolloutView, f"{kind}s", json=body), limit_s, as_json)
