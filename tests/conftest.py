@@ -3,6 +3,7 @@ from hypothesis import settings
 
 from tests.support.fleet import Daemon, Fleet
 from tests.support.machines import with_bundle
+from tests.support.services import Postgres
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -40,3 +41,9 @@ def own_site(fleet, tmp_path):
     """On a server that the test may harm."""
     with fleet.site(tmp_path) as site:
         yield site
+
+
+@pytest.fixture
+def postgres():
+    with Postgres() as running:
+        yield running

@@ -41,7 +41,7 @@ def test_an_action_runs_once_on_each_device_and_a_failing_canary_spares_the_rest
             helper.device.start()
         assert "2 devices" in run(site, "greet", "--dry-run")
         said = run(site, "greet", "--soak", "0s", "--wait")
-        assert ("succeeded on 2 devices" in said, said.count("hello <b>")) == (True, 2), said
+        assert f"{helpers[0].device.id}, {helpers[1].device.id}: exit status 0\n  | hello <b>" in said
         assert [helper.runs for helper in helpers] == [1, 1]
 
         said = run(site, "stumble", "--wait", status=1)
@@ -102,7 +102,7 @@ def test_an_action_waits_for_the_applications_hold_and_for_its_window(site, tmp_
             assert helper.runs == 0
         site.reach(rollout, "succeeded")
 
-        opens = datetime.now() + timedelta(hours=3)
+        opens = datetime.now().astimezone() + timedelta(hours=3)
         rollout = start(site, "greet", window=f"{opens:%H:%M}-{opens + timedelta(hours=1):%H:%M}")
         wait_for(lambda: "window" in first_of(site, rollout)["waiting_for"], "the window to be named")
         site.fleet.cli("rollout", "cancel", rollout, "--wait")
@@ -115,7 +115,7 @@ def test_the_helper_believes_nothing_that_the_agents_user_can_write(site, tmp_pa
         other.device.start()
         with helper.paused, other.paused:  # so that both hold a signed request which has not run
             rollout = start(site, "greet", waves=["100%"])
-            wait_for(lambda: document.exists() and b'"phase":"trial"' in document.read_bytes())
+            wait_for(lambda: document.exists() and b'"operations":[{' in document.read_bytes())
             wait_for(lambda: b'"operations":[{' in (other.device.state / "desired.signed").read_bytes())
             shutil.copy(document, kept)
             shutil.copy(other.device.state / "desired.signed", tmp_path / "other")
@@ -155,7 +155,7 @@ def test_the_helper_follows_a_change_of_keys_that_it_did_not_see(fleet, tmp_path
                 fleet.stop()
                 fleet.cli("server", "keys", *step, "--dir", fleet.home)
                 fleet.start()
-                wait_for(lambda: not fleet.json("server", "keys", "show", "--dir", fleet.home)["unconfirmed"])
+                wait_for(lambda: not fleet.json("server", "keys", "show", "--dir", fleet.home)["behind"])
         wait_for(lambda: helper.device.view()["online"])
         assert "succeeded on 1 device" in run(site, "greet", "--wait")
 
@@ -164,32 +164,39 @@ def test_a_jetpack_upgrade_waits_for_the_canarys_rebuild_and_stops_where_a_model
     gate = tmp_path / "gate"
     boards = [SimulatedJetson(tmp_path / name, "10.16.1.11", "39.2.1") for name in "ab"]
     with ExitStack() as stack:
-        stack.callback(gate.touch)
         devices = [site.enrolled_device(labels={"canary": str(b is boards[0])}, **b.settings) for b in boards]
         helpers = [stack.enter_context(Helper(device, upgrade=until(gate))) for device in devices]
+        stack.callback(gate.touch)
         for device in devices:
             device.start()
         site.deploy(models.scaler(tmp_path), "--samples", models.npz(tmp_path, **models.X))
 
-        def upgrade(tensorrt, l4t):
-            runs, _ = helpers[0].runs, gate.unlink(missing_ok=True)
-            rollout = start(site, "upgrade", approve=True, soak_s=0, max_slowdown=1000)
-            wait_for(lambda: helpers[0].runs > runs)
-            devices[0].stop()
-            boards[0].install(tensorrt, l4t)
-            boards[0].reboot()
+        def upgrade(number, runs, tensorrt, l4t):
+            """Stand in for apt and the reboot, while that device's action runs."""
+            wait_for(lambda: helpers[number].runs == runs)
+            devices[number].stop()
+            boards[number].install(tensorrt, l4t)
             gate.touch()
-            devices[0].start()
-            return rollout
+            devices[number].start()
 
-        rollout = upgrade("11.4.0.106", "39.2.2")
+        rollout = start(site, "upgrade", approve=True, soak_s=0, max_slowdown=1000)
+        upgrade(0, 1, "11.4.0.106", "39.2.2")
         site.reach(rollout, "awaiting_approval")
-        assert devices[0].model(site.name)["fingerprint"] == devices[0].view()["platform"]["fingerprint"]
-        assert devices[0].view()["platform"]["version"].startswith("11.4")
-        site.fleet.cli("rollout", "cancel", rollout)
+        platform = devices[0].view()["platform"]
+        assert (platform["version"], platform["fingerprint"]) == (
+            "11.4.0.106",
+            devices[0].model(site.name)["fingerprint"],
+        )
+        gate.unlink()
+        site.fleet.cli("rollout", "approve", rollout)
+        upgrade(1, 1, "11.4.0.106", "39.2.2")
+        site.reach(rollout, "succeeded")
 
-        failure = site.reach(upgrade("7.1.3.0", "39.2.3"), "failed")["devices"][0]["failure"]
-        assert (failure["kind"], helpers[1].runs) == ("not_serving", 0)
+        gate.unlink()
+        rollout = start(site, "upgrade")
+        upgrade(0, 2, "7.1.3.0", "39.2.3")
+        failure = site.reach(rollout, "failed")["devices"][0]["failure"]
+        assert (failure["kind"], helpers[1].runs) == ("not_serving", 1)
 
 
 def test_the_example_actions_are_valid_settings():

@@ -1,4 +1,4 @@
-"""Seeded faults that overlap, on five agents that serve, run a folder job and take rollouts all the while."""
+"""Seeded faults that overlap, on agents that serve, run a folder job and take every kind of rollout all the while."""
 
 import os
 import random
@@ -9,9 +9,13 @@ from contextlib import ExitStack
 
 import pytest
 
+from jetfleet_protocol.program import installed_version
 from tests.support.faults import Shim, kill_runtime
 from tests.support.fleet import wait_for
+from tests.support.installed import installed
 from tests.support.invariants import Application, Camera, ResultCounts, Versions
+from tests.support.operations import Helper
+from tests.support.pairs import Pair, mixed, pipeline
 from tests.support.proxy import Proxy
 
 FAULTS = int(os.environ.get("JETFLEET_TEST_FAULTS", 24))
@@ -29,7 +33,8 @@ class Chaos:
         self.proxies = {device: stack.enter_context(Proxy(self.fleet.mqtt_port)) for device in site.devices}
         self.clocks = {device: Shim(device, site.folder) for device in site.devices}
         self.lasting, self.dealt, self.rollout = {}, Counter(), None
-        self.camera = Camera(site)
+        self.camera, self.pair, self.actions = Camera(site), Pair(site), []
+        self.helpers = {d: stack.enter_context(Helper(d, pause="__import__('time').sleep(1)")) for d in site.devices}
         for device, proxy in self.proxies.items():
             proxy.route(device)
             device.configure(keepalive_s=5, results_flush_s=0.5, cache_limit_mb=0)
@@ -39,6 +44,8 @@ class Chaos:
         self.applications = {
             device: stack.enter_context(Application(device, site.name, self.versions, 0.05)) for device in site.devices
         }
+        site.reach(self.pair.assign(self.pair.push()), "succeeded")
+        self.frames = [stack.enter_context(pipeline(device, self.pair, pause_s=0.1)) for device in site.devices]
         stack.enter_context(self.camera)
         stack.callback(self.end_all)
 
@@ -81,6 +88,30 @@ class Chaos:
         else:
             policy = self.dice.choice([{}, {"waves": ["1", "100%"], "soak_s": 1, "max_slowdown": 1000}])
             self.rollout = self.site.assign(self.versions.push(bad=roll > 0.75), supersede=True, **policy)
+        self.pair.assign(self.pair.push(second_is_bad=self.dice.random() < 0.25), supersede=True)
+        policy = {"waves": ["100%"], "max_failures": "100%", "max_slowdown": 1000}
+        self.actions.append(self.fleet.post("actions", name="pause", policy=policy)["id"])
+
+    def check_pairs_and_actions(self):
+        self.site.reach(self.pair.assign(self.pair.push(), supersede=True), "succeeded")
+        wait_for(lambda: {frames[-1] for frames in self.frames} == {(self.pair.latest,) * 2}, "the last pair")
+        assert [frame for frames in self.frames for frame in mixed(frames)] == []
+        outcomes = [each for number in self.actions for each in self.ended(number)]
+        for device, helper in self.helpers.items():
+            own = [each for each in outcomes if each["device"] == device.id]
+            assert sum(each["state"] == "succeeded" for each in own) <= helper.runs <= len(self.actions)
+        kinds = Counter(each["failure"]["kind"] if each["failure"] else each["state"] for each in outcomes)
+        assert kinds.keys() <= {"succeeded", "unknown"}
+        print(f"FIGURE {sum(map(len, self.frames))} frames through a pair, none mixed; actions: {dict(kinds)}")
+
+    def ended(self, rollout):
+        def devices():
+            view = self.fleet.get(f"rollouts/{rollout}")
+            if view["state"] == "paused":
+                self.fleet.http.post(f"rollouts/{rollout}/resume")
+            return all(each["state"] in ("succeeded", "failed") for each in view["devices"]) and view["devices"]
+
+        return wait_for(devices, f"every device to end rollout {rollout}", 240)
 
     def agent_killed(self, device):
         device.kill()
@@ -100,7 +131,7 @@ class Chaos:
 
     def power_cut(self, device):
         with self.applications[device].excused():
-            self.disk.lose_power(lambda: (device.kill(), kill_runtime(device)))
+            self.disk.lose_power(lambda: (device.kill(), self.helpers[device].cut_off(), kill_runtime(device)))
             self.counts.look(device)
             device.launch()
         yield
@@ -179,9 +210,37 @@ def test_every_invariant_holds_and_the_fleet_converges(own_site, carded, disk):
         wait_for(lambda: all(map(converged, own_site.devices)), "every device to serve or refuse its version", 240)
         own_site.reach(own_site.assign(chaos.versions.push(), supersede=True), "succeeded")
         wait_for(lambda: {each.version for each in chaos.applications.values()} == {chaos.versions.latest})
+        chaos.check_pairs_and_actions()
         chaos.camera.check()
         chaos.counts.check()
     answers = sum(application.answers for application in chaos.applications.values())
     states = Counter(rollout["state"] for rollout in own_site.fleet.get("rollouts"))
     print(f"FIGURE {FAULTS} faults, {answers} answers, {len(chaos.counts.committed)} records followed, {dict(states)}")
     print(f"FIGURE {chaos.camera.written} files on each device, with one result each")
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600 + 40 * FAULTS)
+def test_upgrades_under_faults_end_on_the_old_release_or_the_new_one(own_site, shared):
+    """Upgrades need real systemd, so they have a machine of their own."""
+    dice, fleet, version, ends = random.Random(SEED), own_site.fleet, installed_version(), Counter()
+    with installed(own_site, shared) as device:
+        faults = [
+            device.cut_power,
+            lambda: (fleet.kill(), fleet.start()),
+            lambda: wait_for(fleet.broker).kill(),
+            *(
+                lambda unit=unit: device.machine.run(f"systemctl kill --signal KILL jetfleet-{unit}", None)
+                for unit in ("agent", "runtime", "helper")
+            ),
+        ]
+        for number in range(max(1, FAULTS // 4)):
+            rollout = device.upgrade(device.release(new := f"90.{number}"))
+            for _ in range(2):
+                time.sleep(dice.uniform(0, 15))  # the moment of a fault is what the seed chooses
+                dice.choice(faults)()
+            ends[state := device.outcome(rollout)["state"]] += 1
+            assert device.runs(version := new if state == "succeeded" else version)
+        assert device.outcome(device.upgrade(device.release("99.0")))["state"] == "succeeded"
+        assert device.runs("99.0")
+    print(f"FIGURE upgrades with two faults each: {dict(ends)}")

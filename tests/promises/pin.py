@@ -6,12 +6,14 @@ That fleet's keys are made here, and guard nothing.
 import json
 import tarfile
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from jetfleet_server.store.database import MIGRATIONS
 from tests.promises.interface import documented, table
 from tests.support import models
 from tests.support.fleet import Device, Fleet, run, wait_for
+from tests.support.operations import Helper, wheel
 from tests.support.quality import score_and_capture
 
 HERE = Path(__file__).parent
@@ -29,21 +31,24 @@ def pin_names():
 def live_a_little(folder):
     fleet = Fleet(folder)
     fleet.configure(keep_days=36500)
-    with fleet, fleet.site(folder) as site:
+    with fleet, fleet.site(folder) as site, ExitStack() as stack:
         device = site.enrol(Device(fleet, folder, "gate"), {"site": "berlin"})
         device.configure(capture=True)
+        stack.enter_context(Helper(device, greet="print('hello')"))
         device.start()
         for factor in (2, 3):
             site.deploy(models.scaler(folder, factor), "--samples", models.npz(folder, **models.X), name="scaler")
         fleet.cli("infer", "gate", "scaler", models.npz(folder, **models.X))
         score_and_capture(fleet, device, folder)
+        fleet.cli("device", "run", "greet", "--wait")
+        fleet.cli("agent", "push", wheel(folder, "9.0"))
         fleet.cli("job", "add", "door", "--model", "scaler", "--source", "camera", "--every", "1h")
         fleet.cli("alerts", "set", "hot", "--threshold", 90)
         fleet.cli("alerts", "silence", "offline", "--for", "300d")
         fleet.cli("operator", "create", "ci")
         wait_for(lambda: fleet.get("results?type=inference") and device.view()["jobs"])
         paths = ("rollouts", "models/scaler:1", "alert-rules", "duties", "results?type=inference", "audit?who=gate")
-        paths += ("models/squares:1/comparison?before=squares:1", "captures", "capturing")
+        paths += ("models/squares:1/comparison?before=squares:1", "captures", "capturing", "agent-releases")
         listings = {path: fleet.get(path) for path in paths}
         fleet.stop()
         device.infer("scaler", models.X)

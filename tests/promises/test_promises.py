@@ -32,6 +32,13 @@ def holds(now, then):
     return now == then
 
 
+def listing(fleet, path, then):
+    """Kinds of alert may have been added, each with its default rule."""
+    if path != "alert-rules":
+        return fleet.get(path)
+    return [rule for rule in fleet.get(path) if rule["kind"] in {old["kind"] for old in then}]
+
+
 def test_no_documented_command_flag_route_field_setting_or_client_name_has_gone():
     now, then = table(names()), table((HERE / "interface.txt").read_text().splitlines())
     assert [thing for thing in then if thing not in now or then[thing] - now[thing]] == []
@@ -53,7 +60,7 @@ def test_a_stored_server_backup_and_device_open_whole_and_go_on(archive, tmp_pat
     run("jetfleet_server", "server", "restore", old / "backup.tar", "--dir", tmp_path / "restored")
     for home in (tmp_path / "restored", old / "server"):
         with Fleet(tmp_path, home) as fleet:
-            assert [path for path, then in listings.items() if not holds(fleet.get(path), then)] == []
+            assert [path for path, then in listings.items() if not holds(listing(fleet, path, then), then)] == []
 
     fleet = Fleet(tmp_path, old / "server")
     device = Device(fleet, tmp_path, "gate")

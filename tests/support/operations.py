@@ -7,7 +7,7 @@ import threading
 import zipfile
 from contextlib import AbstractContextManager
 
-from tests.support.fleet import Daemon, wait_for
+from tests.support.fleet import Daemon
 
 
 def wheel(folder, version, original=None, appended=None):
@@ -65,7 +65,9 @@ class Helper(Daemon, AbstractContextManager):
         return self.process.wait()
 
     def cut_off(self):
-        wait_for(lambda: self.process).kill()
+        """Kill it if it runs. It is then started again, as at a boot."""
+        if self.process and self.process.poll() is None:
+            self.process.kill()
 
     def _watch(self):
         is_due = True

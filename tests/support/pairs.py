@@ -22,9 +22,9 @@ class Pair:
         model = models.scaler(folder, self.latest)
         return [self.site.push(model, *more, name=name) for name, more in zip(self.names, flags, strict=True)]
 
-    def assign(self, references, **policy):
+    def assign(self, references, supersede=False, **policy):
         request = {"model": references[0], "together": references[1:], "select": [self.site.select[1]]}
-        return self.site.fleet.post("rollouts", **request, policy=policy)["id"]
+        return self.site.fleet.post("rollouts", **request, supersede=supersede, policy=policy)["id"]
 
     def on(self, device):
         """The versions that the server sees serving there."""

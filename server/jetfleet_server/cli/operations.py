@@ -1,17 +1,20 @@
 """`jetfleet agent` and `jetfleet device run`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.filesize import decimal
 
+from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli import rollout_options as flags
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, Select, Wait, WaitLimit, duration, group, patience_s, refuse_unused
 from jetfleet_server.cli.output import ago, print_json, print_table, say
 from jetfleet_server.cli.rollouts import announce, show_plan
+from jetfleet_server.schemas.models import NOT_UPLOADED
 from jetfleet_server.schemas.operations import (
     ActionRequest,
     OperationRequest,
@@ -39,8 +42,14 @@ def push(
 
     request = ReleaseRequest(file=(uploads := Uploads()).add(file))
     with Api() as api:
-        uploads.upload(api)
-        release = api.call("POST", ReleaseView, "agent-releases", json=request.model_dump(), wait_s=600)
+        store = partial(api.call, "POST", ReleaseView, "agent-releases", json=request.model_dump(), wait_s=600)
+        try:
+            release = store()  # first, so that a token without the role is refused before a long upload
+        except JetfleetError as error:
+            if not error.cause.endswith(NOT_UPLOADED):
+                raise
+            uploads.upload(api)
+            release = store()
     if as_json:
         print_json(release)
     else:

@@ -8,11 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from jetfleet_protocol.program import installed_version
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.tables.base import Fleet
 from tests.promises.interface import commands, openapi
-from tests.support import models
+from tests.support import models, testsets
 from tests.support.fleet import InProcessFleet, wait_for
+from tests.support.frames import LABELS, spotter
+from tests.support.operations import Helper, wheel
 from tests.support.receiver import receiver
 
 pytestmark = pytest.mark.xdist_group("commands")
@@ -46,6 +49,12 @@ SESSION = [
     ("viewer", "rollout list", "rolled_back"),
     ("viewer", "rollout show 2", "Asked for a rollback"),
     ("operator", "rebuild m --wait", "succeeded on 1 device"),
+    ("operator", "device run greet --dry-run", "the action greet to 1 device"),
+    ("operator", "device run greet --wait", "hello"),
+    ("admin", "agent push {wheel}", "Pushed agent {agent}"),
+    ("viewer", "agent list", "wheel"),
+    ("operator", "agent upgrade {agent} --dry-run", "agent {agent} to 1 device"),
+    ("admin", "agent upgrade {agent} --wait", "It runs this version already"),
     ("viewer", "device list", "m:1 serving"),
     ("viewer", "device show {device}", "serves from a rebuilt engine"),
     ("operator+", "device logs {device}", "Building m:1"),
@@ -58,6 +67,14 @@ SESSION = [
     ("viewer", "job list", "every 1 h"),
     ("operator", "model report m --off", "only summaries"),
     ("operator", "job remove door", "Removed job door"),
+    ("operator", "model push {spotter} --name s --task yolov8 --labels {labels} --test-set {set}", "mAP50"),
+    ("operator", "model score s:1", "mAP50"),
+    ("viewer", "model compare s:1 s:1", "mAP50"),
+    ("operator", "model capture s --per-day 3", "at most 3 a day"),
+    ("operator", "model capture s --off", "capture no more"),
+    ("viewer", "captures list", "No captures"),
+    ("viewer", "captures export {export} --model s", "error: There are no such captures"),
+    ("operator", "captures delete --model s", "Deleted 0 captures"),
     ("operator+", "alerts set hot --threshold 70", "70 °C"),
     ("viewer", "alerts rules", "every device"),
     ("operator+", "alerts reset hot", "The rule is removed"),
@@ -99,9 +116,17 @@ ROLES = ("viewer", "operator", "admin")
 def server(tmp_path_factory):
     """Yield the fleet, and the values that stand in the commands."""
     folder = tmp_path_factory.mktemp("commands")
-    with InProcessFleet(folder) as fleet, fleet.site(folder) as site, receiver() as (url, _):
-        values = {name: folder / name for name in ("other", "backup", "restored")}
-        values |= {"device": site.device().id, "spare": site.enrolled_device().id, "url": url}
+    with (
+        InProcessFleet(folder) as fleet,
+        fleet.site(folder) as site,
+        receiver() as (url, _),
+        Helper(site.enrolled_device(), greet="print('hello')") as helper,
+    ):
+        values = {name: folder / name for name in ("other", "backup", "restored", "labels", "export")}
+        values["labels"].write_text("\n".join(LABELS))
+        values |= {"spotter": spotter(folder), "set": testsets.yolo(folder / "set", 3)}
+        values |= {"agent": installed_version(), "wheel": wheel(folder, installed_version())}
+        values |= {"device": helper.device.start().id, "spare": site.enrolled_device().id, "url": url}
         values |= {"first": models.scaler(folder, 2), "second": models.scaler(folder, 3)}
         values |= {"samples": models.npz(folder, **models.X), "token": fleet.post("enrolment-tokens")["id"]}
         yield fleet, values | {"home": fleet.home, "address": fleet.operator["url"]}
@@ -149,7 +174,7 @@ def test_a_held_server_refuses_each_change_but_those_that_cannot_wait(server):
     with closing(Database(fleet.home / "server.db")) as database, database.write() as session:
         session.get_one(Fleet, 1).held = True
     for needed, line, _ in SESSION:
-        if needed == "operator":
+        if needed in ("operator", "admin"):
             assert "Run `jetfleet recovery show`" in said(server, line, fails=True), line
     assert "Silence" in said(server, "alerts silence hot")
     assert "is revoked" in said(server, "device revoke {spare}")
