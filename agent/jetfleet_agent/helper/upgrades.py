@@ -103,8 +103,8 @@ class Upgrade:
         if restart_serving:
             systemctl("restart", RUNTIME)
         systemctl("start", "--no-block", AGENT)
-        self._record(progress.but(FAILED))
         releases.remove_unused()
+        self._record(progress.but(FAILED))
 
     def _await(self, version: str, models: Collection[str], deadline: float, steady_s: float) -> None:
         """Wait until one run of the new agent has been connected, with these models serving, for `steady_s`."""
