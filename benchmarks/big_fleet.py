@@ -22,8 +22,10 @@ from benchmarks.swarm import Simulated, Swarm
 from jetfleet_protocol.status import Health
 from tests.support import models
 from tests.support.fleet import Fleet
+from tests.support.frames import spotter
 
 TELEMETRY_INTERVAL_S = 300
+SITES = 200
 FLUSH_S = 10  # as an agent commits its single results
 PAGES = ("/", "/?q=gate-001", "/alerts", "/devices/gate-00001", "/rollouts", "/rollouts/2", "/models", "/metrics")
 RESULT = {
@@ -116,6 +118,23 @@ class Measurements:
         self.fleet.post("rollouts/2/cancel")
         self.until(lambda: self.ask("SELECT count(*) FROM target WHERE open") == 0)
 
+    def set_one_site(self, folder: Path) -> None:
+        """Give each site a threshold of its own, and count the documents that one more change sends."""
+        self.fleet.cli("model", "push", spotter(folder), "--name", "spotter", "--task", "yolov8")
+        for site in range(SITES):
+            members = f"id in ({','.join(device.name for device in self.swarm.devices[site::SITES])})"
+            self.fleet.http.patch("device-labels", json={"select": [members], "labels": {"site": f"s{site}"}})
+            self.fleet.post("thresholds/spotter", threshold=0.5, select=[f"site=s{site}"])
+        self.until(self.all_online)
+        before = [device.documents for device in self.swarm.devices]
+        with self.timed("a threshold for one site", lambda: 1):
+            self.fleet.post("thresholds/spotter", threshold=0.6, select=["site=s0"])
+            self.until(self.all_online)
+        told = [n for n, device in enumerate(self.swarm.devices) if device.documents > before[n]]
+        print(
+            f"{self.count:6} documents went to {len(told)} devices, at {len({n % SITES for n in told})} of {SITES} sites"
+        )
+
     def idle(self, seconds: float) -> None:
         with self.timed("idle, for each second", lambda: int(seconds * self.count)):
             time.sleep(seconds)
@@ -178,6 +197,7 @@ def measure(count: int, seconds: float, rows_each: int) -> None:
                 measurements.roll_out(folder)
                 measurements.single_changes(folder)
                 measurements.ingest(seconds, rows_each)
+                measurements.set_one_site(folder)
                 measurements.restart_broker()
                 measurements.idle(seconds)
                 server, broker = peak_mb(fleet.process.pid), peak_mb(fleet.broker().pid)

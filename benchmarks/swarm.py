@@ -64,13 +64,13 @@ class Simulated:
         granted = EnrolmentResponse.model_validate_json(answer.raise_for_status().content)
         certificate.write_text(granted.certificate)
         self.name, self.identity, self.tls = name, granted.identity, mutual_tls(ca, certificate, key)
-        self.report = Report(agent_version="simulated", capabilities=("phases",), platform=ORIN)
+        self.report = Report(agent_version="simulated", capabilities=("phases", "thresholds"), platform=ORIN)
         self.sample: Callable[[float], dict[str, Any]] = lambda at: {"cpu_percent": 10, "disk_free_mb": 20_000}
         self.failure: Failure | None = None  # of every new version
         self.unplugged = False
         self.client: Client | None = None
         self.session: str | None = None
-        self.failures = self.recorded = self.acknowledged = 0
+        self.failures = self.recorded = self.acknowledged = self.documents = 0
         self._desired: Desired | None = None
         self._held: set[str] = set()
         self._pull: tuple[File, Pull, Any] | None = None

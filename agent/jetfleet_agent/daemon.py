@@ -80,7 +80,7 @@ def run_agent(
         builder = Builder(layout, config, launcher, cache, timings)
         switch = Switch(config, serving, slots, cache, lock, TogetherLock(layout.root))
         captures = Captures(layout, config, slots, cache, outbox, lambda: documents.current)
-        trials = QualityTrials(layout, config, launcher, cache, captures, serving.applications_active)
+        trials = QualityTrials(layout, config, launcher, cache, slots, captures, serving.applications_active)
         executor = Executor(cache, slots, attempts, outbox, watch, downloader, builder, switch, trials)
         inference = LocalInference(layout.root, slots, cache)
         summaries = Summaries(serving, slots, inference, outbox, lambda: documents.current)

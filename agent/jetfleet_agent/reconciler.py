@@ -99,7 +99,9 @@ class Reconciler:
     def _turn(self) -> float:
         """Observe, plan and act once. Return how long the next turn can wait."""
         self._untidy |= bool([worker for worker in self._workers if worker.collect()])
-        desired, observed = self._documents.current, self._observe()
+        if desired := self._documents.current:
+            self._slots.set_thresholds(desired.thresholds)
+        observed = self._observe()
         steps = plan(desired, observed)
         if observed.serving is None:
             self._serving.end_if_hung()

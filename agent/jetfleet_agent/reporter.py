@@ -10,6 +10,7 @@ from typing import Any
 from jetfleet_agent.answers.summaries import Summaries
 from jetfleet_agent.config import Config
 from jetfleet_agent.host.doctor import gather_facts
+from jetfleet_agent.host.system import local_zone
 from jetfleet_agent.jobs.schedule import Jobs
 from jetfleet_agent.operations.follower import capabilities as operation_capabilities
 from jetfleet_agent.remote.requests import Requests
@@ -107,6 +108,7 @@ class Reporter:
             cache=cache,
             jobs=self._jobs.statuses(),
             operations=operations,
+            zone=local_zone(),
             local_url=self.local_url,
             trusted_keys=tuple(key[:SHORT] for key in uplink.trusted_keys),
             trust=uplink.trust,

@@ -15,12 +15,14 @@ class Capability(NamedTuple):
     settings: frozenset[str]
 
 
-TOGETHER = "together"
+TOGETHER, ZONES, THRESHOLDS = "together", "zones", "thresholds"
 FIRST_TASKS = "raw classification yolov5 yolov8 yolo-e2e yolo-deepstream efficient-nms detectnet-v2 detr"
 
 # Every field and value that a manifest has gained since protocol 1 was released belongs to one. A test holds to that.
 CAPABILITIES = {
-    TOGETHER: Capability("a switch together with other models", frozenset()),  # which a rollout needs, not a manifest
+    TOGETHER: Capability("a switch together with other models", frozenset()),  # no manifest needs these three
+    ZONES: Capability("a window in a named time zone", frozenset()),
+    THRESHOLDS: Capability("thresholds from `model set`", frozenset()),
     "box_limits": Capability("limits on boxes", frozenset({"Decoding.box_limits", "Decoding.class_box_limits"})),
     "opencv_filter": Capability("OpenCV's resize filter", frozenset({"Preprocessing.filter"})),
     "exact_sizes": Capability(

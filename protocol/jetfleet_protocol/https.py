@@ -13,6 +13,12 @@ from jetfleet_protocol.errors import JetfleetError
 class ServerUnreachable(JetfleetError):
     """The server did not answer. Unlike a refusal, this is worth another try."""
 
+    code = "unreachable"
+
+
+CODES = {401: "denied", 403: "forbidden", 404: "not_found", 429: "busy", 503: "timeout"}
+PROXY_FAILURES = (502, 503, 504)
+
 
 @contextmanager
 def reaching(url: str) -> Iterator[None]:
@@ -33,13 +39,16 @@ def reaching(url: str) -> Iterator[None]:
 def raise_refusal(response: httpx.Response) -> None:
     if response.is_success:
         return
+    status = response.status_code
+    code = CODES.get(status, "server_error" if status >= 500 else "refused")
     try:
         body = response.json()
-        error = JetfleetError(body["cause"], body["remedy"])
+        error = JetfleetError(body["cause"], body["remedy"], code)
     except (ValueError, KeyError, TypeError):
-        error = JetfleetError(
-            f"The server answered {response.status_code} {response.reason_phrase}.", "Its log says why."
-        )
+        cause = f"The server answered {status} {response.reason_phrase}."
+        if status in PROXY_FAILURES:
+            raise ServerUnreachable(cause, "Check that the server behind the proxy is running.") from None
+        error = JetfleetError(cause, "Its log says why.", code)
     raise error
 
 

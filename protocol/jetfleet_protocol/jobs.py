@@ -2,7 +2,7 @@
 
 import math
 from datetime import datetime, timezone
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
@@ -53,10 +53,22 @@ class Capturing(Value):
         return self
 
 
+Score = Annotated[float, Field(ge=0, le=1)]
+
+
+class Thresholds(Value):
+    """The thresholds of one model on one device. They take the place of any version's own."""
+
+    model: Name
+    threshold: Score | None = None
+    by_class: dict[str, Score] = Field(default_factory=dict)  # by label, since versions may number their classes apart
+
+
 class JobStatus(Value):
     state: str  # waiting, running, failing or finished
     problem: str | None = None
     backlog: int = Field(default=0, ge=0, lt=1 << 62)  # about how many files wait
+    missing_source: Name | None = None
 
     def __str__(self) -> str:
         text = f"{self.state}, about {self.backlog:,} files to go" if self.backlog else self.state

@@ -161,6 +161,10 @@ class Task(Value):
     decoding: Decoding = Decoding()
     labels: File | None = None
 
+    @property
+    def takes_pictures(self) -> bool:
+        return self.kind != "raw" and self.preprocessing is not None
+
     def plain(self) -> settings.Task:
         return settings.task_from(self.for_client())
 

@@ -10,7 +10,7 @@ from jetfleet_protocol.capabilities import CAPABILITIES
 from jetfleet_protocol.encoding import Message, Value
 from jetfleet_protocol.enrolment import Trust
 from jetfleet_protocol.gates import Gates
-from jetfleet_protocol.jobs import MAX_JOBS, Capturing, Job, JobStatus, Reporting
+from jetfleet_protocol.jobs import MAX_JOBS, Capturing, Job, JobStatus, Reporting, Thresholds
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.names import Name, Sha256
 from jetfleet_protocol.operations import MAX_OPERATIONS, Operation, OperationStatus
@@ -49,7 +49,8 @@ class Assignment(Value):
     manifest: Manifest
     rebuild: int = 0  # an engine built under a lower number is built again
     phase: str = SERVE
-    window: str | None = None  # it may switch only then, by its own clock
+    window: str | None = None  # it may switch only then
+    zone: str | None = None  # of the window; with none, the device's own
     rollout: int = 0  # a version that the device gave up is tried again under another number
     rollback: bool = False  # what this replaces is no last good version
     gates: Gates | None = None  # the device holds the version to them through its probation
@@ -86,6 +87,7 @@ class Desired(Message):
     jobs: tuple[Job, ...] = ()
     reporting: tuple[Reporting, ...] = ()
     capturing: tuple[Capturing, ...] = ()
+    thresholds: tuple[Thresholds, ...] = ()
     operations: tuple[Operation, ...] = Field(default=(), max_length=MAX_OPERATIONS)
     trust: Trust | None = None
     telemetry_interval_s: float = Field(default=DEFAULT_TELEMETRY_INTERVAL_S, ge=0.1)
@@ -185,6 +187,7 @@ class Report(Bounded):
     findings: tuple[Finding, ...] = ()
     needs_reboot: bool = False
     cache: CacheStatus | None = None
+    zone: str | None = Field(default=None, max_length=64)  # its time zone
     local_url: str | None = None
     trusted_keys: tuple[Name, ...] = Field(default=(), max_length=8)  # the start of each
     trust: str | None = None  # the start of the digest of the last that it has put in place

@@ -24,8 +24,9 @@ class Operation(Value):
     name: str  # of the action, or the agent's version
     file: File | None = None
     downgrade: bool = False
-    phase: str = ""  # this and the next two are as in an assignment
+    phase: str = ""  # this and the next three are as in an assignment
     window: str | None = None
+    zone: str | None = None
     gates: Gates | None = None
 
     def __str__(self) -> str:

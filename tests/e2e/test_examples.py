@@ -42,15 +42,27 @@ def test_the_deepstream_hook_names_each_new_plan(site, tmp_path):
     assert named[0] != named[1]
 
 
-def test_the_ci_job_rolls_out_to_both_stages_and_fails_on_a_bad_file(fleet, tmp_path):
+def test_the_ci_job_can_be_run_again_after_a_failure_at_any_step(fleet, tmp_path):
     secrets = {
         "JETFLEET_URL": fleet.operator["url"],
         "JETFLEET_FINGERPRINT": fingerprint_of((fleet.home / "ca.crt").read_text()),
-        "JETFLEET_TOKEN": fleet.post("operators", name="ci", role="operator")["token"],
+        "JETFLEET_TOKEN": fleet.post("operators", name="ci", models=["m"])["token"],
     }
+    model, samples = models.scaler(tmp_path), models.npz(tmp_path, **models.X)
+
+    def release(file=model, timeout="1s"):
+        return example(
+            "./ci-rollout", "m", file, samples, SOAK="1s", NOTE="1a2b", TIMEOUT=timeout, **secrets
+        ).returncode
+
     with fleet.site(tmp_path) as site:
-        site.crowd({"labels": {"stage": "staging"}}, {"labels": {"stage": "production"}})
-        samples = models.npz(tmp_path, **models.X)
-        done = example("./ci-rollout", site.name, models.scaler(tmp_path), samples, SOAK="1s", **secrets)
-        assert (done.returncode, site.serving()) == (0, [1, 1]), done.stderr
-        assert example("./ci-rollout", site.name, samples, samples, **secrets).returncode == 1
+        assert (release(samples), release()) == (1, 1)  # at the push, and with no device in staging
+        staging, production = (site.enrolled_device({"stage": stage}) for stage in ("staging", "production"))
+        assert release() == 75
+        staging.start()
+        fleet.cli("rollout", "wait", 1)
+        assert release() == 75
+        production.start()
+        assert (release(timeout="5m"), release()) == (0, 0)
+        assert [device.model("m")["version"] for device in site.devices] == [1, 1]
+    assert [each["note"] for each in (*fleet.get("models"), *fleet.get("rollouts"))] == ["1a2b"] * 3

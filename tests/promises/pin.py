@@ -40,7 +40,8 @@ def live_a_little(folder):
             site.deploy(models.scaler(folder, factor), "--samples", models.npz(folder, **models.X), name="scaler")
         fleet.cli("infer", "gate", "scaler", models.npz(folder, **models.X))
         score_and_capture(fleet, device, folder)
-        fleet.cli("device", "run", "greet", "--wait")
+        fleet.cli("device", "run", "greet", "--wait", "--note", "a reason")
+        fleet.cli("model", "set", "squares", "--threshold", 0.5, "--select", "site=berlin")
         fleet.cli("agent", "push", wheel(folder, "9.0"))
         fleet.cli("job", "add", "door", "--model", "scaler", "--source", "camera", "--every", "1h")
         fleet.cli("alerts", "set", "hot", "--threshold", 90)
@@ -48,7 +49,13 @@ def live_a_little(folder):
         fleet.cli("operator", "create", "ci")
         wait_for(lambda: fleet.get("results?type=inference") and device.view()["jobs"])
         paths = ("rollouts", "models/scaler:1", "alert-rules", "duties", "results?type=inference", "audit?who=gate")
-        paths += ("models/squares:1/comparison?before=squares:1", "captures", "capturing", "agent-releases")
+        paths += (
+            "models/squares:1/comparison?before=squares:1",
+            "captures",
+            "capturing",
+            "agent-releases",
+            "thresholds/squares",
+        )
         listings = {path: fleet.get(path) for path in paths}
         fleet.stop()
         device.infer("scaler", models.X)

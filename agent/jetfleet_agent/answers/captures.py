@@ -58,7 +58,9 @@ class Captures:
     def collect(self) -> None:
         """Look at one request of each model whose frames are wanted now."""
         slots = self._slots.current
-        wanted = [(own, slot.manifest) for name, slot in slots.items() if (own := self._wanted(name))]
+        wanted = [
+            (own, self._slots.in_force(slot.manifest)) for name, slot in slots.items() if (own := self._wanted(name))
+        ]
         if not wanted:
             self._samples.close()
         for capturing, manifest in wanted:
@@ -74,7 +76,8 @@ class Captures:
     def keep_disagreement(self, manifest: Manifest, sample: Sample) -> None:
         if sample.frame and self._wanted(manifest.name):
             with suppress(InferenceError, OSError):
-                self._keep(manifest, sample, found_in(manifest, sample.outputs, sample.asked)[0], DISAGREEMENT)
+                found = found_in(self._slots.in_force(manifest), sample.outputs, sample.asked)[0]
+                self._keep(manifest, sample, found, DISAGREEMENT)
 
     def _wanted(self, model: str) -> Capturing | None:
         desired, budget = self._desired() if self._config.capture else None, self._config.capture_mb_per_day * 1e6

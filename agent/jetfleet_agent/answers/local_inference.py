@@ -3,14 +3,13 @@
 import io
 import math
 from collections.abc import Container, Mapping, Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jetfleet_agent.answers.pictures import decode_picture
 from jetfleet_agent.rules.engines import Slot
 from jetfleet_agent.state.cache import Cache
-from jetfleet_agent.state.slots import Slots
+from jetfleet_agent.state.slots import Slots, lines_of
 from jetfleet_client import Answer, Client, Result, wire
 from jetfleet_client.answer import decode
 from jetfleet_client.locations import control_socket
@@ -57,7 +56,7 @@ def found_in(manifest: Manifest, outputs: Tensors, asked: Asked, infinite: Conta
 
 
 def labels_of(manifest: Manifest, cache: Cache) -> list[str]:
-    return _lines(cache.path(manifest.task.labels)) if manifest.task.labels else []
+    return lines_of(cache.path(manifest.task.labels)) if manifest.task.labels else []
 
 
 class OwnClient(Client):
@@ -109,7 +108,8 @@ class LocalInference:
 
     def _predictions(self, manifest: Manifest, result: Result, asked: Asked) -> list[Record]:
         slot, labels = self._slots.current.get(manifest.name), labels_of(manifest, self._cache)
-        items = found_in(manifest, result.outputs, asked, slot.infinite if slot and slot.manifest == manifest else None)
+        infinite = slot.infinite if slot and slot.manifest == manifest else None
+        items = found_in(self._slots.in_force(manifest), result.outputs, asked, infinite)
         return [
             ({"item": number} if len(items) > 1 else {}) | prediction
             for number, found in enumerate(items)
@@ -140,11 +140,6 @@ def filtered(record: Record, min_score: float | None) -> Record | None:
         return record
     kept = [prediction for prediction in record["predictions"] if prediction["score"] >= min_score]
     return record | {"predictions": kept} if kept else None
-
-
-@lru_cache(maxsize=8)
-def _lines(path: Path) -> list[str]:
-    return path.read_text(encoding="utf-8").splitlines()
 
 
 def picture_from(content: bytes, what: str) -> Pixels:

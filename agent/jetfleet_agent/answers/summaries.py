@@ -14,6 +14,7 @@ from jetfleet_agent.state.outbox import Outbox
 from jetfleet_agent.state.slots import Slots
 from jetfleet_client import InferenceError, Result, wire
 from jetfleet_client.vision.tasks import CLASSIFICATION, RAW
+from jetfleet_protocol.encoding import digest_of
 from jetfleet_protocol.jobs import Reporting
 from jetfleet_protocol.messages import Desired
 
@@ -85,6 +86,8 @@ class Summaries:
             for usage in (usages := self._serving.drain_usage()):
                 decoded = self._decoded.pop((usage["model"], usage["version"]), None)
                 more = decoded.summary() if decoded else {}
+                if own := self._slots.thresholds.get(usage["model"]):  # drift is judged only under like thresholds
+                    more["thresholds"] = digest_of(own.model_dump())[:8]
                 if missed := self._missed.pop(usage["model"], 0):
                     more["unreported"] = missed
                 self._outbox.hold("result", {"type": "summary", **usage, **more})

@@ -58,7 +58,7 @@ def _carry_out(journal: Journal, layout: Layout, config: Config, operation: Oper
     # Another upgrade may have removed it since.
     if operation.kind != ACTION and not (progress and Path(progress.new_release, "complete").exists()):
         upgrade.install(operation)
-    elif not request.run or not_yet(operation.phase, operation.window, local_time()):
+    elif not request.run or not_yet(operation, local_time()):
         return
     elif untrusted.is_held(layout.switch_lock):
         log.info("The application has taken the switch lock meanwhile")

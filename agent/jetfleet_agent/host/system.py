@@ -6,7 +6,11 @@ import re
 import time
 from contextlib import suppress
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
+from zoneinfo import ZoneInfoNotFoundError
+
+import tzlocal
 
 GPU_NODES = ("nvmap", "nvhost-ctrl", "nvhost-gpu", "nvgpu/igpu0/ctrl", "nvidiactl", "nvidia0", "dri/renderD128")
 DPKG_LOCKS = ("var/lib/dpkg/lock-frontend", "var/lib/dpkg/lock")
@@ -103,3 +107,17 @@ def zone_name(kind: str) -> str:
 def local_time() -> datetime:
     time.tzset()  # the zone can be changed while the agent runs
     return datetime.now().astimezone()
+
+
+def local_zone() -> str | None:
+    return _zone_with(time.tzname)
+
+
+@lru_cache(maxsize=1)
+def _zone_with(_abbreviations: tuple[str, str]) -> str | None:
+    """Read the zone's name again only when `local_time` has seen it change."""
+    try:
+        tzlocal.reload_localzone()
+        return (tzlocal.get_localzone_name() or ("UTC" if time.tzname[0] == "UTC" else ""))[:64] or None
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        return None

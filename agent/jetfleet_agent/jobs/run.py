@@ -54,7 +54,8 @@ class Run:
         """The backlog is rounded, because each change of status costs a message."""
         backlog = self._source.backlog if self._source else 0
         shown = round(backlog, 1 - len(str(backlog))) if backlog >= LEAST_SHOWN_BACKLOG else 0
-        return self._status.model_copy(update={"backlog": shown})
+        missing = None if self.job.source in self._sources else self.job.source
+        return self._status.model_copy(update={"backlog": shown, "missing_source": missing})
 
     def turn(self) -> None:
         with self._busy:

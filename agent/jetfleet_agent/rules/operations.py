@@ -85,7 +85,7 @@ def before_start(operation: Operation, installed: bool, downloaded: bool, situat
         if downloaded:
             return Decision(OperationStatus(state="installing"), "install")
         return Decision(OperationStatus(state="downloading"), "download")
-    reason = not_yet(operation.phase, operation.window, situation.local_time) or (HELD if situation.held else None)
+    reason = not_yet(operation, situation.local_time) or (HELD if situation.held else None)
     if not reason and operation.kind == UPGRADE and not situation.online:
         reason = "Waiting for the network, since the new agent must show that it connects."
     if reason:

@@ -1,6 +1,7 @@
 """Decide when a checked engine may start to serve, and when one that serves must give way to the last good version."""
 
 from datetime import datetime
+from zoneinfo import ZoneInfoNotFoundError
 
 from jetfleet_agent.rules.engines import Baseline, Slot
 from jetfleet_agent.rules.failures import failure
@@ -8,6 +9,7 @@ from jetfleet_agent.rules.steps import Activate, Loaded, Observed
 from jetfleet_protocol.gates import Gates, too_many_errors, too_slow
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import SERVE, TRIAL, Assignment
+from jetfleet_protocol.operations import Operation
 from jetfleet_protocol.status import REVERTED, Failure, Health, Past
 from jetfleet_protocol.window import Window
 
@@ -21,21 +23,25 @@ def reason_to_wait(assignment: Assignment, observed: Observed) -> str | None:
     name = assignment.manifest.name
     slot = observed.slots.get(name)
     is_new = slot is None or slot.manifest != assignment.manifest
-    if is_new and (reason := not_yet(assignment.phase, assignment.window, observed.local_time)):
+    if is_new and (reason := not_yet(assignment, observed.local_time)):
         return reason
     # A model that is down cannot be what the application is protecting.
     return HELD if observed.switch_held and observed.serving and observed.serving.holds(name) else None
 
 
-def not_yet(phase: str, window: str | None, clock: datetime) -> str | None:
+def not_yet(change: Assignment | Operation, clock: datetime) -> str | None:
     """Say why the rollout or its window does not allow a change now."""
-    if phase not in (TRIAL, SERVE):
+    if change.phase not in (TRIAL, SERVE):
         return "Waiting for the rollout."
-    if window and clock.year < EARLIEST_TRUE_YEAR:
+    if not change.window:
+        return None
+    if clock.year < EARLIEST_TRUE_YEAR:
         return "Waiting for the clock to be set, which the maintenance window needs."
-    if window and not Window.from_text(window).is_open(clock.weekday(), clock.hour * 60 + clock.minute):
-        return f"Waiting for the maintenance window, {window}."
-    return None
+    window = Window.from_text(change.window)._replace(zone=change.zone)
+    try:
+        return None if window.is_open_at(clock) else f"Waiting for the maintenance window, {window}."
+    except ZoneInfoNotFoundError:
+        return f"The device does not know the time zone {change.zone}. Upgrade its agent."
 
 
 def reason_to_revert(slot: Slot, assignment: Assignment, observed: Observed) -> Failure | None:

@@ -3,7 +3,10 @@
 import json
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +15,10 @@ from jetfleet_agent.config import Config
 from jetfleet_agent.rules.engines import Engine, Slot
 from jetfleet_agent.rules.steps import Activate, Deactivate
 from jetfleet_agent.rules.switching import slot_after
+from jetfleet_agent.rules.thresholds import with_thresholds
 from jetfleet_agent.state.current_links import CurrentLinks
 from jetfleet_agent.state.layout import Layout
+from jetfleet_protocol.jobs import Thresholds
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.storage import write_atomically
 from jetfleet_protocol.tensors import read_series
@@ -25,9 +30,11 @@ class Slots:
     def __init__(self, layout: Layout, config: Config) -> None:
         self._layout, self._config, self.links = layout, config, CurrentLinks(layout)
         self.current: Mapping[str, Slot] = {}
+        self.thresholds: Mapping[str, Thresholds] = {}
         try:
-            stored = layout.active.read_bytes()
-            slots = json.loads(stored)["slots"]
+            content = json.loads(stored := layout.active.read_bytes())
+            slots = content["slots"]
+            self.thresholds = {own["model"]: Thresholds.model_validate(own) for own in content.get("thresholds", ())}
             self.current = {name: self._with_reference(Slot.model_validate(slot)) for name, slot in slots.items()}
             if stored != self._content(self.current):  # agent.toml has changed
                 self._write(self.current)
@@ -53,6 +60,23 @@ class Slots:
 
     def deactivate(self, name: str) -> None:
         self._write({other: slot for other, slot in self.current.items() if other != name})
+
+    def set_thresholds(self, wanted: Iterable[Thresholds]) -> None:
+        """They lie in the same file, so that the serving process has them with no agent and no network."""
+        before, self.thresholds = self.thresholds, {own.model: own for own in wanted}
+        try:
+            if self.thresholds != before:
+                self._write(self.current)
+        except OSError:  # a full disk is reported elsewhere, and the next turn tries again
+            self.thresholds = before
+
+    def in_force(self, manifest: Manifest) -> Manifest:
+        """Return the version with this device's thresholds, for decoding its answers."""
+        if own := self.thresholds.get(manifest.name):
+            with suppress(OSError):  # the serving process refuses a model whose labels are lost
+                labels = manifest.task.labels
+                return with_thresholds(manifest, own, lines_of(self._layout.files / labels.sha256) if labels else ())
+        return manifest
 
     def serving_entry(self, manifest: Manifest, engine: Engine) -> dict[str, Any]:
         """All that the serving process needs to know, in a form that takes no pydantic to read."""
@@ -96,12 +120,18 @@ class Slots:
     def _content(self, slots: Mapping[str, Slot]) -> bytes:
         content = {
             "serving": {
-                name: self.serving_entry(slot.manifest, slot.engine) | {"infinite": slot.infinite}
+                name: self.serving_entry(self.in_force(slot.manifest), slot.engine) | {"infinite": slot.infinite}
                 for name, slot in slots.items()
             },
             "slots": {name: slot.model_dump(mode="json") for name, slot in slots.items()},
         }
-        return json.dumps(content).encode()
+        thresholds = [own.model_dump(mode="json") for own in self.thresholds.values()]
+        return json.dumps(content | {"thresholds": thresholds} if thresholds else content).encode()
+
+
+@lru_cache(maxsize=8)
+def lines_of(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8").splitlines()
 
 
 def interface_of(manifest: Manifest) -> dict[str, Any]:

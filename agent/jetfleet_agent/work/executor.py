@@ -114,6 +114,7 @@ class Executor:
                 f"{before.manifest.reference} {text}",
                 model=before.manifest.name,
                 version=before.manifest.version,
+                serves=step.manifest.version,
             )
         elif before and old and new and before.manifest == step.manifest and before.engine.build != step.engine.build:
             text = f"serves from a rebuilt engine; latency {old.latency_ms} ms before, {new.latency_ms} ms after."

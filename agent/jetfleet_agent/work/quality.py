@@ -20,7 +20,7 @@ from jetfleet_agent.runtime.launcher import Launcher, Runtime
 from jetfleet_agent.state.cache import Cache, plan_digest
 from jetfleet_agent.state.layout import Layout
 from jetfleet_agent.state.shadows import Shadows
-from jetfleet_agent.state.slots import interface_of
+from jetfleet_agent.state.slots import Slots, interface_of
 from jetfleet_agent.work.worker import RunningStep
 from jetfleet_client.vision.tasks import RAW
 from jetfleet_protocol.errors import JetfleetError
@@ -47,9 +47,11 @@ class QualityTrials:
         config: Config,
         launcher: Launcher,
         cache: Cache,
+        slots: Slots,
         captures: Captures,
         applications_active: Callable[[], bool],
     ) -> None:
+        self._slots = slots
         self.shadows = Shadows(layout.shadows)
         self._layout, self._config, self._launcher, self._cache = layout, config, launcher, cache
         self._captures, self._applications_active = captures, applications_active
@@ -109,7 +111,7 @@ class QualityTrials:
             self._process(step.manifest, step.engine, running, runtime) as process,
             closing(RequestSamples(self._layout.root)) as samples,
         ):
-            reports = shadow_reports(saved, samples, active, shadow, process, keep)
+            reports = shadow_reports(saved, samples, active, shadow, process, keep, self._slots.in_force)
             while not (report := concluded(next(reports), step.shadowing)).verdict:
                 running.progress("beside the active version", report.seconds / step.shadowing.seconds)
                 if report.seconds - saved.seconds >= min(LONGEST_SILENCE_S, max(1, report.seconds / 5)):

@@ -68,6 +68,7 @@ def shadow_reports(
     shadow: Version,
     process: EngineProcess,
     on_disagreement: Callable[[Sample], None] = lambda sample: None,
+    in_force: Callable[[Manifest], Manifest] = lambda manifest: manifest,
 ) -> Iterator[ShadowReport]:
     """Go on from this report, and yield it anew several times a second, for ever."""
     started, due = time.monotonic() - report.seconds, 0.0
@@ -76,7 +77,8 @@ def shadow_reports(
         process.require_running()
         if (began := time.monotonic()) >= due and (sample := samples.take(active.manifest)):
             process.latency_ms = 0
-            agreement = compare(sample, active, shadow, process)
+            ours, theirs = (each._replace(manifest=in_force(each.manifest)) for each in (active, shadow))
+            agreement = compare(sample, ours, theirs, process)
             latencies.extend([(sample.latency_ms, process.latency_ms)] * bool(process.latency_ms))
             report = _with(report, agreement, latencies)
             if agreement.agreed.total() < agreement.compared.total():

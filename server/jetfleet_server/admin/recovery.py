@@ -16,7 +16,7 @@ from jetfleet_server.devices.rules.selectors import matches, parse
 from jetfleet_server.devices.storage import all_devices, facts, select_devices
 from jetfleet_server.intake.operator_table import Survey
 from jetfleet_server.models.storage import add_version, list_versions
-from jetfleet_server.results.jobs import JOB, REPORTING, adopt_jobs, all_job_rows, differing_jobs
+from jetfleet_server.results.settings import StoredSettings
 from jetfleet_server.rollouts.late_joiners import standing_rollouts
 from jetfleet_server.rollouts.runner import resume_after_restart
 from jetfleet_server.rollouts.storage import StoredRollout
@@ -27,7 +27,6 @@ from jetfleet_server.store.tables.auth import BrowserSession
 from jetfleet_server.store.tables.base import Fleet
 from jetfleet_server.store.tables.devices import Device, EnrolmentGrant
 from jetfleet_server.store.tables.models import ModelVersion
-from jetfleet_server.store.tables.results import JobRow
 from jetfleet_server.store.tables.rollouts import LEADS, Assignment, Note, Removal, Rollout, Target
 
 ADOPTED = "Adopted after a restore, so the server lacks its files. Push it again as before to bring them back."
@@ -48,10 +47,10 @@ def hold(session: Session) -> None:
 
 
 def recovery_view(session: Session) -> RecoveryView:
-    devices, job_rows = all_devices(session), all_job_rows(session)
+    devices, settings = all_devices(session), StoredSettings(session)
     return RecoveryView(
         held=session.get_one(Fleet, 1).held,
-        ahead=[AheadDevice(device=d.id, differences=_differences(session, d, job_rows)) for d in devices if d.ahead],
+        ahead=[AheadDevice(device=d.id, differences=_differences(session, d, settings)) for d in devices if d.ahead],
         in_step=sum(device.reachable for device in devices),
         unheard=[device.id for device in devices if not device.online and not device.ahead],
     )
@@ -70,7 +69,7 @@ def resolve(session: Session, selectors: Sequence[str], adopt: bool, who: str) -
     for manifest in sorted((a.manifest for held in documents.values() for a in held.models), key=lambda m: m.version):
         adoption.version(manifest)
     if adopt:
-        adopt_jobs(session, ((device, documents[device.id]) for device in devices))
+        StoredSettings(session).adopt(((device, documents[device.id]) for device in devices), who)
     for device in devices:
         if adopt:
             adoption.take(device, documents[device.id])
@@ -84,7 +83,7 @@ def resolve(session: Session, selectors: Sequence[str], adopt: bool, who: str) -
     return [device.id for device in devices]
 
 
-def _differences(session: Session, device: Device, job_rows: Sequence[JobRow]) -> list[str]:
+def _differences(session: Session, device: Device, settings: StoredSettings) -> list[str]:
     query = select(ModelVersion).join(Assignment, col(Assignment.version_id) == ModelVersion.id)
     ours = {version.name: version for version in session.exec(query.where(Assignment.device_id == device.id))}
     theirs = report.models if (report := device.report()) else {}
@@ -96,8 +95,8 @@ def _differences(session: Session, device: Device, job_rows: Sequence[JobRow]) -
     if device.ahead_json is None:
         return [*lines, "has not shown a document that this server's keys verify"]
     document = Desired.model_validate_json(device.ahead_json)
-    for (kind, name), spec in differing_jobs(device, job_rows, document).items():
-        what = {JOB: "the job", REPORTING: "single results of"}.get(kind, "captures of") + f" {name}"
+    for key, spec in settings.differing(device, document).items():
+        what = "the " * (not key.title.startswith(("single", "captures"))) + key.title
         lines.append(f"has {what}, unlike what the server would give it" if spec else f"lacks {what}")
     return lines
 
@@ -162,7 +161,7 @@ class _Adoption:
                 version_id=version.id,
                 rollout_id=rollout.id,
                 phase=SERVE if serves else told.phase,
-                window=None if serves else told.window,
+                window=None if serves or not told.window else f"{told.window} {told.zone or ''}".strip(),
                 rebuild=told.rebuild * same,
             )
         )

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from jetfleet_protocol.names import Name
 from jetfleet_server.api.context import ApiAction
 from jetfleet_server.auth import service
-from jetfleet_server.schemas.auth import AuditView, OperatorRequest, OperatorView
+from jetfleet_server.schemas.auth import AuditFilter, AuditView, OperatorRequest, OperatorView, RenewalRequest
 
 router = APIRouter()
 
@@ -36,6 +36,12 @@ def create_operator(request: OperatorRequest, action: ApiAction) -> OperatorView
     return service.create_operator(action, request)
 
 
+@router.post("/operators/{name}/renewals")
+def renew_operator(name: Name, request: RenewalRequest, action: ApiAction) -> OperatorView:
+    """Make a new token with the same rights. The old one works until the overlap ends. This needs the admin role."""
+    return service.renew_operator(action, name, request)
+
+
 @router.delete("/operators/{name}", status_code=204)
 def revoke_operator(name: Name, action: ApiAction) -> None:
     """End a token at once, and the dashboard's sign-ins that were made with it. This needs the admin role."""
@@ -43,8 +49,6 @@ def revoke_operator(name: Name, action: ApiAction) -> None:
 
 
 @router.get("/audit")
-def audit_log(
-    action: ApiAction, who: Name | None = None, limit: Annotated[int, Query(ge=1, le=100_000)] = 100
-) -> list[AuditView]:
+def audit_log(action: ApiAction, wanted: Annotated[AuditFilter, Query()]) -> list[AuditView]:
     """List the latest entries of the audit log, oldest first. This needs the admin role."""
-    return service.audit_log(action, who, limit)
+    return service.audit_log(action, wanted)

@@ -4,9 +4,11 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
+from jetfleet_protocol.captures import CAPTURE
 from jetfleet_protocol.names import Name
 from jetfleet_server.api.context import ApiAction, RowId, Server
 from jetfleet_server.results import captures, jobs, service
+from jetfleet_server.results.rules.settings import Key
 from jetfleet_server.schemas.captures import (
     CaptureDeletion,
     CaptureFilter,
@@ -27,14 +29,14 @@ def list_capturing(server: Server) -> list[CapturingView]:
 
 @router.post("/capturing")
 def put_capturing(request: CapturingRequest, action: ApiAction) -> CapturingView:
-    """Have the selected devices capture frames, if their agent.toml allows it. It replaces the model's last setting."""
-    return service.put_capturing(action, request.capturing, request.select)
+    """Have the selected devices capture frames, if their agent.toml allows it. The newest setting wins."""
+    return service.put_capturing(action, request.capturing, request)
 
 
 @router.delete("/capturing/{model}", status_code=204)
 def remove_capturing(model: Name, action: ApiAction, select: Annotated[list[str] | None, Query()] = None) -> None:
-    """Stop capturing on all devices, or on those that `select` matches now. What was captured stays."""
-    service.remove_capturing(action, model, select or ())
+    """Stop capturing on all devices, or on those that `select` matches. What was captured stays."""
+    service.turn_off(action, Key(CAPTURE, model), select or ())
 
 
 @router.get("/captures")

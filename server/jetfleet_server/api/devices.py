@@ -7,14 +7,19 @@ from fastapi import APIRouter, Path, Query, Request
 from jetfleet_protocol.names import Name
 from jetfleet_server.api.context import BINARY_BODY, ApiAction, Server
 from jetfleet_server.devices import service, views
+from jetfleet_server.devices.history import device_changes
 from jetfleet_server.devices.storage import get_device, page_of_devices
-from jetfleet_server.results.views import recent_events
+from jetfleet_server.results.views import whole_device
+from jetfleet_server.schemas.common import Period
 from jetfleet_server.schemas.devices import (
+    ChangeView,
     DeviceDetail,
     DeviceView,
     GrantView,
     LabelChange,
+    LabelsRequest,
     PlatformView,
+    RevocationRequest,
     TokenRequest,
     TokenView,
 )
@@ -58,13 +63,32 @@ def list_devices(
 def show_device(device_id: str, server: Server) -> DeviceDetail:
     """Show a device's platform, health, models and recent events."""
     with server.database.read() as session:
-        return views.device_detail(session, get_device(session, device_id), recent_events(session, device_id))
+        return whole_device(session, get_device(session, device_id))
+
+
+@router.get("/devices/{device_id}/changes")
+def list_changes(device_id: str, period: Annotated[Period, Query()], server: Server) -> list[ChangeView]:
+    """List the versions, software and settings that a device has had, and who caused each. It may be revoked."""
+    with server.database.read() as session:
+        return device_changes(session, get_device(session, device_id, even_revoked=True).id, period)
 
 
 @router.post("/devices/{device_id}/revocation", status_code=204)
 def revoke_device(device_id: str, server: Server, action: ApiAction) -> None:
     """Revoke a device for good. Its certificate is refused, its connection is ended, and its id is not used again."""
-    service.revoke_device(action, server.revocations, server.disconnects, device_id)
+    service.revoke_devices(action, server.revocations, server.disconnects, [device_id])
+
+
+@router.post("/device-revocations", status_code=204)
+def revoke_devices(request: RevocationRequest, server: Server, action: ApiAction) -> None:
+    """Revoke several devices, or none if one is unknown. They are named, so that a selector cannot catch more."""
+    service.revoke_devices(action, server.revocations, server.disconnects, request.devices)
+
+
+@router.patch("/device-labels")
+def label_devices(request: LabelsRequest, action: ApiAction) -> list[DeviceView]:
+    """Set or remove labels on every selected device."""
+    return service.label_devices(action, request)
 
 
 @router.patch("/devices/{device_id}/labels")

@@ -7,6 +7,7 @@ from sqlalchemy.orm import aliased
 from sqlmodel import Session, col, delete, select
 
 from jetfleet_protocol.messages import CAPTURES_STREAM, FILES_STREAM
+from jetfleet_server.devices.history import expire_changes
 from jetfleet_server.health.history import roll_up
 from jetfleet_server.results.captures import expire_captures
 from jetfleet_server.results.rules.drift import KEPT_S
@@ -56,6 +57,7 @@ def _expire(session: Session, keep_days: float) -> bool:
     session.exec(delete(Baseline).where(col(Baseline.changed_at) < now() - timedelta(seconds=KEPT_S)))
     session.exec(delete(Silence).where(col(Silence.until) < now()))
     session.exec(delete(AuditEntry).where(col(AuditEntry.time) < min(cutoff, now() - AUDIT_KEPT)))
+    expire_changes(session, min(cutoff, now() - AUDIT_KEPT))
     session.exec(delete(EnrolmentGrant).where(col(EnrolmentGrant.expires_at) < cutoff))
     session.exec(delete(BrowserSession).where(col(BrowserSession.expires_at) < now()))
     # A device's last stream of each kind stays: it may repeat a batch of that one, however long it was away.

@@ -187,7 +187,7 @@ class Ingest:
                 device.ahead_json = document.model_dump_json()
             return []
         status, _ = decode(Status, payload)
-        if not store_status(device, status):
+        if not store_status(session, device, status):
             return [Ack(server_time=now(), stand_back=status.run)]
         return [Ack(server_time=now(), status=status.serial, show_document=device.owes_document)]
 

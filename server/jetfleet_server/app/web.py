@@ -110,7 +110,7 @@ def _logged(request: Request, error: JetfleetError) -> JetfleetError:
     if action is None or action.logged or request.method == "GET":
         return error
     try:
-        with action.audited(while_held=True):
+        with action.to("Send a malformed request", ()).audited(while_held=True):
             raise error
     except JetfleetError as refusal:
         return refusal

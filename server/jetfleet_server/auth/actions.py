@@ -1,15 +1,17 @@
 """What every operator action has in common: the role, the hold after a restore, the audit log and the transaction."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sqlalchemy.exc import OperationalError
 from sqlmodel import Session
 
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.program import printable
 from jetfleet_server.core.config import Config
 from jetfleet_server.core.errors import Conflict, Forbidden
+from jetfleet_server.core.wording import some
 from jetfleet_server.schemas.auth import ROLES, Role
 from jetfleet_server.store.authority import Authority
 from jetfleet_server.store.database import Database
@@ -43,14 +45,33 @@ class Action:
     address: str = ""
     success_status: int = 200
     logged: bool = False
+    _summary: str = ""
+    _models: set[str] | None = None
+    _devices: set[str] = field(default_factory=set)
 
     @property
     def who(self) -> str:
         return self.token.name
 
+    def to(self, summary: str, models: Iterable[str] | None = None, devices: Iterable[str] = ()) -> "Action":
+        """Say what the action is to do, for the audit log.
+
+        `models` are all that it can affect, by name or reference. Without them it concerns more than models, and a
+        token that is limited to some is refused.
+        """
+        self._summary, self._devices = summary, set(devices)
+        self._models = None if models is None else {model.strip().partition(":")[0] for model in models}
+        return self
+
+    def reaches(self, devices: Iterable[str]) -> None:
+        """Add the devices that its selector has turned out to match."""
+        self._devices.update(devices)
+
     def require(self, role: Role) -> None:
         if ROLES.index(self.token.role) < ROLES.index(role):
             raise Forbidden(f"This needs the role {role}, and {self.who} has {self.token.role}.", "Ask an admin.")
+        if (own := self.token.models) and (self._models is None or not self._models <= set(own)):
+            raise Forbidden(f"{self.who}'s token is limited to {some(own)}, and this goes beyond.", "Ask an admin.")
 
     @contextmanager
     def transaction(self, role: Role = "operator", while_held: bool = False) -> Iterator[Session]:
@@ -67,6 +88,7 @@ class Action:
         """
         request, detail = self.request[:MAX_LOGGED_CHARS], self.detail[:MAX_LOGGED_CHARS]
         entry = AuditEntry(who=self.who, address=self.address, action=request, detail=detail)
+        entry.summary = printable(self._summary)[:MAX_LOGGED_CHARS]
         self.logged = True
         self._store(entry)
         try:
@@ -84,8 +106,19 @@ class Action:
                 self._store(entry)
 
     def _store(self, entry: AuditEntry) -> None:
+        entry.subjects = subjects_text(self._devices, self._models or ())
         with self.server.database.write() as session:
             session.add(entry)
+
+
+def subjects_text(devices: Collection[str], models: Collection[str]) -> str:
+    names = [*(f"device:{name[:64]}" for name in devices), *(f"model:{name[:64]}" for name in models)]
+    return printable(f" {' '.join(sorted(names))} ")
+
+
+def on(selectors: Iterable[str]) -> str:
+    """Name a selection in an action's summary."""
+    return f"on {','.join(selectors) or 'all devices'}"
 
 
 def require_not_held(session: Session) -> None:

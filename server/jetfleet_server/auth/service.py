@@ -4,18 +4,25 @@ from sqlmodel import col, select
 
 from jetfleet_server.auth import storage
 from jetfleet_server.auth.actions import Action
-from jetfleet_server.schemas.auth import AuditView, OperatorRequest, OperatorView
+from jetfleet_server.schemas.auth import AuditFilter, AuditView, OperatorRequest, OperatorView, RenewalRequest
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.tables.auth import AuditEntry, OperatorToken
 
 
 def create_operator(action: Action, request: OperatorRequest) -> OperatorView:
+    limit = f", limited to {', '.join(request.models)}" * bool(request.models)
+    action.to(f"Make a token for {request.name} with the role {request.role}{limit}", request.models)
     with action.transaction("admin", while_held=True) as session:
         return storage.add_operator(session, request)
 
 
+def renew_operator(action: Action, name: str, request: RenewalRequest) -> OperatorView:
+    with action.to(f"Renew the token of {name}").transaction("admin", while_held=True) as session:
+        return storage.renew_operator(session, name, request)
+
+
 def revoke_operator(action: Action, name: str) -> None:
-    with action.transaction("admin", while_held=True) as session:
+    with action.to(f"Revoke the token of {name}").transaction("admin", while_held=True) as session:
         storage.end_operator(session, name)
 
 
@@ -26,12 +33,20 @@ def list_operators(action: Action) -> list[OperatorView]:
         return [OperatorView(**token.model_dump()) for token in tokens]
 
 
-def audit_log(action: Action, who: str | None, limit: int) -> list[AuditView]:
+def audit_log(action: Action, wanted: AuditFilter) -> list[AuditView]:
     action.require("admin")
-    query = select(AuditEntry).order_by(col(AuditEntry.id).desc()).limit(limit)
+    query = select(AuditEntry).order_by(col(AuditEntry.id).desc()).limit(wanted.limit)
+    if wanted.who:
+        query = query.where(AuditEntry.who == wanted.who)
+    if wanted.since:
+        query = query.where(AuditEntry.time >= wanted.since)
+    if wanted.until:
+        query = query.where(AuditEntry.time <= wanted.until)
+    for kind, name in (("device", wanted.device), ("model", wanted.model)):
+        if name:
+            query = query.where(col(AuditEntry.subjects).contains(f" {kind}:{name} ", autoescape=True))
     with action.server.database.read() as session:
-        entries = session.exec(query.where(AuditEntry.who == who) if who else query).all()
-        return [AuditView(**entry.model_dump()) for entry in reversed(entries)]
+        return [AuditView(**entry.model_dump()) for entry in reversed(session.exec(query).all())]
 
 
 def create_sign_in_link(action: Action) -> str:

@@ -7,7 +7,7 @@ from datetime import timedelta
 from sqlmodel import Session, col, select
 
 from jetfleet_server.core.errors import Conflict, Denied, NotFound
-from jetfleet_server.schemas.auth import OperatorRequest, OperatorView
+from jetfleet_server.schemas.auth import LONGEST_S, OperatorRequest, OperatorView, RenewalRequest
 from jetfleet_server.store.revocations import DIGEST_CHARS, OPERATOR, add_revocations
 from jetfleet_server.store.tables.auth import BrowserSession, OperatorToken
 from jetfleet_server.store.tables.base import now
@@ -23,25 +23,44 @@ def digest_of_secret(secret: str) -> str:
 def add_operator(session: Session, request: OperatorRequest) -> OperatorView:
     if any(token.name == request.name for token in _valid_tokens(session)):
         raise Conflict(
-            f"There is already an operator called {request.name}.", "Revoke it first, or choose another name."
+            f"There is already an operator called {request.name}.", "Renew or revoke it, or choose another name."
         )
+    return _issue(session, request)
+
+
+def renew_operator(session: Session, name: str, request: RenewalRequest) -> OperatorView:
+    """Make a second token with the same name and rights, and let the earlier ones run out."""
+    tokens = select(OperatorToken).where(OperatorToken.name == name).order_by(col(OperatorToken.created_at))
+    if not (found := session.exec(tokens).all()) or (last := found[-1]).revoked_at:
+        raise NotFound(f"There is no token called {name!r}, or it is revoked.", "`jetfleet operator list` shows them.")
+    lasted_s = min(LONGEST_S, (last.expires_at - last.created_at).total_seconds()) if last.expires_at else None
+    rights = last.model_dump(include={"name", "role", "models"})
+    end = now() + timedelta(seconds=request.overlap_s)
+    for token in found:
+        token.expires_at = min(token.expires_at or end, end)
+    return _issue(session, OperatorRequest(**rights, expires_in_s=request.expires_in_s or lasted_s))
+
+
+def _issue(session: Session, request: OperatorRequest) -> OperatorView:
     secret = f"jfo_{secrets.token_urlsafe(32)}"
     expires_at = None if request.expires_in_s is None else now() + timedelta(seconds=request.expires_in_s)
-    token = OperatorToken(digest=digest_of_secret(secret), name=request.name, role=request.role, expires_at=expires_at)
+    rights = request.model_dump(mode="json", exclude={"expires_in_s"})
+    token = OperatorToken(digest=digest_of_secret(secret), expires_at=expires_at, **rights)
     session.add(token)
     return OperatorView(token=secret, **token.model_dump())
 
 
 def end_operator(session: Session, name: str, even_the_last: bool = False) -> None:
     valid = _valid_tokens(session)
-    if not (token := next((token for token in valid if token.name == name), None)):
+    if not (own := [token for token in valid if token.name == name]):
         raise NotFound(f"There is no valid token called {name!r}.", "`jetfleet operator list` shows them.")
-    if [other for other in valid if other.role == "admin"] == [token] and not even_the_last:
+    if {other.name for other in valid if other.role == "admin"} == {name} and not even_the_last:
         raise Conflict(
             f"{name} is the last admin.", "Make another first: `jetfleet operator create NAME --role admin`."
         )
-    token.revoked_at = now()
-    add_revocations(session, OPERATOR, [token.digest[:DIGEST_CHARS]])
+    for token in own:
+        token.revoked_at = now()
+    add_revocations(session, OPERATOR, [token.digest[:DIGEST_CHARS] for token in own])
 
 
 def void_operator_tokens(session: Session) -> None:

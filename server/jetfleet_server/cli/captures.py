@@ -12,7 +12,7 @@ from jetfleet_protocol.jobs import Capturing
 from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.options import AsJson, Select, group, refuse_unused
+from jetfleet_server.cli.options import AllowEmpty, AsJson, Select, group, refuse_unused
 from jetfleet_server.cli.output import clock, note, print_json, print_table, say
 from jetfleet_server.core.wording import counted, some
 from jetfleet_server.schemas.captures import MAX_PAGE, CaptureDeletion, CaptureView, CapturingRequest, CapturingView
@@ -29,6 +29,7 @@ def capture(
     max_score: Annotated[float | None, typer.Option(help="Its upper end. Default: 0.6.")] = None,
     per_day: Annotated[int | None, typer.Option(help="The most frames from one device. Default: 100.")] = None,
     select: Select = None,
+    allow_empty: AllowEmpty = False,
     off: Annotated[bool, typer.Option("--off", help="Stop capturing. What was captured stays.")] = False,
 ) -> None:
     """Keep frames with a score in a band, and those on which a shadow disagrees, for the next training run."""
@@ -38,13 +39,15 @@ def capture(
     )
     with Api() as api:
         if off:
-            refuse_unused("with --off", **given)
+            refuse_unused("with --off", allow_empty=allow_empty, **given)
             api.send("DELETE", "capturing", name, query={"select": select})
             say(f"{'The selected devices' if select else 'Devices'} capture no more frames of {name}.")
             return
         capturing = validated(Capturing, {"model": name} | {k: v for k, v in given.items() if v is not None}, "Options")
         view = api.post(
-            CapturingView, "capturing", body=CapturingRequest(capturing=capturing, select=tuple(select or ()))
+            CapturingView,
+            "capturing",
+            body=CapturingRequest(capturing=capturing, select=tuple(select or ()), allow_empty=allow_empty),
         )
     say(_described(view))
 
@@ -128,9 +131,10 @@ def _captures(api: Api, model: str | None, device: str | None) -> Iterator[Captu
 
 def _described(view: CapturingView) -> str:
     wanted, willing = view.capturing, len(view.devices) - len(view.unwilling)
+    where = f" with {view.select}" * bool(view.select)
     text = (
         f"Frames of {wanted.model} with a score from {wanted.min_score:g} to {wanted.max_score:g} are captured "
-        f"on {counted(willing, 'device')}, at most {wanted.per_day} a day on each."
+        f"on {counted(willing, 'device')}{where}, at most {wanted.per_day} a day on each."
     )
     refusal = f" Not on {some(view.unwilling)}, until agent.toml there has capture = true."
     return text + refusal * bool(view.unwilling)

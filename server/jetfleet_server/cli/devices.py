@@ -1,10 +1,12 @@
 """`jetfleet device` and `jetfleet platforms`."""
 
+import sys
 from typing import Annotated
 
 import typer
 from rich.filesize import decimal
 
+from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.status import ModelStatus
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
@@ -14,6 +16,8 @@ from jetfleet_server.cli.options import (
     AsJson,
     Device,
     Select,
+    Since,
+    Until,
     Wait,
     WaitLimit,
     group,
@@ -21,12 +25,21 @@ from jetfleet_server.cli.options import (
     refuse_unused,
     share,
 )
-from jetfleet_server.cli.output import ago, clock, pairs, print_fields, print_json, print_table, say
+from jetfleet_server.cli.output import ago, clock, note, pairs, print_fields, print_json, print_table, say
 from jetfleet_server.cli.rollouts import finish
 from jetfleet_server.cli.tokens import parse_labels
 from jetfleet_server.core.wording import counted, some
 from jetfleet_server.devices.descriptions import vital_signs
-from jetfleet_server.schemas.devices import DeviceDetail, DeviceView, LabelChange, PlatformView
+from jetfleet_server.schemas.common import Period
+from jetfleet_server.schemas.devices import (
+    ChangeView,
+    DeviceDetail,
+    DeviceView,
+    LabelChange,
+    LabelsRequest,
+    PlatformView,
+    RevocationRequest,
+)
 from jetfleet_server.schemas.rollout_state import SUCCEEDED
 from jetfleet_server.schemas.rollouts import PinRequest, PinView, RolloutView
 
@@ -80,6 +93,7 @@ def show(device_id: Device, as_json: AsJson = False) -> None:
         "Labels": pairs(device.labels),
         "Platform": device.platform,
         "Agent": device.agent_version,
+        "Time zone": device.zone,
         "Health": ", ".join(f"{name} {text}" for name, text in vital_signs(device.telemetry).items()),
         "Traffic": f"{decimal(device.bytes_down)} to it, {decimal(device.bytes_up)} from it",
         "Assigned": ", ".join(f"{name}:{version}" for name, version in device.assigned.items()),
@@ -91,6 +105,11 @@ def show(device_id: Device, as_json: AsJson = False) -> None:
         "Problems": "\n".join(f"{f.severity}: {f.cause} {f.remedy}" for f in device.findings),
         "Models": "\n".join(_model_lines(name, status) for name, status in device.models.items()),
         "Jobs": "\n".join(f"{name}: {job}" for name, job in device.jobs.items()),
+        "Settings": "\n".join(
+            f"{each.title}: {each.value} ({each.origin}, {ago(each.created_at)})"
+            + f", but {each.problem}" * bool(each.problem)
+            for each in device.settings
+        ),
         "HTTP": device.local_url,
         "Events": "\n".join(f"{clock(event.time)}  {getattr(event, 'message', '')}" for event in device.events),
     }
@@ -99,21 +118,42 @@ def show(device_id: Device, as_json: AsJson = False) -> None:
 
 
 @app.command()
+def history(device_id: Device, since: Since = None, until: Until = None, as_json: AsJson = False) -> None:
+    """Show which versions, software and settings a device has had, and who changed them. It may be revoked."""
+    period = validated(Period, {"since": since, "until": until}, "Options")
+    with Api() as api:
+        changes = api.get(list[ChangeView], "devices", device_id, "changes", **period.model_dump(mode="json"))
+    if as_json:
+        print_json(changes)
+        return
+    rows = [(clock(c.start), clock(c.end) if c.end else "now", c.what, c.how, c.who, c.note) for c in changes]
+    print_table(["from", "to", "what", "how", "who", "note"], rows, "Nothing is known of that time.")
+
+
+@app.command()
 def label(
-    device_id: Device,
-    changes: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="KEY=VALUE sets one; KEY- removes it.")],
+    words: Annotated[
+        list[str], typer.Argument(metavar="[DEVICE] KEY=VALUE...", help="KEY=VALUE sets one; KEY- removes it.")
+    ],
+    select: Select = None,
     as_json: AsJson = False,
 ) -> None:
-    """Set or remove a device's labels."""
+    """Set or remove the labels of one device, or of all that are selected."""
+    if not (changes := words if select else words[1:]) or (not select and "=" in words[0]):
+        raise typer.BadParameter("Give a device or --select, and then at least one KEY=VALUE or KEY-.")
     removals = [change for change in changes if change.endswith("-") and "=" not in change]
     labels = parse_labels([change for change in changes if change not in removals])
     change = validated(LabelChange, {"labels": {**dict.fromkeys(key[:-1] for key in removals), **labels}}, "Labels")
     with Api() as api:
-        device = api.call("PATCH", DeviceView, "devices", device_id, "labels", json=change.model_dump())
+        if select:
+            request = validated(LabelsRequest, {"labels": change.labels, "select": select}, "Options")
+            devices = api.call("PATCH", list[DeviceView], "device-labels", json=request.model_dump())
+        else:
+            devices = [api.call("PATCH", DeviceView, "devices", words[0], "labels", json=change.model_dump())]
     if as_json:
-        print_json(device)
+        print_json(devices if select else devices[0])
     else:
-        say(f"{device.id}: {pairs(device.labels) or 'no labels'}")
+        say("\n".join(f"{device.id}: {pairs(device.labels) or 'no labels'}" for device in devices))
 
 
 @app.command()
@@ -166,11 +206,27 @@ def unpin(device_id: Device, name: Annotated[str, typer.Argument(help="Only this
 
 
 @app.command()
-def revoke(device_id: Device) -> None:
-    """Cut a stolen or retired device off for good. It keeps the models that it has, and its id is not used again."""
+def revoke(
+    device_id: Annotated[str | None, typer.Argument(metavar="[DEVICE]", help="A device's id.")] = None,
+    select: Select = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask before revoking a selection.")] = False,
+) -> None:
+    """Cut stolen or retired devices off for good. They keep the models that they have, and no id is used again."""
+    if (device_id is None) == (select is None):
+        raise typer.BadParameter("Give either a device or --select.")
     with Api() as api:
-        api.send("POST", "devices", device_id, "revocation")
-    say(f"{device_id} is revoked and disconnected.")
+        if device_id is not None:
+            api.send("POST", "devices", device_id, "revocation")
+            say(f"{device_id} is revoked and disconnected.")
+            return
+        names = tuple(device.id for device in api.get(list[DeviceView], "devices", select=select))
+        note("\n".join(names))
+        if not (yes or sys.stdin.isatty()):
+            raise JetfleetError(f"This would revoke the {counted(len(names), 'device')} above for good.", "Add --yes.")
+        if not yes:
+            typer.confirm(f"Revoke the {counted(len(names), 'device')} above for good?", abort=True, err=True)
+        api.send("POST", "device-revocations", json=RevocationRequest(devices=names).model_dump(), wait_s=None)
+    say(f"Revoked and disconnected {counted(len(names), 'device')}.")
 
 
 @app.command()

@@ -9,9 +9,10 @@ from jetfleet_protocol.jobs import Job, Reporting
 from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.options import AsJson, Select, duration, group, refuse_unused, share
+from jetfleet_server.cli.options import AllowEmpty, AsJson, Select, duration, group, refuse_unused, share
 from jetfleet_server.cli.output import note, print_json, print_table, say
-from jetfleet_server.core.wording import counted, lasting, some
+from jetfleet_server.core.wording import counted, some
+from jetfleet_server.results.rules.settings import schedule_of, share_sent
 from jetfleet_server.schemas.results import JobRequest, JobView, ReportingRequest
 
 app = group("Have devices run a model on a schedule, with no application.")
@@ -22,12 +23,13 @@ MinScore = Annotated[float | None, typer.Option(min=0, max=1, help="Send only pr
 
 @app.command()
 def add(
-    name: Annotated[str, typer.Argument(help="A job of this name is replaced.")],
+    name: Annotated[str, typer.Argument(help="It replaces a job of this name on the selected devices.")],
     model: Annotated[str, typer.Option(metavar="NAME", help="Its active version runs.")],
     source: Annotated[str, typer.Option(metavar="NAME", help="One of the sources in each device's agent.toml.")],
     every: Annotated[float | None, duration("The time between frames, as in 0.2s or 5m.", "none")] = None,
     cron: Annotated[str | None, typer.Option(metavar="'*/5 8-18 * * *'", help="In the device's time zone.")] = None,
     select: Select = None,
+    allow_empty: AllowEmpty = False,
     sample: Sample = None,
     min_score: MinScore = None,
     as_json: AsJson = False,
@@ -36,7 +38,7 @@ def add(
     checked_name(source, "source: paths and URLs stay in the device's agent.toml, and a job gives their name there")
     values = {"name": checked_name(name, "job name"), "source": source, "every_s": every, "cron": cron}
     job = validated(Job, values | _reporting(model, sample, min_score), "Options")
-    request = validated(JobRequest, {"job": job, "select": select or ()}, "Options")
+    request = validated(JobRequest, {"job": job, "select": select or (), "allow_empty": allow_empty}, "Options")
     with Api() as api:
         view = api.post(JobView, "jobs", body=request)
     if as_json:
@@ -59,7 +61,7 @@ def list_jobs(as_json: AsJson = False) -> None:
         job, states = view.job, defaultdict(list)
         for device, status in view.devices.items():
             states[str(status or "not started")].append(device)
-        schedule = job and (job.cron or f"every {lasting(job.every_s or 0)}")
+        schedule = job and schedule_of(job)
         devices = (
             "\n".join(f"{some(names, 3)}: {state}" for state, names in states.items()) if job else len(view.devices)
         )
@@ -70,8 +72,8 @@ def list_jobs(as_json: AsJson = False) -> None:
                 view.reporting.model,
                 source,
                 schedule,
-                _sent(view.reporting),
-                view.select or "all",
+                share_sent(view.reporting),
+                "\n".join([view.select or "all", *(f"but not {selector}" for selector in view.off)]),
                 devices,
             )
         )
@@ -83,37 +85,37 @@ def list_jobs(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def remove(name: Annotated[str, typer.Argument(help="The job.")]) -> None:
-    """Stop a job everywhere. Its results stay."""
+def remove(name: Annotated[str, typer.Argument(help="The job.")], select: Select = None) -> None:
+    """Stop a job everywhere, or on the selected devices. Its results stay."""
     with Api() as api:
-        api.send("DELETE", "jobs", checked_name(name, "job name"))
-    say(f"Removed job {name}.")
+        api.send("DELETE", "jobs", checked_name(name, "job name"), query={"select": select})
+    say(f"Removed job {name}{' from the selected devices' * bool(select)}.")
 
 
 def report(
     name: Annotated[str, typer.Argument(help="The model.")],
     select: Select = None,
+    allow_empty: AllowEmpty = False,
     sample: Sample = None,
     min_score: MinScore = None,
     off: Annotated[bool, typer.Option("--off", help="Go back to summaries alone.")] = False,
 ) -> None:
-    """Have devices send single results of their applications' requests. This replaces the model's last setting."""
+    """Have devices send single results of their applications' requests. Where selectors overlap, the newest wins."""
     reporting = validated(Reporting, _reporting(name, sample, min_score), "Options")
     with Api() as api:
         if off:
-            refuse_unused("with --off", sample=sample, min_score=min_score)
+            refuse_unused("with --off", sample=sample, min_score=min_score, allow_empty=allow_empty)
             api.send("DELETE", "reporting", name, query={"select": select})
             say(f"{'The selected devices' if select else 'Devices'} send only summaries of {name}.")
             return
-        view = api.post(JobView, "reporting", body=ReportingRequest(reporting=reporting, select=tuple(select or ())))
-    say(f"Single results of {name} come from {counted(len(view.devices), 'device')}: {_sent(reporting)}.")
+        view = api.post(
+            JobView,
+            "reporting",
+            body=ReportingRequest(reporting=reporting, select=tuple(select or ()), allow_empty=allow_empty),
+        )
+    say(f"Single results of {name} come from {counted(len(view.devices), 'device')}: {share_sent(reporting)}.")
 
 
 def _reporting(model: str, sample: float | None, min_score: float | None) -> dict[str, object]:
     name = checked_name(model, "model name (leave the version out)")
     return {"model": name, "sample": 1 if sample is None else sample, "min_score": min_score}
-
-
-def _sent(reporting: Reporting) -> str:
-    scoring = "" if reporting.min_score is None else f" scoring {reporting.min_score:g} or more"
-    return f"{reporting.sample * 100:g}%{scoring}"

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Container
+from contextlib import AbstractContextManager, nullcontext
 from pkgutil import resolve_name
 from typing import Annotated
 
@@ -66,4 +67,15 @@ def command_line(loaded: Container[str] = COMMANDS) -> typer.Typer:
 
 def main() -> None:
     completing = "_JETFLEET_COMPLETE" in os.environ  # the words are then not in the arguments
-    run_command_line(lambda: command_line(COMMANDS if completing else sys.argv[1:])(prog_name="jetfleet"))
+
+    def run() -> None:
+        with _for_scripts() if "--json" in sys.argv else nullcontext():
+            command_line(COMMANDS if completing else sys.argv[1:])(prog_name="jetfleet")
+
+    run_command_line(run)
+
+
+def _for_scripts() -> AbstractContextManager[None]:
+    from jetfleet_server.cli.output import one_json_document
+
+    return one_json_document()

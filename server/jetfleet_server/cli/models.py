@@ -20,6 +20,7 @@ from jetfleet_server.cli.jobs import report
 from jetfleet_server.cli.options import AsJson, Reference, Select, Wait, WaitLimit, group, patience_s, refuse_unused
 from jetfleet_server.cli.output import ago, clock, note, print_fields, print_json, print_table, say
 from jetfleet_server.cli.push import push
+from jetfleet_server.cli.thresholds import set_thresholds
 from jetfleet_server.cli.waiting import LONGEST_PAUSE_S, by_reason
 from jetfleet_server.core.wording import counted, some
 from jetfleet_server.intake.forecast import NO
@@ -30,6 +31,8 @@ from jetfleet_server.schemas.rollouts import Holder, PruneRequest, PruneView, Un
 app = group("Push, look at and remove model versions.")
 for _command in (push, score, compare, report, capture):
     app.command()(_command)
+
+app.command("set")(set_thresholds)
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
 
@@ -54,10 +57,11 @@ def list_models(
             v.accuracy and figures_text(gated(v.accuracy.figures)),
             f"{len(v.devices)} ({len(v.offline)} offline)" if v.offline else len(v.devices),
             ago(v.created_at),
+            v.note,
         )
         for v in every
     ]
-    headers = ["model", "precision", "size", "task", "check", "accuracy", "devices", "pushed"]
+    headers = ["model", "precision", "size", "task", "check", "accuracy", "devices", "pushed", "note"]
     print_table(headers, rows, "No models yet. Add one with `jetfleet model push`.")
 
 
@@ -77,6 +81,7 @@ def show(reference: Reference, as_json: AsJson = False) -> None:
     print_fields(
         {
             "Model": manifest.reference,
+            "Note": version.note,
             "Digest": version.digest,
             "Pushed": clock(version.created_at),
             "Size": decimal(version.size),
@@ -190,7 +195,9 @@ def _await_removal(api: Api, name: str, select: list[str] | None, limit_s: float
             left = api.get(list[Holder], "models", name, "holders", select=select)
     if left:
         lines = by_reason("Not there", ((holder.device, holder.why) for holder in left))
-        raise JetfleetError("\n".join([f"{name} may still be serving on {counted(len(left), 'device')}.", *lines]))
+        code = "timeout" if any(holder.expected_to_go for holder in left) else "failed"
+        headline = f"{name} may still be serving on {counted(len(left), 'device')}."
+        raise JetfleetError("\n".join([headline, *lines]), code=code)
 
 
 def _passed_on(devices: int) -> str:

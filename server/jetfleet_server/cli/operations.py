@@ -11,7 +11,17 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli import rollout_options as flags
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.options import AsJson, Select, Wait, WaitLimit, duration, group, patience_s, refuse_unused
+from jetfleet_server.cli.options import (
+    AsJson,
+    Note,
+    Select,
+    Wait,
+    WaitLimit,
+    duration,
+    group,
+    patience_s,
+    refuse_unused,
+)
 from jetfleet_server.cli.output import ago, print_json, print_table, say
 from jetfleet_server.cli.rollouts import announce, show_plan
 from jetfleet_server.schemas.models import NOT_UPLOADED
@@ -72,7 +82,10 @@ def list_releases(as_json: AsJson = False) -> None:
 def upgrade(
     version: Annotated[str, typer.Argument(help="From `jetfleet agent list`.")],
     select: Select = None,
+    note: Note = "",
     waves: flags.Waves = "",
+    waves_by: flags.WavesBy = None,
+    wave_order: flags.WaveOrder = "",
     approve: flags.Approve = False,
     stage: flags.Stage = False,
     window: flags.Window = None,
@@ -94,16 +107,21 @@ def upgrade(
     """Roll a release out. A device goes back by itself unless the new agent connects and serves every model."""
     pace = {"approve": approve, "stage": stage, "window": window, "max_downloads": max_downloads}
     limits = {"deadline_s": deadline, "offline_grace_s": offline_grace, "soak_s": soak}
-    policy = flags.policy_of(waves, max_failures=max_failures, max_slowdown=max_slowdown, **pace, **limits)
+    policy = flags.policy_of(
+        waves, wave_order, waves_by=waves_by, max_failures=max_failures, max_slowdown=max_slowdown, **pace, **limits
+    )
     values = {"select": select or (), "policy": policy, "skip_unable": skip_unable, "allow_downgrade": allow_downgrade}
-    request = validated(UpgradeRequest, values | {"version": version}, "Options")
+    request = validated(UpgradeRequest, values | {"version": version, "note": note}, "Options")
     _start("upgrade", request, dry_run, wait, timeout, as_json)
 
 
 def run(
     action: Annotated[str, typer.Argument(help="A name from the devices' agent.toml.")],
     select: Select = None,
+    note: Note = "",
     waves: flags.Waves = "",
+    waves_by: flags.WavesBy = None,
+    wave_order: flags.WaveOrder = "",
     approve: flags.Approve = False,
     window: flags.Window = None,
     deadline: flags.Deadline = None,
@@ -119,8 +137,16 @@ def run(
 ) -> None:
     """Run one of the devices' own actions, in waves. It stops if the action fails, or a model then fails or slows."""
     limits = {"deadline_s": deadline, "offline_grace_s": offline_grace, "soak_s": soak, "window": window}
-    policy = flags.policy_of(waves, approve=approve, max_failures=max_failures, max_slowdown=max_slowdown, **limits)
-    values = {"name": action, "select": select or (), "policy": policy, "skip_unable": skip_unable}
+    policy = flags.policy_of(
+        waves,
+        wave_order,
+        waves_by=waves_by,
+        approve=approve,
+        max_failures=max_failures,
+        max_slowdown=max_slowdown,
+        **limits,
+    )
+    values = {"name": action, "note": note, "select": select or (), "policy": policy, "skip_unable": skip_unable}
     _start("action", validated(ActionRequest, values, "Options"), dry_run, wait, timeout, as_json)
 
 

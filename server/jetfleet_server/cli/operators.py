@@ -13,10 +13,11 @@ from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.storage import write_atomically
 from jetfleet_protocol.textfiles import read_text, validated
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.options import AsJson, duration, group, refuse_unused
+from jetfleet_server.cli.options import AsJson, Since, Until, duration, group, refuse_unused
 from jetfleet_server.cli.output import clock, note, print_json, print_table, say
 from jetfleet_server.core.operator_config import OperatorConfig, login_path
-from jetfleet_server.schemas.auth import AuditView, OperatorRequest, OperatorView, Role
+from jetfleet_server.core.wording import lasting
+from jetfleet_server.schemas.auth import AuditFilter, AuditView, OperatorRequest, OperatorView, RenewalRequest, Role
 
 app = group("Give people and programs tokens of their own.")
 
@@ -26,10 +27,18 @@ def create(
     name: Annotated[str, typer.Argument(help="As the audit log will show it.")],
     role: Annotated[Role, typer.Option(help="A viewer reads, an operator changes, an admin also grants.")] = "operator",
     expires: Annotated[float | None, duration("How long it lasts.", "for ever")] = None,
+    model: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Let it change only this model. Repeat it for more.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a token for `jetfleet login`, the dashboard or Prometheus."""
-    values = {"name": checked_name(name, "name for an operator"), "role": role, "expires_in_s": expires}
+    values: dict[str, object] = {
+        "name": checked_name(name, "name for an operator"),
+        "role": role,
+        "expires_in_s": expires,
+    }
+    values["models"] = [checked_name(name.strip(), "model name") for given in model or () for name in given.split(",")]
     with Api() as api:
         made = api.post(OperatorView, "operators", body=validated(OperatorRequest, values, "Options"))
     if as_json:
@@ -37,6 +46,24 @@ def create(
     else:
         say(made.token or "")
         note(f"That is {name}'s token, with the role {role}. It is not shown again.")
+
+
+@app.command()
+def renew(
+    name: Annotated[str, typer.Argument(help="The operator.")],
+    expires: Annotated[float | None, duration("How long the new token lasts.", "as long as the last")] = None,
+    overlap: Annotated[float, duration("How long the old token goes on working.", "24h")] = 86400,
+    as_json: AsJson = False,
+) -> None:
+    """Print a new token with the same name and rights. Both work for a while, so that no job fails meanwhile."""
+    request = validated(RenewalRequest, {"expires_in_s": expires, "overlap_s": overlap}, "Options")
+    with Api() as api:
+        made = api.post(OperatorView, "operators", name, "renewals", body=request)
+    if as_json:
+        print_json(made)
+    else:
+        say(made.token or "")
+        note(f"That is {name}'s new token. It is not shown again. The old one ends within {lasting(overlap)}.")
 
 
 @app.command("list")
@@ -47,9 +74,8 @@ def list_operators(as_json: AsJson = False) -> None:
     if as_json:
         print_json(views)
     else:
-        print_table(
-            ["name", "role", "made", "state"], [(v.name, v.role, clock(v.created_at), _state(v)) for v in views]
-        )
+        rows = [(v.name, v.role, ", ".join(v.models) or "all", clock(v.created_at), _state(v)) for v in views]
+        print_table(["name", "role", "models", "made", "state"], rows)
 
 
 @app.command()
@@ -62,19 +88,24 @@ def revoke(name: str) -> None:
 
 def audit(
     who: Annotated[str | None, typer.Option(metavar="NAME", help="Only this operator's.")] = None,
+    device: Annotated[str | None, typer.Option(metavar="ID", help="Only what concerned this device.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only what concerned this model.")] = None,
+    since: Since = None,
+    until: Until = None,
     limit: Annotated[int, typer.Option(min=1, max=100_000, help="The latest.")] = 50,
     as_json: AsJson = False,
 ) -> None:
     """List who changed what, and who tried to."""
+    given = {"who": who, "device": device, "model": model, "since": since, "until": until, "limit": limit}
     with Api() as api:
-        entries = api.get(list[AuditView], "audit", who=who, limit=limit)
+        entries = api.get(list[AuditView], "audit", **validated(AuditFilter, given, "Options").model_dump(mode="json"))
     if as_json:
         print_json(entries)
         return
     rows = [
-        (clock(e.time), e.who, e.address, _outcome(e), e.action.replace("/api/v1", ""), e.detail[:120]) for e in entries
+        (clock(e.time), e.who, e.address, _outcome(e), e.summary or f"{e.action} {e.detail[:120]}") for e in entries
     ]
-    print_table(["time", "who", "from", "outcome", "request", "detail"], rows, "Nothing has been changed.")
+    print_table(["time", "who", "from", "outcome", "action"], rows, "No such entries.")
 
 
 def _outcome(entry: AuditView) -> str:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,20 +14,21 @@ import typer
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import HELP_FLAGS
 from jetfleet_server.core.home import Home, default_home
-
-UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-_PART = r"(\d{1,9}(?:\.\d+)?)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?|w(?:eeks?)?)\s*"
+from jetfleet_server.core.times import length_s, moment
 
 
 def seconds(text: str | float) -> float:
-    if not isinstance(text, str):  # a default
-        return text
-    text = text.strip().lower()
-    if text == "0":
-        return 0
-    if not re.fullmatch(f"(?:{_PART})+", text):
-        raise typer.BadParameter(f"{text!r} is not a length of time. Write it as 90s, 10m, 1h30m or 7d.")
-    return sum(float(number) * UNITS[unit[0]] for number, unit in re.findall(_PART, text))
+    try:
+        return length_s(text) if isinstance(text, str) else text  # a default is a number already
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def _moment(text: str, end_of_day: bool = False) -> datetime:
+    try:
+        return moment(text, datetime.now(timezone.utc), end_of_day=end_of_day)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def share(text: str) -> float:
@@ -65,6 +67,19 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")
 Select = Annotated[
     list[str] | None,
     typer.Option(metavar="SELECTOR", help="As in site=berlin, 'site in (a,b)', id!=x or 'jetpack>=6'. All must hold."),
+]
+AllowEmpty = Annotated[
+    bool, typer.Option("--allow-empty", help="Prepare it for a selector that no device matches yet.")
+]
+Note = Annotated[
+    str, typer.Option("--note", metavar="TEXT", help="A commit or a reason, which listings show.", show_default=False)
+]
+Since = Annotated[
+    datetime | None, typer.Option(parser=_moment, metavar="WHEN", help="As in 2h, tuesday or '2026-12-22 14:30'.")
+]
+Until = Annotated[
+    datetime | None,
+    typer.Option(parser=lambda text: _moment(text, True), metavar="WHEN", help="Likewise. A date includes that day."),
 ]
 Wait = Annotated[bool, typer.Option("--wait", help="Show progress, and exit 0 only on success.")]
 WaitLimit = Annotated[float | None, duration("Stop waiting after this long. The work itself goes on.", "24h")]

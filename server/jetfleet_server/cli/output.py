@@ -1,14 +1,17 @@
 """Tables for people and JSON for scripts. Text from devices and users is never taken for markup."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime, timezone
 
-from pydantic_core import to_json
+from pydantic_core import to_json, to_jsonable_python
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import printable
 from jetfleet_server.core.wording import since
 
@@ -37,8 +40,40 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
+_answers: ContextVar[list[object] | None] = ContextVar("answers", default=None)
+
+
 def print_json(value: object, indent: int | None = 2) -> None:
-    print(to_json(value, indent=indent, inf_nan_mode="null").decode(), flush=True)
+    if indent and (answers := _answers.get()) is not None:
+        answers.append(value)
+    else:
+        print(to_json(value, indent=indent, inf_nan_mode="null").decode(), flush=True)
+
+
+@contextmanager
+def one_json_document() -> Iterator[None]:
+    """Hold a command's answer back until it ends, so that a failure can be added to it under `error`."""
+    answers: list[object] = []
+    token, error = _answers.set(answers), None
+    try:
+        yield
+    except JetfleetError as refusal:
+        error = {"code": refusal.code, "cause": refusal.cause, "remedy": refusal.remedy}
+        raise
+    except OSError as fault:
+        error = {"code": "refused", "cause": str(fault), "remedy": "Check the path and its permissions."}
+        raise
+    except SystemExit as end:
+        if end.code == 2:
+            error = {"code": "usage", "cause": "The command line is wrong.", "remedy": "Standard error says how."}
+        raise
+    finally:
+        _answers.reset(token)
+        if error:
+            answer = to_jsonable_python(answers[-1], inf_nan_mode="null") if answers else None
+            print_json((answer if isinstance(answer, dict) else {}) | {"error": error}, 2 if answers else None)
+        elif answers:
+            print_json(answers[-1])
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

@@ -11,7 +11,7 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Activation, Color, Filter, Layout, Precision, Resize
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.options import AsJson, refuse_unused
+from jetfleet_server.cli.options import AsJson, Note, refuse_unused
 from jetfleet_server.cli.output import note, print_json, say
 from jetfleet_server.cli.uploads import Uploads
 from jetfleet_server.modelfiles import metadata
@@ -39,6 +39,7 @@ def push(
     base: Annotated[
         str | None, typer.Option("--from", metavar="NAME:VERSION", help="Take whatever is not given from this version.")
     ] = None,
+    remark: Note = "",
     config: Annotated[Path | None, typer.Option(help="A TOML file of these settings. Flags override it.")] = None,
     deepstream_config: Annotated[Path | None, typer.Option(help="An nvinfer file to take settings from.")] = None,
     precision: Annotated[Precision | None, build(help="Default: the graph's own.")] = None,
@@ -114,7 +115,7 @@ def push(
         "labels": labels,
     }
     name, model, description, ignored = describe_version(flags, config)
-    uploads, request = gather(name, model, description)
+    uploads, request = gather(name, model, description, remark)
     # Where the task comes from the model or an earlier version, only the server can tell which flags it uses.
     if description.task or not (description.base or request.metadata or (model and metadata.in_onnx(model))):
         _refuse_unused_flags(description, flags)
@@ -142,11 +143,12 @@ def _refuse_unused_flags(description: Description, flags: dict[str, Any]) -> Non
         refuse_unused("without --resize crop", crop_share=flags["crop_share"])
 
 
-def gather(name: str, model: Path | None, description: Description) -> tuple[Uploads, PushRequest]:
+def gather(name: str, model: Path | None, description: Description, remark: str = "") -> tuple[Uploads, PushRequest]:
     uploads, given = Uploads(), description.labels
     labels = read_labels(given, description.encoding) if isinstance(given, Path) else Labels(list(given or ()))
     values: dict[str, object] = {
         "name": name,
+        "note": remark,
         "base": description.base,
         "files": uploads.add_model(model) if model else (),
         "samples": uploads.add_all(description.samples),

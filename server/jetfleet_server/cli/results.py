@@ -5,17 +5,17 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from datetime import datetime, timedelta, timezone
 from typing import Annotated, Any, Literal
 
 import typer
 from pydantic import TypeAdapter
 
+from jetfleet_protocol.https import ServerUnreachable
 from jetfleet_protocol.program import printable
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.options import AsJson, duration, refuse_unused
-from jetfleet_server.cli.output import clock, print_json, print_table, say
+from jetfleet_server.cli.options import AsJson, Select, Since, Until, refuse_unused
+from jetfleet_server.cli.output import clock, note, print_json, print_table, say
 from jetfleet_server.results.descriptions import result_model, result_text
 from jetfleet_server.schemas.results import NEXT_AFTER_HEADER, RecordFilter, RecordView
 
@@ -26,20 +26,23 @@ COLUMNS = (
     *("time", "device", "stream", "sequence", "type", "job", "frame", "model", "version", "engine", "latency_ms"),
     *("item", "label", "score", "x1", "y1", "x2", "y2", "outputs"),
     *("requests", "errors", "p50_ms", "p95_ms", "p99_ms", "decoded", "classes", "unreported", "frames", "skipped"),
-    *("backlog", "ignored", "error", "output", "keypoints", "corners"),
+    *("backlog", "ignored", "error", "output", "keypoints", "corners", "id"),
 )
 
 
 def results(
     device: Annotated[str | None, typer.Option(metavar="ID", help="Only this device's.")] = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model's.")] = None,
+    select: Select = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME[:VERSION]", help="Only this model's.")] = None,
     job: Annotated[str | None, typer.Option(metavar="NAME", help="Only this job's.")] = None,
     kind: Annotated[
         Literal["inference", "error", "summary", "job"] | None, typer.Option("--type", help="Only these.")
     ] = None,
     label: Annotated[str | None, typer.Option(help="Only those that found this.")] = None,
     min_score: Annotated[float | None, typer.Option(help="Only those that found something this surely.")] = None,
-    since: Annotated[float | None, duration("Only from so long ago, as in 2h.", "any age")] = None,
+    since: Since = None,
+    until: Until = None,
+    after: Annotated[int | None, typer.Option(metavar="ID", help="Resume after the result with this id.")] = None,
     limit: Annotated[
         int | None, typer.Option(min=1, max=10_000, help="The latest. Default: 50; in an export, all.")
     ] = None,
@@ -50,13 +53,22 @@ def results(
     """List what devices have reported: single results, and summaries of requests and jobs."""
     if form:
         refuse_unused("with --format", json=as_json)
-    start = None if since is None else datetime.now(timezone.utc) - timedelta(seconds=min(since, 1e9))
-    everything = form is not None and limit is None and not follow
-    given = {"device": device, "model": model, "job": job, "type": kind, "label": label, "min_score": min_score}
-    paging = {"limit": PAGE, "after": 0} if everything else {"limit": limit or USUAL_LIMIT}
-    wanted = validated(RecordFilter, given | paging | {"since": start}, "Options")
+    if follow:
+        refuse_unused("with --follow", until=until)
+    everything = limit is None and (after is not None or (form is not None and not follow))
+    name, _, version = (model or "").partition(":")
+    given: dict[str, object] = {
+        "device": device,
+        "select": select or (),
+        "model": name or None,
+        "version": version or None,
+        "job": job,
+    }
+    given |= {"type": kind, "label": label, "min_score": min_score, "since": since, "until": until}
+    paging = {"limit": PAGE, "after": after or 0} if everything else {"limit": limit or USUAL_LIMIT, "after": after}
+    wanted = validated(RecordFilter, given | paging, "Options")
     with Api() as api:
-        found = _fetch(api, wanted, follow)
+        found = _fetch(api, wanted, follow, everything)
         if form == "csv":
             _write_csv(found)
         elif form == "jsonl" or (follow and as_json):
@@ -73,12 +85,23 @@ def results(
             )
 
 
-def _fetch(api: Api, wanted: RecordFilter, follow: bool) -> Iterator[RecordView]:
+def _fetch(api: Api, wanted: RecordFilter, follow: bool, everything: bool) -> Iterator[RecordView]:
+    answered = is_down = False
     while True:
-        response = api.send("GET", "results", query=wanted.model_dump(mode="json"))
+        try:
+            response = api.send("GET", "results", query=wanted.model_dump(mode="json"))
+        except ServerUnreachable:
+            if not (follow and answered):
+                raise
+            if not is_down:
+                note(f"The server does not answer; still trying. To resume later, give --after {wanted.after}.")
+            is_down = True
+            time.sleep(FOLLOW_INTERVAL_S)
+            continue
+        answered, is_down = True, False
         page = TypeAdapter(list[RecordView]).validate_json(response.content)
         yield from page
-        if not (follow or (wanted.after is not None and len(page) == wanted.limit)):
+        if not (follow or (everything and len(page) == wanted.limit)):
             return
         wanted = wanted.model_copy(update={"after": int(response.headers[NEXT_AFTER_HEADER]), "limit": PAGE})
         time.sleep(0 if len(page) == PAGE else FOLLOW_INTERVAL_S)

@@ -11,9 +11,9 @@ from jetfleet_server.cli.output import clock, fields, table
 from jetfleet_server.cli.waiting import activity, count_states, explain, progress
 from jetfleet_server.core.wording import counted, some
 from jetfleet_server.models.descriptions import errors_text
-from jetfleet_server.rollouts.descriptions import in_service, policy_terms, quality_text
+from jetfleet_server.rollouts.descriptions import in_service, policy_terms, quality_text, window_texts
 from jetfleet_server.schemas.rollout_state import UNDER_WAY
-from jetfleet_server.schemas.rollouts import PlannedDevice, PlanView, RolloutView, TargetView
+from jetfleet_server.schemas.rollouts import PlannedDevice, PlanView, RolloutView, TargetView, wave_title
 
 SHOWN_DEVICES = 20
 SHOWN_NOTES = 12
@@ -32,6 +32,7 @@ def summary(rollout: RolloutView) -> RenderableType:
 def whole(rollout: RolloutView, every_device: bool = False) -> RenderableType:
     head = {
         "Rollout": f"{rollout.id}, of {rollout.versions}",
+        "Note": rollout.note,
         "Selection": (rollout.select or "all devices") + ", and any that match later" * rollout.standing,
         "State": "\n".join(
             filter(
@@ -46,7 +47,7 @@ def whole(rollout: RolloutView, every_device: bool = False) -> RenderableType:
         by_wave[target.wave][target.state.replace("_", " ")] += 1
     waves = [
         (
-            wave,
+            wave_title(rollout.wave_names, wave),
             "opened" if wave <= rollout.wave else "not opened",
             ", ".join(f"{n} {state}" for state, n in sorted(counts.items())),
         )
@@ -75,7 +76,7 @@ def plan(plan: PlanView) -> RenderableType:
         groups[device.wave or 0, device.platform or "not reported yet"].append(device)
     rows = [
         (
-            wave,
+            wave_title(plan.wave_names, wave),
             platform,
             len(group),
             sum(not d.online for d in group) or None,
@@ -98,7 +99,14 @@ def plan(plan: PlanView) -> RenderableType:
         "No canary online": "\n".join(sorted(no_canary)) if plan.policy.in_waves else None,
         **policy_terms(plan),
     }
-    return _spaced([fields(head), table(["wave", "platform", "devices", "offline", "to send", "ids"], rows)])
+    windows = [(each.group, some(each.devices, 3), *window_texts(each)) for each in plan.windows]
+    return _spaced(
+        [
+            fields(head),
+            table(["wave", "platform", "devices", "offline", "to send", "ids"], rows) if rows else None,
+            table(["site", "devices", "time zone", "the window opens"], windows) if windows else None,
+        ]
+    )
 
 
 def _row(rollout: RolloutView, target: TargetView) -> tuple[object, ...]:

@@ -10,7 +10,9 @@ from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli import rollout_output
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import (
+    AllowEmpty,
     AsJson,
+    Note,
     Reference,
     Select,
     Wait,
@@ -34,7 +36,9 @@ from jetfleet_server.cli.rollout_options import (
     MaxSlowdown,
     Soak,
     Stage,
+    WaveOrder,
     Waves,
+    WavesBy,
     Window,
     option,
     policy_of,
@@ -80,7 +84,11 @@ def start(
         ),
     ] = None,
     select: Select = None,
+    allow_empty: AllowEmpty = False,
+    remark: Note = "",
     waves: Waves = "",
+    waves_by: WavesBy = None,
+    wave_order: WaveOrder = "",
     approve: Approve = False,
     stage: Stage = False,
     window: Window = None,
@@ -143,7 +151,7 @@ def start(
         "max_slowdown": max_slowdown,
         "min_requests": min_requests,
     }
-    policy = policy_of(waves, **given)
+    policy = policy_of(waves, wave_order, waves_by=waves_by, **given)
     overrides = {
         "supersede": supersede,
         "allow_interface_change": allow_interface_change,
@@ -156,6 +164,8 @@ def start(
         "select": select or (),
         "policy": policy,
         "require_verified": require_verified,
+        "allow_empty": allow_empty,
+        "note": remark,
     }
     request, limit_s = validated(RolloutRequest, values | overrides, "Options"), patience_s(wait, timeout)
     if dry_run:
@@ -171,6 +181,7 @@ def announce(api: Api, rollout: RolloutView, limit_s: float | None, as_json: boo
     """Say that a rollout has started, and wait for it if there is a limit."""
     in_waves = f" in {rollout.waves} waves" if rollout.waves > 1 else ""
     started = f"started, to {counted(len(rollout.devices), 'device')}{in_waves}"
+    started = started if rollout.devices else "is prepared for the devices that match later"
     joined = f"was already started with these settings, and its state is {rollout.stage}"
     (note if as_json else say)(f"{rollout.title} {joined if rollout.joined else started}.")
     if warning := caveat(rollout.verdict):
@@ -188,7 +199,7 @@ def finish(api: Api, rollout: RolloutView, goal: str, limit_s: float | None, as_
     if limit_s is not None:
         refresh = partial(api.get, RolloutView, "rollouts", rollout.id)
         rollout = follow(rollout, refresh, goes_on, limit_s, rollout_output.summary, rollout_output.next_steps)
-    conclude(rollout, None if limit_s is None else goal, as_json, rollout_output.next_steps(rollout))
+    conclude(rollout, None if limit_s is None else goal, as_json, rollout_output.next_steps(rollout), goes_on(rollout))
 
 
 def show_plan(plan: PlanView, as_json: bool) -> None:
@@ -215,10 +226,11 @@ def list_rollouts(as_json: AsJson = False) -> None:
             f"{r.wave}/{r.waves}",
             count_states(r),
             ago(r.created_at),
+            r.note,
         )
         for r in rollouts
     ]
-    print_table(["id", "of", "selection", "state", "wave", "devices", "started"], rows, "No rollouts yet.")
+    print_table(["id", "of", "selection", "state", "wave", "devices", "started", "note"], rows, "No rollouts yet.")
 
 
 @app.command()
@@ -286,4 +298,4 @@ def rebuild(
         if limit_s is not None:
             refresh = partial(api.get, ProgressView, "rebuilds", view.id)
             view = follow(view, refresh, lambda now: now.state == RUNNING, limit_s, progress)
-    conclude(view, SUCCEEDED if wait else None, as_json)
+    conclude(view, SUCCEEDED if wait else None, as_json, timed_out=view.state == RUNNING)

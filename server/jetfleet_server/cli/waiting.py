@@ -15,7 +15,7 @@ from jetfleet_protocol.https import ServerUnreachable
 from jetfleet_protocol.status import Failure
 from jetfleet_server.cli.output import console, note, print_json, say, table
 from jetfleet_server.core.wording import counted, some
-from jetfleet_server.schemas.rollout_state import RUNNING, STAGED, SUCCEEDED
+from jetfleet_server.schemas.rollout_state import RUNNING, STAGED, SUCCEEDED, UNDER_WAY
 from jetfleet_server.schemas.rollouts import ProgressView, TargetView
 
 C = TypeVar("C", bound=ProgressView)
@@ -53,24 +53,28 @@ def follow(
     return view
 
 
-def conclude(view: ProgressView, goal: str | None, as_json: bool, advice: str = "") -> None:
+def conclude(view: ProgressView, goal: str | None, as_json: bool, advice: str = "", timed_out: bool = False) -> None:
     """Report how a wait has ended. It is a success only if the devices are seen in the state that was waited for."""
     if as_json:
         print_json(view)
     if goal is None:
         return
     state = view.state.replace("_", " ")
+    code = "timeout" if timed_out else "waiting" if view.state in UNDER_WAY and view.state != goal else "failed"
     if view.state != goal:
         state = "still running, and goes on without this command" if view.state == RUNNING else state
         state = "staged, so its devices do not serve it yet" if view.state == STAGED else state
         headline = f"{view.title} {'' if state == 'failed' else 'is '}{state}: {count_states(view)}."
-        raise JetfleetError("\n".join(filter(None, [headline, view.reason, explain(view), advice])))
+        raise JetfleetError("\n".join(filter(None, [headline, view.reason, explain(view), advice])), code=code)
+    if not view.devices:
+        (note if as_json else say)(f"{view.title} has no device yet. Each that matches later gets it.")
+        return
     if short := {target.device for target in view.devices if target.shortfall}:
         headline = f"{view.title} is marked as {state}, but that is not seen on {counted(len(short), 'device')}."
-        raise JetfleetError(f"{headline}\n{explain(view)}")
+        raise JetfleetError(f"{headline}\n{explain(view)}", code=code)
     done = {target.device for target in view.devices if target.state == SUCCEEDED}
     if goal == SUCCEEDED and not done:
-        raise JetfleetError(f"{view.title} has since been undone on every device.\n{explain(view)}")
+        raise JetfleetError(f"{view.title} has since been undone on every device.\n{explain(view)}", code=code)
     outcome = f"succeeded on {counted(len(done), 'device')}" if goal == SUCCEEDED else f"is {state}"
     outcome += ". It is built and checked, and does not serve until it is activated" * (goal == STAGED)
     (note if as_json else say)("\n".join(filter(None, [f"{view.title} {outcome}.", explain(view), advice])))

@@ -1,14 +1,14 @@
 """`jetfleet webhook`."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
-from jetfleet_server.cli.options import AsJson, group
+from jetfleet_server.cli.options import AllowEmpty, AsJson, Select, group
 from jetfleet_server.cli.output import ago, note, print_json, print_table, say
 from jetfleet_server.schemas.health import WebhookRequest, WebhookView
 
@@ -19,12 +19,16 @@ app = group("Send alerts to Slack, or to a program of your own.")
 def add(
     name: str,
     url: Annotated[str, typer.Argument(help="Where notices are posted; - reads it from standard input.")],
+    select: Select = None,
+    allow_empty: AllowEmpty = False,
+    severity: Annotated[Literal["warning", "error"], typer.Option(help="The least that it is told of.")] = "warning",
     as_json: AsJson = False,
 ) -> None:
     """Add a webhook, and print the secret that its notices are signed with."""
     values = {"name": checked_name(name, "webhook's name"), "url": sys.stdin.read(4096) if url == "-" else url}
+    limits = {"select": select or (), "allow_empty": allow_empty, "severity": severity}
     with Api() as api:
-        made = api.post(WebhookView, "webhooks", body=validated(WebhookRequest, values, "Options"))
+        made = api.post(WebhookView, "webhooks", body=validated(WebhookRequest, values | limits, "Options"))
     if as_json:
         print_json(made)
     else:
@@ -40,8 +44,11 @@ def list_webhooks(as_json: AsJson = False) -> None:
     if as_json:
         print_json(views)
         return
-    rows = [(hook.name, hook.host, ago(hook.delivered_at), hook.waiting, hook.last_error) for hook in views]
-    print_table(["name", "host", "last delivery", "waiting", "error"], rows, "None. `jetfleet webhook add` makes one.")
+    rows = [
+        (h.name, h.host, h.select or "all", h.severity, ago(h.delivered_at), h.waiting, h.last_error) for h in views
+    ]
+    headers = ["name", "host", "selection", "from", "last delivery", "waiting", "error"]
+    print_table(headers, rows, "None. `jetfleet webhook add` makes one.")
 
 
 @app.command()

@@ -14,12 +14,11 @@ from jetfleet_server.dashboard.search import SHOW, Listing, listing
 from jetfleet_server.dashboard.sign_in import SignedIn
 from jetfleet_server.devices import service
 from jetfleet_server.devices.storage import get_device
-from jetfleet_server.devices.views import device_detail
 from jetfleet_server.health.history import history
 from jetfleet_server.health.rules.kinds import KINDS
 from jetfleet_server.health.views import firing_alerts, fleet_status
 from jetfleet_server.models.storage import model_names
-from jetfleet_server.results.views import list_records, recent_events
+from jetfleet_server.results.views import list_records, whole_device
 from jetfleet_server.schemas.results import RecordFilter
 from jetfleet_server.store.tables.base import now
 
@@ -56,7 +55,7 @@ def device_page(
 ) -> Response:
     with server.database.read() as session:
         device = get_device(session, device_id)
-        detail = device_detail(session, device, recent_events(session, device.id))
+        detail = whole_device(session, device)
         alerts = firing_alerts(session, [device.id])
         known_h = (now() - device.enrolled_at).total_seconds() / 3600
         hours = hours or next((span for span in (0.1, 1) if known_h < span), 24)

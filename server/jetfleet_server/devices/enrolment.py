@@ -14,11 +14,13 @@ from jetfleet_protocol.enrolment import ENROL_PATH, EnrolmentRequest, EnrolmentR
 from jetfleet_protocol.messages import SHORT
 from jetfleet_protocol.names import NAME_PATTERN
 from jetfleet_protocol.signing import public_key_text
-from jetfleet_server.auth.actions import Resources, require_not_held
+from jetfleet_server.auth.actions import Resources, require_not_held, subjects_text
 from jetfleet_server.auth.storage import digest_of_secret
 from jetfleet_server.core.errors import Conflict, Denied, NotFound
+from jetfleet_server.devices import history
 from jetfleet_server.devices.disconnects import Disconnects
 from jetfleet_server.devices.revocation import revoke_certificates
+from jetfleet_server.devices.rules.history import ENROLMENT
 from jetfleet_server.devices.rules.selectors import matches, parse
 from jetfleet_server.devices.storage import checked_labels, facts, get_device, select_ids
 from jetfleet_server.schemas.devices import TokenRequest
@@ -88,7 +90,9 @@ def enrol_device(
     with server.database.write() as session:
         device, replaced = enrol(session, server.authority, request)
         detail = f"with token {find_grant(session, request.secret).id}" + ", in place of its earlier self" * replaced
-        session.add(AuditEntry(who=device.id, address=address, action=f"POST {ENROL_PATH}", detail=detail, status=200))
+        entry = AuditEntry(who=device.id, address=address, action=f"POST {ENROL_PATH}", detail=detail, status=200)
+        entry.summary, entry.subjects = f"Enrol {device.id} {detail}", subjects_text([device.id], ())
+        session.add(entry)
     if replaced:
         disconnects.update()
         disconnects.evict(device.id)  # it may be connected even though it looks offline
@@ -127,14 +131,18 @@ def enrol(session: Session, authority: Authority, request: EnrolmentRequest) -> 
     else:
         _require_right_to_replace(device, grant, request)
         revoke_certificates(session, device)
+        history.record_report(session, device.id, device.report(), None)
         device.ahead_epoch, device.ahead_json, device.runs, device.faults = None, None, [], {}
         device.session = device.report_json = device.fingerprint = None
         device.usable, device.serving = True, {}
         device.held_epoch = device.held_generation = 0
-    device.labels, device.unsettled = grant.labels | device.labels, True
+    labels, device.labels, device.unsettled = device.labels, grant.labels | device.labels, True
     device.serial, device.certificate = request.serial, authority.issue(device.id, key)
     device.trusted_keys = [public_key_text(authority.signing_key)[:SHORT]]
     session.add(device)
+    session.flush()
+    history.record(session, device.id, ENROLMENT, "", "board replaced" if replaced else "enrolled", f"token {grant.id}")
+    history.record_labels(session, device.id, labels, device.labels, f"token {grant.id}")
     return device, replaced
 
 

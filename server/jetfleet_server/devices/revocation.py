@@ -4,6 +4,8 @@ from collections.abc import Set
 
 from sqlmodel import Session, col, delete, select, update
 
+from jetfleet_server.devices.history import record
+from jetfleet_server.devices.rules.history import ENROLMENT, REVOKED
 from jetfleet_server.schemas.rollout_state import SKIPPED, UNDECIDED
 from jetfleet_server.store import revocations
 from jetfleet_server.store.revocations import DIGEST_CHARS, add_revocations, revoked_names, serials_of
@@ -15,10 +17,11 @@ from jetfleet_server.store.tables.rollouts import Assignment, Pin, Target
 from jetfleet_server.store.tables.transfer import TimingCache
 
 
-def revoke_device(session: Session, device: Device) -> None:
+def revoke_device(session: Session, device: Device, who: str = "") -> None:
     """Revoke a device. Its row stays, for its results and so that its id is never given out again."""
     revoke_certificates(session, device)
     add_revocations(session, revocations.DEVICE, [device.id])
+    record(session, device.id, ENROLMENT, "", REVOKED, who)
     device.revoked_at, device.session, device.serial, device.unsettled = now(), None, None, False
     for target in session.exec(select(Target).where(Target.device_id == device.id, Target.open)):
         member = target.member()

@@ -1,7 +1,10 @@
 """Store a device's status."""
 
+from sqlmodel import Session
+
 from jetfleet_protocol.messages import Position, Status
 from jetfleet_protocol.status import SERVING
+from jetfleet_server.devices.history import record_report
 from jetfleet_server.devices.rules import clones
 from jetfleet_server.devices.rules.selectors import platform_facts
 from jetfleet_server.store.tables.base import now
@@ -11,7 +14,7 @@ MAX_EPOCH = 1 << 32  # whatever a device claims, a document must be able to name
 SHARED_IDENTITY = "Another machine connects with its identity, and is told to stand back. Enrol that one again."
 
 
-def store_status(device: Device, status: Status) -> bool:
+def store_status(session: Session, device: Device, status: Status) -> bool:
     """Store a status in the device's row. Return False if it came from a clone, and was not stored."""
     moment, report = now(), status.report
     restarted = not any(run[0] == status.run for run in device.runs[-1:])
@@ -23,7 +26,8 @@ def store_status(device: Device, status: Status) -> bool:
         if is_clone:
             device.note_fault("cloned", SHARED_IDENTITY)
             return False
-    if restarted and (before := device.report()) and before.capabilities != report.capabilities:
+    record_report(session, device.id, before := device.report(), report)
+    if restarted and before and before.capabilities != report.capabilities:
         device.generation += 1  # its next document has the assignments that this agent can honour
     device.last_seen, device.session, device.report_json = moment, status.session, report.model_dump_json()
     if report.position and report.position > Position(device.epoch, device.told_generation):

@@ -9,9 +9,11 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.messages import Report
 from jetfleet_protocol.program import has_control_characters
 from jetfleet_protocol.status import ModelStatus
+from jetfleet_protocol.window import ZONE_LABEL, zone_named
 from jetfleet_server.core.errors import NotFound
 from jetfleet_server.devices.rules.selectors import RESERVED, Facts, facts_of, is_selectable, matching_ids
 from jetfleet_server.schemas.devices import MAX_LABELS
+from jetfleet_server.store.changes import among
 from jetfleet_server.store.tables.devices import ENROLLED, ONLINE, Device
 
 
@@ -44,24 +46,28 @@ def all_labels(session: Session) -> dict[str, Mapping[str, str]]:
     return dict(session.exec(select(Device.id, Device.labels).where(ENROLLED)).all())
 
 
-def all_facts(session: Session) -> dict[str, Facts]:
-    rows = session.exec(
-        select(Device.id, Device.labels, Device.platform_facts).where(ENROLLED).order_by(col(Device.id))
-    )
-    return {row[0]: facts_of(*row) for row in rows}
+def all_facts(session: Session, even_revoked: bool = False) -> dict[str, Facts]:
+    query = select(Device.id, Device.labels, Device.platform_facts).order_by(col(Device.id))
+    return {row[0]: facts_of(*row) for row in session.exec(query if even_revoked else query.where(ENROLLED))}
 
 
-def select_ids(session: Session, selectors: Sequence[str]) -> list[str]:
-    return matching_ids(selectors, all_facts(session))
+def select_ids(
+    session: Session, selectors: Sequence[str], allow_empty: bool = False, even_revoked: bool = False
+) -> list[str]:
+    return matching_ids(selectors, all_facts(session, even_revoked), allow_empty)
 
 
 def facts(device: Device) -> Facts:
     return facts_of(device.id, device.labels, device.platform_facts)
 
 
-def select_devices(session: Session, selectors: Sequence[str]) -> list[Device]:
-    chosen = set(select_ids(session, selectors))
-    return [device for device in all_devices(session) if device.id in chosen]
+def select_devices(session: Session, selectors: Sequence[str], allow_empty: bool = False) -> list[Device]:
+    return devices_named(session, select_ids(session, selectors, allow_empty))
+
+
+def devices_named(session: Session, names: Sequence[str]) -> list[Device]:
+    query = select(Device).where(ENROLLED, among(Device.id, chosen := set(names))).order_by(col(Device.id))
+    return [device for device in session.exec(query) if device.id in chosen]
 
 
 def page_of_devices(
@@ -94,6 +100,11 @@ def checked_labels(labels: Mapping[str, str], before: Mapping[str, str] = {}) ->
                 f"The selector {key}={value} would not match that value.",
                 "Do not start it with =, or pad it with spaces.",
             )
+    if (zone := labels.get(ZONE_LABEL)) and zone != before.get(ZONE_LABEL):
+        try:
+            return {**labels, ZONE_LABEL: zone_named(zone)}
+        except ValueError as error:
+            raise JetfleetError(f"The label {ZONE_LABEL} is for windows, and {error}.") from None
     return dict(labels)
 
 

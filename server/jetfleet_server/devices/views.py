@@ -11,6 +11,7 @@ from jetfleet_server.devices.rules.platforms import Outcome, by_platform, outcom
 from jetfleet_server.devices.storage import all_reports
 from jetfleet_server.schemas.devices import DeviceDetail, DeviceView, GrantView, PlatformModel, PlatformView
 from jetfleet_server.schemas.results import RecordView
+from jetfleet_server.schemas.settings import SettingView
 from jetfleet_server.store.changes import Ids, among
 from jetfleet_server.store.database import Database
 from jetfleet_server.store.summaries import Entry
@@ -19,7 +20,7 @@ from jetfleet_server.store.tables.devices import ENROLLED, Device, EnrolmentGran
 from jetfleet_server.store.tables.models import ModelVersion
 from jetfleet_server.store.tables.rollouts import Assignment, Pin, Rollout, Target
 
-REPORTED_FIELDS = ("platform", "local_url", "models", "jobs", "findings", "needs_reboot", "agent_version")
+REPORTED_FIELDS = ("platform", "local_url", "models", "jobs", "findings", "needs_reboot", "agent_version", "zone")
 
 
 def device_view(device: Device) -> DeviceView:
@@ -36,7 +37,9 @@ def device_view(device: Device) -> DeviceView:
     )
 
 
-def device_detail(session: Session, device: Device, events: list[RecordView]) -> DeviceDetail:
+def device_detail(
+    session: Session, device: Device, events: list[RecordView], settings: list[SettingView]
+) -> DeviceDetail:
     assigned = (
         select(ModelVersion.name, ModelVersion.version)
         .join(Assignment, col(Assignment.version_id) == ModelVersion.id)
@@ -50,6 +53,7 @@ def device_detail(session: Session, device: Device, events: list[RecordView]) ->
         pins=[pin or "*" for pin in session.exec(select(Pin.model).where(Pin.device_id == device.id))],
         records_dropped=device.records_dropped,
         events=events,
+        settings=settings,
     )
 
 

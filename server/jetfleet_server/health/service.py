@@ -10,7 +10,7 @@ import httpx
 from sqlmodel import Session, col, delete, select
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_server.auth.actions import Action
+from jetfleet_server.auth.actions import Action, on
 from jetfleet_server.core.errors import Conflict, NotFound
 from jetfleet_server.devices.rules.selectors import joined
 from jetfleet_server.devices.storage import select_ids
@@ -41,7 +41,7 @@ MAX_WEBHOOKS = 20
 
 def put_rule(action: Action, monitor: AlertMonitor, name: str, request: RuleRequest) -> RuleView:
     """Add a rule. If there is one of that kind and selector, the new one keeps the values that it does not give."""
-    with _changing_alerts(action, monitor) as session:
+    with _changing_alerts(action.to(f"Change the alert {name} {on(request.select)}"), monitor) as session:
         kind = KINDS[name := checked_kind(name)]
         if request.threshold is not None and kind.threshold is None:
             raise JetfleetError(f"{name} has no threshold.", "Give it --after or --off.")
@@ -58,7 +58,7 @@ def put_rule(action: Action, monitor: AlertMonitor, name: str, request: RuleRequ
 
 
 def remove_rule(action: Action, monitor: AlertMonitor, name: str, selectors: Sequence[str]) -> None:
-    with _changing_alerts(action, monitor) as session:
+    with _changing_alerts(action.to(f"Reset the alert {name} {on(selectors)}"), monitor) as session:
         same = (col(AlertRule.kind) == checked_kind(name)) & (col(AlertRule.selector) == joined(selectors))
         if not session.exec(delete(AlertRule).where(same)).rowcount:
             whom = joined(selectors) or "every device"
@@ -66,7 +66,9 @@ def remove_rule(action: Action, monitor: AlertMonitor, name: str, selectors: Seq
 
 
 def add_silence(action: Action, monitor: AlertMonitor, request: SilenceRequest) -> SilenceView:
-    with _changing_alerts(action, monitor) as session:
+    with _changing_alerts(
+        action.to(f"Silence {request.kind or 'all alerts'} {on(request.select)}"), monitor
+    ) as session:
         _require_room(list_silences(session), "silences")
         silence = Silence(
             kind=None if request.kind is None else checked_kind(request.kind),
@@ -81,14 +83,14 @@ def add_silence(action: Action, monitor: AlertMonitor, request: SilenceRequest) 
 
 
 def remove_silence(action: Action, monitor: AlertMonitor, number: int) -> None:
-    with _changing_alerts(action, monitor) as session:
+    with _changing_alerts(action.to(f"End silence {number}"), monitor) as session:
         if not session.exec(delete(Silence).where(col(Silence.id) == number)).rowcount:
             raise NotFound(f"There is no silence {number}.", "`jetfleet alerts silences` shows them.")
 
 
 def add_webhook(action: Action, request: WebhookRequest) -> WebhookView:
     """Add a webhook, and queue notices of the alerts that already fire."""
-    with action.transaction("admin", while_held=True) as session:
+    with action.to(f"Add the webhook {request.name}").transaction("admin", while_held=True) as session:
         url = _checked_url(request.url)
         if session.get(Webhook, request.name):
             raise Conflict(
@@ -97,21 +99,25 @@ def add_webhook(action: Action, request: WebhookRequest) -> WebhookView:
         if len(list_webhooks(session)) >= MAX_WEBHOOKS:
             raise JetfleetError(f"There may be at most {MAX_WEBHOOKS} webhooks.", "Remove one.")
         secret = SECRET_PREFIX + base64.b64encode(secrets.token_bytes(32)).decode()
-        session.add(Webhook(name=request.name, url=str(url), secret=secret))
+        webhook = Webhook(name=request.name, url=str(url), secret=secret, severity=request.severity)
+        webhook.selector = _selector(session, request.select, request.allow_empty)
+        session.add(webhook)
         firing = session.exec(select(Alert).where(Alert.announced, col(Alert.cleared_at).is_(None))).all()
-        queue_notices(session, [request.name], firing, False, action.server.config.dashboard)
-    return WebhookView(name=request.name, host=url.host, secret=secret)
+        queue_notices(session, [webhook], firing, False, action.server.config.dashboard)
+    return WebhookView(
+        name=request.name, host=url.host, secret=secret, select=webhook.selector, severity=webhook.severity
+    )
 
 
 def remove_webhook(action: Action, name: str) -> None:
-    with action.transaction("admin", while_held=True) as session:
+    with action.to(f"Remove the webhook {name}").transaction("admin", while_held=True) as session:
         session.exec(delete(Delivery).where(col(Delivery.webhook) == name))
         session.delete(webhook := _webhook(session, name))
         add_revocations(session, WEBHOOK, [name_of_secret(webhook.secret)])
 
 
 def test_webhook(action: Action, name: str) -> None:
-    with action.audited("admin", while_held=True):
+    with action.to(f"Test the webhook {name}").audited("admin", while_held=True):
         with action.server.database.read() as session:
             webhook = _webhook(session, name)
         send_test(webhook)
@@ -125,9 +131,9 @@ def _changing_alerts(action: Action, monitor: AlertMonitor) -> Iterator[Session]
     monitor.check()
 
 
-def _selector(session: Session, selectors: Sequence[str]) -> str:
+def _selector(session: Session, selectors: Sequence[str], allow_empty: bool = False) -> str:
     if selectors:
-        select_ids(session, selectors)  # one that matches nothing is refused
+        select_ids(session, selectors, allow_empty)  # one that matches nothing is refused
     return joined(selectors)
 
 

@@ -87,7 +87,10 @@ def list_webhooks(session: Session) -> list[WebhookView]:
     waiting = dict(session.exec(select(Delivery.webhook, func.count()).group_by(col(Delivery.webhook))).all())
     return [
         WebhookView(
-            host=httpx.URL(row.url).host, waiting=waiting.get(row.name, 0), **row.model_dump(exclude={"secret"})
+            host=httpx.URL(row.url).host,
+            select=row.selector,
+            waiting=waiting.get(row.name, 0),
+            **row.model_dump(exclude={"secret"}),
         )
         for row in session.exec(select(Webhook).order_by(col(Webhook.name)))
     ]

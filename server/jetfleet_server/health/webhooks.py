@@ -17,7 +17,9 @@ from sqlalchemy.exc import OperationalError
 from sqlmodel import Session, col, delete, select, update
 
 from jetfleet_protocol.errors import JetfleetError
-from jetfleet_server.devices.storage import all_labels
+from jetfleet_server.devices.rules.selectors import matches, parse
+from jetfleet_server.devices.storage import all_facts, all_labels
+from jetfleet_server.health.rules.kinds import ERROR
 from jetfleet_server.health.rules.notices import grouped, headline, is_due
 from jetfleet_server.health.views import alert_view
 from jetfleet_server.store.database import Database
@@ -46,18 +48,27 @@ def make_notices(session: Session, quiet_s: float, dashboard_url: str) -> None:
             firing = select(Alert.device_id).where(Alert.kind == kind, Alert.announced, col(Alert.cleared_at).is_(None))
             still = set(session.exec(firing)) if cleared else set()  # as when one of its two models is back
             told = [alert for alert in alerts if alert.device_id not in still]
-            queue_notices(session, session.exec(select(Webhook.name)).all(), told, cleared, dashboard_url)
+            queue_notices(session, session.exec(select(Webhook)).all(), told, cleared, dashboard_url)
             for alert in alerts:
                 alert.announced = not cleared
 
 
 def queue_notices(
-    session: Session, webhooks: Sequence[str], alerts: Sequence[Alert], cleared: bool, dashboard_url: str
+    session: Session, webhooks: Sequence[Webhook], alerts: Sequence[Alert], cleared: bool, dashboard_url: str
 ) -> None:
-    for group in grouped([alert_view(alert) for alert in alerts], all_labels(session)):
-        text, notice = headline(group, cleared, f"{dashboard_url}/alerts"), secrets.token_hex(12)
-        body = _body("alerts.cleared" if cleared else "alerts.fired", text, group)
-        session.add_all(Delivery(webhook=name, notice=notice, body=body) for name in webhooks)
+    views, labels = [alert_view(alert) for alert in alerts], all_labels(session)
+    known = all_facts(session, even_revoked=True) if any(webhook.selector for webhook in webhooks) else {}
+    for webhook in webhooks:
+        terms = parse(webhook.selector)
+        own = [
+            v
+            for v in views
+            if (webhook.severity != ERROR or v.severity == ERROR) and matches(terms, known.get(v.device, {}))
+        ]
+        for group in grouped(own, labels):
+            text = headline(group, cleared, f"{dashboard_url}/alerts")
+            body = _body("alerts.cleared" if cleared else "alerts.fired", text, group)
+            session.add(Delivery(webhook=webhook.name, notice=secrets.token_hex(12), body=body))
 
 
 class WebhookSender:

@@ -143,6 +143,8 @@ class Push:
                 assert outcome.survey
                 details, lacking = (manifest, outcome.survey, list(outcome.warnings)), known.get(manifest.digest)
                 version = complete_version(session, lacking.id, *details) if lacking else add_version(session, *details)
+            version = session.get_one(ModelVersion, version.id)
+            version.note = version.note or request.note
             if scores:
                 store_scores(session, manifest.name, scores)
         return Pushed(version, manifest.digest not in known, outcome.sources)

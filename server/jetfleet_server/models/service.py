@@ -16,20 +16,21 @@ from jetfleet_server.schemas.models import PushRequest, PushView
 
 
 def missing_files(action: Action, digests: Sequence[str]) -> list[str]:
-    with action.audited():
+    with action.to("Ask which files are missing", ()).audited():
         files = action.server.files
         return [sha256 for sha256 in digests if not (files.has(sha256) or files.has_upload(sha256))]
 
 
 async def upload_file(action: Action, sha256: str, size: int, blocks: AsyncIterator[bytes]) -> None:
-    async with contextmanager_in_threadpool(action.audited()):
+    async with contextmanager_in_threadpool(action.to(f"Upload the file {sha256[:12]}", ()).audited()):
         await action.server.files.receive(sha256, size, blocks)
 
 
 def push_model(action: Action, queue: PushQueue, request: PushRequest, client_gone: threading.Event) -> PushView:
     """Intake can take minutes, so the push opens its transaction only to add the version."""
     server = action.server
-    with action.audited():
+    summary = f"Push a version of {request.name}" + f": {request.note}" * bool(request.note)
+    with action.to(summary, filter(None, [request.name, request.base])).audited():
         version, created, sources = Push(server.config, server.database, server.files, client_gone).accept(
             queue, request
         )
@@ -42,7 +43,7 @@ def score_version(
     action: Action, queue: PushQueue, reference: str, request: ScoringRequest, client_gone: threading.Event
 ) -> AccuracyView:
     server = action.server
-    with action.audited():
+    with action.to(f"Score {reference}", [reference]).audited():
         push = Push(server.config, server.database, server.files, client_gone)
         version = push.score(queue, reference, request.test_set)
     with server.database.read() as session:

@@ -40,6 +40,7 @@ def version_view(
         precision=manifest.recipe.precision,
         size=sum(file.size for file in manifest.original.files),
         created_at=version.created_at,
+        note=version.note,
         warnings=version.warnings,
         manifest=manifest,
         devices=serving,

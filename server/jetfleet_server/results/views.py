@@ -2,15 +2,19 @@
 
 from typing import Any
 
-from sqlalchemy import cast
+from sqlalchemy import String, cast
 from sqlalchemy.dialects import postgresql
 from sqlmodel import Session, col, func, select
 
-from jetfleet_server.devices.storage import get_device
+from jetfleet_server.devices.storage import get_device, select_ids
+from jetfleet_server.devices.views import device_detail
 from jetfleet_server.models.storage import find_version
+from jetfleet_server.results.settings import StoredSettings
 from jetfleet_server.results.writer import RECORDS
+from jetfleet_server.schemas.devices import DeviceDetail
 from jetfleet_server.schemas.results import RecordFilter, RecordView
 from jetfleet_server.store.database import Database
+from jetfleet_server.store.tables.devices import Device
 from jetfleet_server.store.tables.results import StoredRecord
 
 RECENT_EVENTS = 20
@@ -30,8 +34,10 @@ def list_results(database: Database, wanted: RecordFilter) -> tuple[list[RecordV
     return found, found[-1].id if is_cut else max(last, wanted.after or 0)
 
 
-def recent_events(session: Session, device_id: str) -> list[RecordView]:
-    return list_records(session, "event", RecordFilter(device=device_id, limit=RECENT_EVENTS))
+def whole_device(session: Session, device: Device) -> DeviceDetail:
+    """Show a device with its latest events and the settings in force."""
+    events = list_records(session, "event", RecordFilter(device=device.id, limit=RECENT_EVENTS))
+    return device_detail(session, device, events, StoredSettings(session).views_on(device))
 
 
 def list_records(session: Session, kind: str, wanted: RecordFilter, up_to: int | None = None) -> list[RecordView]:
@@ -42,6 +48,14 @@ def list_records(session: Session, kind: str, wanted: RecordFilter, up_to: int |
     query = select(StoredRecord).where(StoredRecord.kind == kind, *(a == b for a, b in equal if b)).limit(wanted.limit)
     if wanted.since:
         query = query.where(StoredRecord.at >= wanted.since)
+    if wanted.until:
+        query = query.where(StoredRecord.at <= wanted.until)
+    if wanted.select:
+        query = query.where(col(StoredRecord.device_id).in_(select_ids(session, wanted.select, even_revoked=True)))
+    if wanted.version:
+        query = query.where(cast(body["version"].as_string(), String) == str(wanted.version))
+    if wanted.before is not None:
+        query = query.where(StoredRecord.id < wanted.before)
     if up_to is not None:
         query = query.where(StoredRecord.id <= up_to)
     if wanted.label is not None or wanted.min_score is not None:

@@ -1,5 +1,6 @@
 """Storing devices' records exactly once: many batches with a few statements, on the server's busiest path."""
 
+import re
 import time
 from collections.abc import Collection, Mapping
 from datetime import datetime, timezone
@@ -12,14 +13,16 @@ from sqlmodel import Session, func
 
 from jetfleet_protocol.captures import CAPTURE
 from jetfleet_protocol.messages import Record, Records
+from jetfleet_protocol.names import NAME_PATTERN
 from jetfleet_protocol.telemetry import TELEMETRY, Telemetry
+from jetfleet_server.devices.rules.history import MODEL
 from jetfleet_server.results.baselines import after_summary
 from jetfleet_server.results.captures import capture_row
 from jetfleet_server.schemas.vitals import Vitals
 from jetfleet_server.store.changes import Detail, note_changed
 from jetfleet_server.store.tables import SCHEMA
 from jetfleet_server.store.tables.base import now
-from jetfleet_server.store.tables.devices import ENROLLED
+from jetfleet_server.store.tables.devices import ENROLLED, Change
 
 KEPT_KINDS = ("result", "event")  # as they come; telemetry is rolled up
 DEVICES, STREAMS, RECORDS, CAPTURES = (SCHEMA.tables[name] for name in ("device", "stream", "storedrecord", "capture"))
@@ -60,6 +63,8 @@ class RecordWriter:
                 model = model if isinstance(model := record.body.get("model"), str) else None
                 own = {"kind": record.kind, "model": model, "sequence": last, "at": at, "body": record.body}
                 self._rows.append(shared | own)
+                if record.kind == "event" and model:
+                    self._take_switch(device, model, record.body, at)
                 if "decoded" in record.body:
                     self._take_summary(device, record, at)
             elif record.kind == CAPTURE and (row := capture_row(record.body)):
@@ -109,6 +114,13 @@ class RecordWriter:
             "vitals_json": vitals.model_dump_json(),
         }
         return True
+
+    def _take_switch(self, device: str, model: str, event: dict[str, Any], at: float) -> None:
+        """A status shows only what serves now, and an event tells when a switch happened while the link was down."""
+        version = event.get("version" if event.get("event") == "activated" else "serves")
+        if isinstance(version, int) and 0 < version < 1 << 62 and re.fullmatch(NAME_PATTERN, model):
+            moment = datetime.fromtimestamp(at, timezone.utc)
+            self._session.add(Change(device_id=device, at=moment, kind=MODEL, subject=model, value=str(version)))
 
     def _take_summary(self, device: str, record: Record, at: float) -> None:
         vitals = Vitals.model_validate_json(self._value(device, "vitals_json"))

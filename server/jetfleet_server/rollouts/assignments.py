@@ -7,9 +7,11 @@ from functools import cache
 from sqlalchemy import ColumnElement
 from sqlmodel import Session, col, select
 
-from jetfleet_protocol.capabilities import TOGETHER, needs_of
+from jetfleet_protocol.capabilities import TOGETHER, ZONES, needs_of
 from jetfleet_protocol.messages import SERVE
 from jetfleet_protocol.status import FAILED, SERVING, ModelStatus
+from jetfleet_server.devices.history import record
+from jetfleet_server.devices.rules.history import ASSIGNED, RESTORED
 from jetfleet_server.devices.rules.selectors import parse
 from jetfleet_server.devices.storage import facts
 from jetfleet_server.rollouts.rules.members import withdrawn
@@ -45,6 +47,7 @@ class Assignments:
         pins = session.exec(select(Pin).where(col(Pin.model).in_([model, EVERY_MODEL])))
         self.pins = {pin.device_id: pin for pin in sorted(pins, key=lambda pin: pin.model)}
         self._rollout = cache(lambda number: session.get_one(Rollout, number))
+        self._number = cache(lambda number: session.get_one(ModelVersion, number).version)
         self._partners = cache(self._partners_in)
         self._digest = cache(lambda number: session.get_one(ModelVersion, number).digest)
 
@@ -111,6 +114,8 @@ class Assignments:
                 self._remember_last_good(row, target, device)
                 new = new.but(unchanged=target.previous_version_id == rollout.version_id)
             assert rollout.version_id
+            if old.phase is None:
+                self._record(device, ASSIGNED, rollout.version_id, rollout.id)
             self._set(device, rollout.version_id, rollout.id, phase, rollout.policy().window)
             row = self.rows[device.id]
             row.scores, row.together = new.scores, self._partners(rollout.id)
@@ -169,7 +174,12 @@ class Assignments:
             self.rows[device.id].together = self._partners(target.rollout_id)
         else:
             self.remove([device])
+        self._record(device, RESTORED, good.previous_rollout_id and good.previous_version_id, target.rollout_id)
         device.unsettled = True
+
+    def _record(self, device: Device, kind: str, version_id: int | None, rollout_id: int) -> None:
+        version = self._number(version_id) if version_id else ""
+        record(self._session, device.id, kind, self._model, version, rollout=rollout_id)
 
     def _partners_in(self, rollout_id: int) -> list[str]:
         rollouts = parts_of(self._session, self._rollout(rollout_id))
@@ -203,7 +213,8 @@ def parts_of(session: Session, rollout: Rollout) -> Sequence[Rollout]:
 
 
 def needs_of_rollout(rollout: Rollout, version: ModelVersion) -> set[str]:
-    return needs_of(version.manifest()) | ({TOGETHER} if rollout.leader_id else set())
+    more = {TOGETHER: rollout.leader_id, ZONES: rollout.policy().zone}
+    return needs_of(version.manifest()) | {name for name, needed in more.items() if needed}
 
 
 def standing_of(rollout: Rollout) -> Standing:

@@ -3,7 +3,9 @@
 import statistics
 from collections import Counter
 from collections.abc import Mapping
+from datetime import datetime, timezone
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from jetfleet_protocol.messages import DOWNLOAD, SHADOW
 from jetfleet_protocol.status import FAILED, SMOKE_ONLY, ModelStatus
@@ -12,7 +14,7 @@ from jetfleet_server.models.descriptions import engine_accuracy_text
 from jetfleet_server.rollouts.rules.gates import doubt
 from jetfleet_server.schemas.rollout_policy import Policy
 from jetfleet_server.schemas.rollout_state import BACK, PAUSED, QUEUED, SOAKING, SUCCEEDED, Member, Run
-from jetfleet_server.schemas.rollouts import PlanView, RolloutView, TargetView
+from jetfleet_server.schemas.rollouts import PlannedWindow, PlanView, RolloutView, TargetView
 
 
 def caveat(verdict: str) -> str:
@@ -42,7 +44,14 @@ def policy_terms(rollout: RolloutView | PlanView) -> dict[str, object]:
         "Accuracy": rollout.accuracy,
         "Gates": ", ".join(gate for gate in gates if gate and isinstance(gate, str)),
         "Switches" if of_models else "Runs": ", ".join(
-            filter(None, ["once activated" * policy.stage, policy.window and f"{policy.window}, device time"])
+            filter(
+                None,
+                [
+                    "once activated" * policy.stage,
+                    policy.window,
+                    "in each device's time zone" * bool(policy.window and not policy.zone),
+                ],
+            )
         ),
     }
 
@@ -112,3 +121,16 @@ def waiting_for(policy: Policy, run: Run, member: Member, status: ModelStatus | 
             return f"wave {member.wave + 1}"
         return "its turn to build" if member.phase == DOWNLOAD else "its turn to download"
     return doing or "starting"
+
+
+def window_texts(window: PlannedWindow) -> tuple[str, str]:
+    """Describe the zone in which some devices read a window, and when it next opens there."""
+    zone = f"{window.zone or 'unknown'}, by {window.zone_from}"
+    if not (window.opens_at and window.zone):
+        return zone, "unknown"
+    wait_s = (window.opens_at - datetime.now(timezone.utc)).total_seconds()
+    there, utc = (window.opens_at.astimezone(each) for each in (ZoneInfo(window.zone), timezone.utc))
+    return (
+        zone,
+        f"{there:%a %d %b %H:%M} there, {utc:%H:%M} UTC, in {lasting(wait_s)}" if wait_s > 0 else "it is open now",
+    )

@@ -20,8 +20,10 @@ from jetfleet_server.core.config import Config
 from jetfleet_server.devices.trust import trust_for
 from jetfleet_server.models.scores import models_with_sets
 from jetfleet_server.mqtt.gateway import Gateway
-from jetfleet_server.results.jobs import all_job_rows, jobs_of
+from jetfleet_server.results.rules.settings import for_document
+from jetfleet_server.results.settings import StoredSettings
 from jetfleet_server.rollouts.accuracy import scoring_for
+from jetfleet_server.rollouts.sites import window_for
 from jetfleet_server.schemas.rollout_state import BACK
 from jetfleet_server.store.authority import Authority
 from jetfleet_server.store.changes import Ids, among, united
@@ -35,7 +37,7 @@ log = logging.getLogger(__name__)
 AT_ONCE = 200
 FIRST_PATIENCE_S = 4.0
 LONGEST_PATIENCE_S = 300.0
-TOLD = {"rebuild", "phase", "window", "rollback", "together"}
+TOLD = {"rebuild", "phase", "rollback", "together"}
 
 
 class Sent(NamedTuple):
@@ -88,7 +90,8 @@ class DesiredStateSender:
                     log.error("Cannot tell %s what to run: %s", device.id, error)
 
     def documents(self, session: Session, names: list[str]) -> Iterator[tuple[Device, Desired]]:
-        interval_s, job_rows = session.get_one(Fleet, 1).telemetry_interval_s, all_job_rows(session)
+        interval_s, settings = session.get_one(Fleet, 1).telemetry_interval_s, StoredSettings(session)
+        devices = {device.id: device for device in session.exec(select(Device).where(col(Device.id).in_(names)))}
         manifest = cache(lambda number: session.get_one(ModelVersion, number).manifest())
         policy = cache(lambda number: session.get_one(Rollout, number).policy())
         scoring, scored = cache(partial(scoring_for, session)), models_with_sets(session)
@@ -97,6 +100,7 @@ class DesiredStateSender:
         rows = select(Assignment).where(col(Assignment.device_id).in_(names)).order_by(col(Assignment.model))
         for row in session.exec(rows):
             told: dict[str, Any] = row.model_dump(include=TOLD) | {"gates": policy(row.rollout_id).gates}
+            told |= window_for(devices[row.device_id], row.window)
             quality = policy(row.rollout_id).quality
             if row.phase == messages.SHADOW:
                 told["shadowing"] = quality.shadowing
@@ -105,9 +109,8 @@ class DesiredStateSender:
                 told["scoring"] = scoring(row.version_id, replaced, quality.max_accuracy_drop)
             told |= {"manifest": manifest(row.version_id), "needs": needs(row.version_id), "rollout": row.rollout_id}
             assigned[row.device_id].append(messages.Assignment(**told))
-        operations = _operations(session, names)
-        for device in session.exec(select(Device).where(col(Device.id).in_(names))).all():
-            jobs, reporting, capturing = jobs_of(device, job_rows)
+        operations = _operations(session, devices)
+        for device in devices.values():
             yield (
                 device,
                 Desired(
@@ -115,9 +118,7 @@ class DesiredStateSender:
                     position=Position(device.epoch, device.generation),
                     # An agent that was downgraded would ignore a setting, and so answer wrongly.
                     models=tuple(each for each in assigned[device.id] if not device.lacks(set(each.needs))),
-                    jobs=jobs,
-                    reporting=reporting,
-                    capturing=capturing,
+                    **for_document(settings.on(device)),
                     operations=tuple(operations[device.id][:MAX_OPERATIONS]),
                     trust=trust_for(device, self._authority, self._config),
                     telemetry_interval_s=interval_s,
@@ -125,13 +126,14 @@ class DesiredStateSender:
             )
 
 
-def _operations(session: Session, names: list[str]) -> dict[str, list[Operation]]:
+def _operations(session: Session, devices: dict[str, Device]) -> dict[str, list[Operation]]:
     """List each device's actions and upgrades, the oldest first."""
     found = defaultdict(list)
     of_operations = col(Rollout.operation_json).is_not(None) & col(Rollout.rebuild).is_(None)
     query = select(Target, Rollout).join(Rollout, col(Rollout.id) == Target.rollout_id).where(of_operations)
-    for target, rollout in session.exec(query.where(col(Target.device_id).in_(names)).order_by(col(Rollout.id))):
+    for target, rollout in session.exec(query.where(col(Target.device_id).in_(devices)).order_by(col(Rollout.id))):
         if target.open and (phase := target.member().phase) not in (None, BACK) and (operation := rollout.operation()):
-            told = {"phase": phase, "window": (policy := rollout.policy()).window, "gates": policy.gates}
+            policy = rollout.policy()
+            told = {"phase": phase, "gates": policy.gates, **window_for(devices[target.device_id], policy.window)}
             found[target.device_id].append(operation.model_copy(update=told))
     return found

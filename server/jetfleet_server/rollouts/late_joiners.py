@@ -10,13 +10,13 @@ from jetfleet_protocol.status import FAILED
 from jetfleet_server.devices.rules.selectors import matches, parse
 from jetfleet_server.devices.storage import facts
 from jetfleet_server.models.storage import model_names
+from jetfleet_server.results.settings import StoredSettings
 from jetfleet_server.rollouts.assignments import Assignments, needs_of_rollout, standing_of
 from jetfleet_server.rollouts.rules import waves
 from jetfleet_server.rollouts.rules.standing import rollouts_for
 from jetfleet_server.schemas.rollout_state import PENDING, QUEUED, SKIPPED, SUCCEEDED, SUPERSEDED
 from jetfleet_server.store.tables.devices import ENROLLED, Device
 from jetfleet_server.store.tables.models import ModelVersion
-from jetfleet_server.store.tables.results import JobRow
 from jetfleet_server.store.tables.rollouts import Assignment, Removal, Rollout, Target
 
 ONE_DEVICE = re.compile(r"id=[\w.-]+")
@@ -38,10 +38,10 @@ def settle_devices(session: Session) -> None:
         for device in devices:
             model.reopen_if_reverted(device)
             model.settle(device)
-    has_jobs = session.exec(select(JobRow)).first() is not None
+    settings = StoredSettings(session)
     for device in devices:
         device.unsettled = False
-        device.generation += has_jobs  # its next document has those that select it now
+        settings.refresh(device)
 
 
 class _Model:
@@ -99,7 +99,9 @@ class _Model:
         seen = self._assignments.seen(device, rollout.id)
         returns = (SUCCEEDED, SKIPPED, SUPERSEDED) if newest else (SUCCEEDED, SKIPPED)
         if target is None or (target.state in returns and not seen.owned):
-            member = waves.newcomer(device.id, rollout.run().last_wave, seen, time.time(), rollout.policy())
+            policy = rollout.policy()
+            wave = waves.late_wave(rollout.run(), facts(device).get(policy.waves_by or ""))
+            member = waves.newcomer(device.id, wave, seen, time.time(), policy)
             proven = target is not None and target.state == SUCCEEDED
             self._session.add(target := target or Target.of(rollout.id, member))
             target.store(member.but(unchanged=proven))

@@ -23,6 +23,7 @@ from jetfleet_server.rollouts.releases import find_release
 from jetfleet_server.rollouts.rules import waves
 from jetfleet_server.rollouts.rules.operations import REBUILD
 from jetfleet_server.rollouts.runner import columns, set_going, volunteers
+from jetfleet_server.rollouts.sites import groups_of, planned_windows, zone_refusals
 from jetfleet_server.schemas.operations import ActionRequest, OperationRequest, UpgradeRequest
 from jetfleet_server.schemas.rollout_policy import MOST_WITHOUT_CANARY, YEAR_S, Policy
 from jetfleet_server.schemas.rollout_state import EngineOutcome, Observation, Turn
@@ -53,6 +54,7 @@ class Proposal:
         self._turn = _first_turn(self._policy, self._devices, left_out)
         is_empty = not any(member.open for member in self._turn.members)
         self._refusals = [conflict for conflict, _ in obstacles if is_empty or not request.skip_unable]
+        self._refusals += zone_refusals(self._policy, [d for d in self._devices if d.id not in left_out])
         if is_empty and not self._refusals:
             self._refusals.append(Conflict("Every selected device is pinned.", "`jetfleet device unpin` releases one."))
 
@@ -61,7 +63,7 @@ class Proposal:
             raise self._refusals[0]
         file = self._operation.file
         more = {"file_sha256": file and file.sha256, **columns(joined(self._request.select), self._policy, self._turn)}
-        return _begin(self._session, self._operation, self._turn, who, more)
+        return _begin(self._session, self._operation, self._turn, who, more | {"note": self._request.note})
 
     def view(self) -> PlanView:
         waves_of = {member.device: member.wave + 1 for member in self._turn.members if member.open}
@@ -83,6 +85,8 @@ class Proposal:
             policy=self._policy,
             canary_soak_s=self._policy.canary_soak_s,
             devices=planned,
+            wave_names=self._turn.run.wave_names,
+            windows=planned_windows(self._policy, [device for device in self._devices if device.id in waves_of]),
             refusals=[Refusal(cause=each.cause, remedy=each.remedy) for each in self._refusals],
         )
 
@@ -131,7 +135,7 @@ def _first_turn(policy: Policy, devices: Sequence[Device], left_out: set[str]) -
         d.id: Observation(d.reachable, bool(d.serving), platform=d.fingerprint or "", pinned=d.id in left_out)
         for d in devices
     }
-    turn = waves.first_turn(policy, seen, volunteers(devices), time.time())
+    turn = waves.first_turn(policy, seen, volunteers(devices), time.time(), groups_of(policy, devices))
     return turn._replace(run=turn.run.model_copy(update={"reversible": False}))
 
 

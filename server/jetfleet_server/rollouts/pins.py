@@ -6,6 +6,7 @@ from sqlmodel import Session, select
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_server.models.storage import find_version
+from jetfleet_server.results.thresholds import lost_classes
 from jetfleet_server.rollouts import preflight
 from jetfleet_server.rollouts.accuracy import accuracy_drops
 from jetfleet_server.rollouts.assignments import EVERY_MODEL, Assignments
@@ -33,6 +34,7 @@ def pin(session: Session, files: Files, device: Device, request: PinRequest, who
         quality = Quality(**request.model_dump(include={"max_accuracy_drop"}, exclude_none=True))
         refusals += accuracy_drops(session, version, replaced, quality.max_accuracy_drop)
         if not request.allow_interface_change:
+            refusals += lost_classes(session, files, version, [device])
             refusals += preflight.interface_changes(session, files, version, replaced)
         if refusals:
             raise refusals[0]

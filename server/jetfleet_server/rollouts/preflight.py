@@ -12,8 +12,10 @@ from jetfleet_server.intake.forecast import NO
 from jetfleet_server.modelfiles.tolerances import weakness
 from jetfleet_server.models.storage import list_versions
 from jetfleet_server.models.views import check_view
+from jetfleet_server.results.thresholds import lost_classes
 from jetfleet_server.rollouts.accuracy import accuracy_drops
 from jetfleet_server.rollouts.rules.interfaces import differences
+from jetfleet_server.rollouts.sites import zone_refusals
 from jetfleet_server.schemas.rollout_state import UNDER_WAY, Turn
 from jetfleet_server.schemas.rollouts import RolloutRequest
 from jetfleet_server.store.files import Files
@@ -32,8 +34,11 @@ def refusals(
 ) -> list[Conflict]:
     taken = {member.device for member in turn.members if member.open}
     devices, found = [device for device in devices if device.id in taken], []
-    if not devices:
+    if turn.members and not devices:
         found.append(Conflict("Every selected device is pinned.", "`jetfleet device unpin` releases one."))
+    if request.policy.stage and not turn.members:
+        found.append(Conflict("With no device, there is nothing to stage.", "Leave --stage out."))
+    found += zone_refusals(request.policy, devices)
     for version in versions:
         found += _of_version(session, files, request, version, devices)
     if request.policy.quality.shadow_s:
@@ -70,6 +75,7 @@ def _of_version(
     replaced, quality = replaced_versions(session, version, devices), request.policy.quality
     found += accuracy_drops(session, version, replaced, quality.max_accuracy_drop)
     if not request.allow_interface_change:
+        found += lost_classes(session, files, version, devices)
         found += interface_changes(session, files, version, replaced)
     return found
 

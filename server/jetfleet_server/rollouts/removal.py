@@ -8,6 +8,8 @@ from sqlmodel import Session, col, delete, func, select
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_server.core.errors import Conflict
+from jetfleet_server.devices.history import record
+from jetfleet_server.devices.rules.history import ASSIGNED
 from jetfleet_server.devices.rules.selectors import joined
 from jetfleet_server.devices.storage import all_devices, all_reports, select_devices
 from jetfleet_server.models.scores import drop_scores, set_files
@@ -53,6 +55,8 @@ def undeploy(session: Session, reference: str, selectors: Sequence[str], who: st
     session.add(Removal(model=name, selector=joined(selectors), after=latest or 0))
     assignments = Assignments(session, name)
     assignments.remove(device for device in free.values() if device.id in assignments.rows)
+    for device_id in view.devices:
+        record(session, device_id, ASSIGNED, name, "", who)
     return view
 
 

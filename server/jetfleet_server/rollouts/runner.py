@@ -19,6 +19,7 @@ from jetfleet_server.rollouts.assignments import Assignments, parts_of
 from jetfleet_server.rollouts.late_joiners import settle_devices
 from jetfleet_server.rollouts.rules import commands, turns, waves
 from jetfleet_server.rollouts.rules.together import Seen, as_one
+from jetfleet_server.rollouts.sites import groups_of
 from jetfleet_server.rollouts.storage import StoredRollout, get_rollout
 from jetfleet_server.schemas.rollout_policy import MOST_WITHOUT_CANARY, Policy
 from jetfleet_server.schemas.rollout_state import (
@@ -34,7 +35,7 @@ from jetfleet_server.schemas.rollout_state import (
 )
 from jetfleet_server.schemas.rollouts import RolloutRequest
 from jetfleet_server.store.files import Files
-from jetfleet_server.store.tables.base import Fleet
+from jetfleet_server.store.tables.base import Fleet, now
 from jetfleet_server.store.tables.devices import ONLINE, Device
 from jetfleet_server.store.tables.models import ModelVersion
 from jetfleet_server.store.tables.rollouts import LEADS, Rollout, Target
@@ -44,14 +45,17 @@ DONE = {"pause": "Paused", "resume": "Resumed", "approve": "Approved", "activate
 
 def start_rollout(session: Session, files: Files, request: RolloutRequest, who: str) -> tuple[Rollout, bool]:
     """Start a rollout, or join the one that the same request has started. Also return whether it is new."""
-    versions, devices = requested_versions(session, request), select_devices(session, request.select)
+    versions, devices = (
+        requested_versions(session, request),
+        select_devices(session, request.select, request.allow_empty),
+    )
     if same := repeated(session, request, versions, devices):
         return same, False
     policy = request.policy.for_fleet(len(devices))
     turn = first_turn(session, versions, devices, policy)
     if refusals := preflight.refusals(session, files, request, versions, devices, turn):
         raise refusals[0]
-    return begin(session, versions, joined(request.select), policy, turn, who), True
+    return begin(session, versions, joined(request.select), policy, turn, who, note=request.note), True
 
 
 def requested_versions(session: Session, request: RolloutRequest) -> list[ModelVersion]:
@@ -96,7 +100,7 @@ def _repeated(
 def first_turn(session: Session, versions: Sequence[ModelVersion], devices: Sequence[Device], policy: Policy) -> Turn:
     models, gates = [(version.digest, Assignments(session, version.name)) for version in versions], policy.gates
     seen = {d.id: as_one(gates, models[0][0], [Seen(digest, own.seen(d)) for digest, own in models]) for d in devices}
-    return waves.first_turn(policy, seen, volunteers(devices), time.time())
+    return waves.first_turn(policy, seen, volunteers(devices), time.time(), groups_of(policy, devices))
 
 
 def volunteers(devices: Sequence[Device]) -> set[str]:
@@ -111,8 +115,12 @@ def begin(
     turn: Turn,
     who: str,
     is_pin: bool = False,
+    note: str = "",
 ) -> Rollout:
-    shared = columns(selector, policy, turn)
+    shared: dict[str, Any] = columns(selector, policy, turn) | {
+        "note": note,
+        "finished_at": None if turn.members else now(),
+    }
     parts = [Rollout(version_id=version.id, standing=not is_pin, is_pin=is_pin, **shared) for version in versions]
     taken, rollout = {member.device for member in turn.members if member.open}, parts[0]
     overlapped = {other.number: other for v in versions for other in preflight.overlapping(session, v.name, taken)}

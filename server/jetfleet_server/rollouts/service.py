@@ -1,11 +1,15 @@
 """Operator actions that decide which version a device is assigned."""
 
-from jetfleet_server.auth.actions import Action
+from typing import TypeVar
+
+from jetfleet_server.auth.actions import Action, on
 from jetfleet_server.devices.storage import get_device
 from jetfleet_server.models.push import PushQueue
 from jetfleet_server.rollouts import operations, pins, releases, removal, runner
+from jetfleet_server.rollouts.assignments import parts_of
 from jetfleet_server.rollouts.operation_views import rebuild_view
 from jetfleet_server.rollouts.views import plan_view, rollout_view
+from jetfleet_server.schemas.auth import Role
 from jetfleet_server.schemas.operations import ActionRequest, ReleaseRequest, ReleaseView, UpgradeRequest
 from jetfleet_server.schemas.rollout_state import Command
 from jetfleet_server.schemas.rollouts import (
@@ -21,66 +25,103 @@ from jetfleet_server.schemas.rollouts import (
     UndeployRequest,
     UndeployView,
 )
+from jetfleet_server.store.tables.models import ModelVersion
+from jetfleet_server.store.tables.rollouts import Rollout
+
+View = TypeVar("View", bound=ProgressView)
 
 
 def plan_rollout(action: Action, request: RolloutRequest) -> PlanView:
-    with action.audited(), action.server.database.read() as session:
+    with _about(action, "Preview a rollout of", request).audited(), action.server.database.read() as session:
         return plan_view(session, action.server.files, request)
 
 
 def start_rollout(action: Action, request: RolloutRequest) -> RolloutView:
-    with action.transaction() as session:
+    with _about(action, "Start a rollout of", request).transaction() as session:
         rollout, is_new = runner.start_rollout(session, action.server.files, request, action.who)
-        return rollout_view(session, rollout).model_copy(update={"joined": not is_new})
+        return _reaching(action, rollout_view(session, rollout).model_copy(update={"joined": not is_new}))
 
 
 def command_rollout(action: Action, rollout_id: int, command: Command) -> RolloutView:
-    with action.transaction() as session:
-        return rollout_view(session, runner.command_rollout(session, rollout_id, command, action.who))
+    with action.server.database.read() as session:
+        rollout = session.get(Rollout, rollout_id)
+        parts = parts_of(session, rollout) if rollout else ()
+        models = [session.get_one(ModelVersion, part.version_id).name for part in parts if part.version_id]
+    verb = "Roll back" if command == "rollback" else command.capitalize()
+    with action.to(f"{verb} rollout {rollout_id}", None if parts and not models else models).transaction() as session:
+        return _reaching(
+            action, rollout_view(session, runner.command_rollout(session, rollout_id, command, action.who))
+        )
 
 
 def start_rebuild(action: Action, request: RebuildRequest) -> ProgressView:
+    action.to(
+        f"Rebuild {request.model or 'every model'} {on(request.select)}", [request.model] if request.model else None
+    )
     with action.transaction() as session:
-        return rebuild_view(session, operations.start_rebuild(session, request, action.who).rebuild or 0)
+        number = operations.start_rebuild(session, request, action.who).rebuild
+        return _reaching(action, rebuild_view(session, number or 0))
 
 
 def plan_operation(action: Action, request: ActionRequest | UpgradeRequest) -> PlanView:
-    with action.audited(), action.server.database.read() as session:
+    with _about(action, "Preview a rollout of", request).audited(), action.server.database.read() as session:
         return operations.Proposal(session, request).view()
 
 
 def start_operation(action: Action, request: ActionRequest | UpgradeRequest) -> RolloutView:
     """An action runs only what the device's owner has listed, and an upgrade runs whatever was pushed."""
-    with action.transaction("admin" if isinstance(request, UpgradeRequest) else "operator") as session:
-        return rollout_view(session, operations.Proposal(session, request).start(action.who))
+    role: Role = "admin" if isinstance(request, UpgradeRequest) else "operator"
+    with _about(action, "Start a rollout of", request).transaction(role) as session:
+        return _reaching(action, rollout_view(session, operations.Proposal(session, request).start(action.who)))
 
 
 def push_release(action: Action, request: ReleaseRequest) -> ReleaseView:
-    with action.audited("admin"):
+    with action.to(f"Push the agent's release {request.file.name}").audited("admin"):
         release = releases.take_upload(action.server.files, request.file)
         with action.server.database.write() as session:
             return releases.add_release(session, release)
 
 
+def _about(action: Action, verb: str, request: RolloutRequest | ActionRequest | UpgradeRequest) -> Action:
+    models = None
+    if isinstance(request, RolloutRequest):
+        what = " and ".join(models := [request.model, *request.together])
+    else:
+        what = f"agent {request.version}" if isinstance(request, UpgradeRequest) else f"the action {request.name}"
+    return action.to(f"{verb} {what} {on(request.select)}" + f": {request.note}" * bool(request.note), models)
+
+
+def _reaching(action: Action, view: View) -> View:
+    action.reaches(target.device for target in view.devices)
+    return view
+
+
 def pin_device(action: Action, device_id: str, request: PinRequest) -> PinView:
+    action.to(
+        f"Pin {request.model or 'every model'} on {device_id}", [request.model] if request.model else None, [device_id]
+    )
     with action.transaction() as session:
         device = get_device(session, device_id)
         return PinView(rollout=pins.pin(session, action.server.files, device, request, action.who))
 
 
 def unpin_device(action: Action, device_id: str, model: str) -> None:
+    action.to(f"Unpin {model or 'every model'} on {device_id}", [model] if model else None, [device_id])
     with action.transaction() as session:
         pins.unpin(session, get_device(session, device_id), model)
 
 
 def undeploy_model(action: Action, name: str, request: UndeployRequest) -> UndeployView:
+    action.to(f"{'Preview undeploying' if request.dry_run else 'Undeploy'} {name} {on(request.select)}", [name])
     with action.transaction() as session:
-        return removal.undeploy(session, name, request.select, action.who, request.dry_run)
+        action.reaches((view := removal.undeploy(session, name, request.select, action.who, request.dry_run)).devices)
+        return view
 
 
 def prune_versions(action: Action, pushes: PushQueue, request: PruneRequest) -> PruneView:
     """Delete the files only after the commit, and while no push can be counting on them."""
-    with action.audited(), pushes.place(), pushes.turn():
+    what = f"{'Preview pruning' if request.dry_run else 'Prune'} {request.model or 'every model'}"
+    with action.to(what, [request.model] if request.model else None).audited(), pushes.place(), pushes.turn():
         with action.server.database.write() as session:
             view, orphans = removal.prune(session, request)
         action.server.files.drop(orphans)

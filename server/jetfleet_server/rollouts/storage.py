@@ -20,6 +20,7 @@ from jetfleet_server.schemas.rollout_state import (
     Run,
     Turn,
 )
+from jetfleet_server.schemas.rollouts import wave_title
 from jetfleet_server.store.changes import Ids
 from jetfleet_server.store.tables.base import now
 from jetfleet_server.store.tables.devices import Device
@@ -101,7 +102,11 @@ class StoredRollout:
         for part in self.parts:
             self._store_run(part, old, run)
         state = f"{run.state.replace('_', ' ').capitalize()}." if run.state != old.state else ""
-        opened = f"Wave {run.wave + 1} is open." if run.wave != old.wave and run.state in UNDER_WAY else ""
+        opened = (
+            f"Wave {wave_title(run.wave_names, run.wave + 1)} is open."
+            if run.wave != old.wave and run.state in UNDER_WAY
+            else ""
+        )
         parts = [did] if did else [state, run.reason if run.reason != old.reason else ""]
         if text := " ".join(filter(None, [*parts, opened])):
             self.note(who, text)

@@ -25,6 +25,7 @@ from jetfleet_server.rollouts.operation_views import operation_targets, subject_
 from jetfleet_server.rollouts.rules.commands import available
 from jetfleet_server.rollouts.rules.shortfalls import Situation, left_out, shortfall, still_there
 from jetfleet_server.rollouts.runner import first_turn, repeated, requested_versions
+from jetfleet_server.rollouts.sites import planned_windows
 from jetfleet_server.rollouts.storage import get_rollout
 from jetfleet_server.schemas.rollout_state import BACK, QUEUED, SKIPPED
 from jetfleet_server.schemas.rollouts import (
@@ -137,6 +138,9 @@ def rollout_view(
         quality=policy.quality,
         state=rollout.state,
         reason=run.reason,
+        note=rollout.note,
+        waves_by=policy.waves_by,
+        wave_names=run.wave_names,
         wave=run.wave + 1,
         waves=run.last_wave + 1,
         standing=rollout.standing,
@@ -175,7 +179,10 @@ def _model_targets(
 
 
 def plan_view(session: Session, files: Files, request: RolloutRequest) -> PlanView:
-    versions, devices = requested_versions(session, request), select_devices(session, request.select)
+    versions, devices = (
+        requested_versions(session, request),
+        select_devices(session, request.select, request.allow_empty),
+    )
     policy, manifests = request.policy.for_fleet(len(devices)), [version.manifest() for version in versions]
     turn = first_turn(session, versions, devices, policy)
     members = {member.device: member for member in turn.members}
@@ -202,6 +209,8 @@ def plan_view(session: Session, files: Files, request: RolloutRequest) -> PlanVi
         accuracy=_accuracy(session, versions),
         joins=same.id if same else None,
         devices=planned,
+        wave_names=turn.run.wave_names,
+        windows=planned_windows(policy, [device for device in devices if members[device.id].state != SKIPPED]),
         refusals=[Refusal(cause=refusal.cause, remedy=refusal.remedy) for refusal in refusals],
     )
 

@@ -10,13 +10,13 @@ from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.jobs import Capturing
 from jetfleet_protocol.names import Name
 from jetfleet_protocol.textfiles import Settings
+from jetfleet_server.schemas.settings import Selection
 
 MAX_PAGE = 1000
 
 
-class CapturingRequest(Settings):
+class CapturingRequest(Selection):
     capturing: Capturing
-    select: tuple[str, ...] = Field(default=(), max_length=64)
 
 
 class CapturingView(Value):

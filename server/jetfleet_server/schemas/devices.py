@@ -10,7 +10,9 @@ from jetfleet_protocol.jobs import JobStatus
 from jetfleet_protocol.names import Name
 from jetfleet_protocol.status import CacheStatus, Failure, Finding, ModelStatus, Platform
 from jetfleet_protocol.textfiles import Settings
+from jetfleet_server.schemas.common import Selectors
 from jetfleet_server.schemas.results import RecordView
+from jetfleet_server.schemas.settings import SettingView
 
 MAX_LABELS = 64
 
@@ -45,6 +47,38 @@ class LabelChange(Settings):
     labels: dict[Name, LabelValue | None] = Field(max_length=MAX_LABELS)  # None removes one
 
 
+class LabelsRequest(LabelChange):
+    select: Selectors = Field(min_length=1)
+
+
+class RevocationRequest(Settings):
+    devices: tuple[Name, ...] = Field(min_length=1, max_length=10_000)
+
+
+class ChangeView(Value):
+    """How long one thing held on a device, and who caused it."""
+
+    kind: str  # model, platform, agent, setting, label or enrolment
+    subject: str
+    value: str  # empty where it was removed
+    start: datetime
+    end: datetime | None  # None while it holds
+    rollout: int | None = None
+    who: str = ""
+    how: str = ""
+    note: str = ""
+
+    @property
+    def what(self) -> str:
+        if self.kind == "model":
+            return f"{self.subject}:{self.value}" if self.value else f"no {self.subject}"
+        if self.kind == "label":
+            return f"label {self.subject}={self.value}" if self.value else f"no label {self.subject}"
+        if self.kind == "setting":
+            return f"{self.subject}: {self.value or 'not set'}"
+        return f"agent {self.value}" if self.kind == "agent" else self.value
+
+
 class DeviceView(Value):
     id: str
     online: bool
@@ -60,6 +94,7 @@ class DeviceView(Value):
     findings: tuple[Finding, ...] = ()
     needs_reboot: bool = False
     agent_version: str | None = None
+    zone: str | None = None  # of its own clock
 
 
 class DeviceDetail(DeviceView):
@@ -69,6 +104,7 @@ class DeviceDetail(DeviceView):
     pins: list[str]  # model names, or * for all
     records_dropped: int
     events: list[RecordView]
+    settings: list[SettingView] = Field(default_factory=list)  # those in force
 
 
 class PlatformModel(Value):

@@ -1,6 +1,7 @@
 """Requests and answers about alerts, webhooks and telemetry history."""
 
 from datetime import datetime
+from typing import Literal
 
 from pydantic import Field
 
@@ -9,6 +10,7 @@ from jetfleet_protocol.names import Name
 from jetfleet_protocol.textfiles import Settings
 from jetfleet_server.schemas.rollout_policy import YEAR_S
 from jetfleet_server.schemas.rollouts import RolloutView
+from jetfleet_server.schemas.settings import Selection
 
 
 class AlertView(Value):
@@ -71,14 +73,17 @@ class SilenceView(Value):
     reason: str
 
 
-class WebhookRequest(Settings):
+class WebhookRequest(Selection):
     name: Name
+    severity: Literal["warning", "error"] = "warning"  # the least that it is told of
     url: str = Field(max_length=2000)
 
 
 class WebhookView(Value):
     name: str
     host: str  # the rest of the address is often a secret
+    select: str = ""
+    severity: str = "warning"
     secret: str | None = None  # only when it is made
     waiting: int = 0
     last_error: str | None = None

@@ -13,6 +13,7 @@ from jetfleet_protocol.textfiles import Settings
 from jetfleet_server.modelfiles.metadata import Metadata
 from jetfleet_server.modelfiles.version_settings import VersionSettings
 from jetfleet_server.schemas.accuracy import AccuracyView, SetUpload
+from jetfleet_server.schemas.common import Note
 
 MAX_FILE_BYTES = 64 << 30
 MAX_MODEL_FILES = 2000
@@ -22,6 +23,7 @@ NOT_UPLOADED = "has not been uploaded."
 
 class PushRequest(Settings):
     name: Name
+    note: Note = ""
     base: str | None = Field(default=None, max_length=200)  # NAME:VERSION, which gives whatever is not given here
     files: tuple[File, ...] = Field(default=(), max_length=MAX_MODEL_FILES)
     samples: tuple[File, ...] = Field(default=(), max_length=MAX_SAMPLES)
@@ -56,6 +58,7 @@ class VersionView(Value):
     precision: str
     size: int
     created_at: datetime
+    note: str = ""
     warnings: list[str]
     manifest: Manifest
     devices: dict[str, ModelStatus]  # those that served it when they last reported

@@ -8,7 +8,7 @@ from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.manifest import File
 from jetfleet_protocol.names import Name
 from jetfleet_protocol.textfiles import Settings
-from jetfleet_server.schemas.rollout_policy import Policy
+from jetfleet_server.schemas.rollouts import StartRequest
 
 MAX_RELEASE_BYTES = 2 << 30
 
@@ -26,9 +26,7 @@ class ReleaseView(Value):
     devices: int  # that run this version
 
 
-class OperationRequest(Settings):
-    select: tuple[str, ...] = Field(default=(), max_length=64)
-    policy: Policy = Policy()
+class OperationRequest(StartRequest):
     skip_unable: bool = False  # leave out the devices that do not allow it, and do not refuse
 
 

@@ -2,12 +2,13 @@
 
 from datetime import datetime
 
-from pydantic import AwareDatetime, Field, field_validator
+from pydantic import Field, field_validator
 
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.jobs import Job, JobStatus, Reporting
 from jetfleet_protocol.names import Name
-from jetfleet_protocol.textfiles import Settings
+from jetfleet_server.schemas.common import Period, Selectors
+from jetfleet_server.schemas.settings import Selection
 
 NEXT_AFTER_HEADER = "Jetfleet-Next-After"
 
@@ -24,21 +25,24 @@ class RecordView(Value):
     time: datetime
 
 
-class RecordFilter(Value):
+class RecordFilter(Period):
     device: str | None = None
+    select: Selectors = ()  # by the devices' present labels
     model: Name | None = None
+    version: int | None = Field(default=None, ge=1, lt=1 << 31)
     job: Name | None = None
     type: Name | None = None
     label: str | None = None
     min_score: float | None = Field(default=None, ge=0, le=1)
-    since: AwareDatetime | None = None
-    after: int | None = Field(default=None, ge=0, lt=1 << 62)  # an id; without it, the latest are given
+    after: int | None = Field(
+        default=None, ge=0, lt=1 << 62, description="The cursor: a result's id, or the last Jetfleet-Next-After."
+    )
+    before: int | None = Field(default=None, ge=0, lt=1 << 62, description="A result's id, for paging backwards.")
     limit: int = Field(default=100, ge=1, le=10_000)
 
 
-class JobRequest(Settings):
+class JobRequest(Selection):
     job: Job
-    select: tuple[str, ...] = Field(default=(), max_length=64)
 
     @field_validator("job")
     @classmethod
@@ -50,9 +54,8 @@ class JobRequest(Settings):
         return job
 
 
-class ReportingRequest(Settings):
+class ReportingRequest(Selection):
     reporting: Reporting
-    select: tuple[str, ...] = Field(default=(), max_length=64)
 
 
 class JobView(Value):
@@ -60,3 +63,4 @@ class JobView(Value):
     reporting: Reporting
     select: str
     devices: dict[str, JobStatus | None]
+    off: list[str] = Field(default_factory=list)  # selectors for which it was turned off later

@@ -3,10 +3,12 @@
 import math
 import re
 from fractions import Fraction
+from typing import Annotated
 
-from pydantic import Field, field_validator
+from pydantic import Field, StringConstraints, field_validator, model_validator
 
 from jetfleet_protocol.gates import Gates
+from jetfleet_protocol.names import Name
 from jetfleet_protocol.quality import Shadowing
 from jetfleet_protocol.textfiles import Settings
 from jetfleet_protocol.window import Window
@@ -41,6 +43,10 @@ class Policy(Settings):
     # The least soak in the first wave. Answers show it beside the policy, in which a client accepts no unknown field.
     canary_soak_s: float = Field(default=0, ge=0, le=YEAR_S, exclude=True)
     quality: Quality = Field(default=Quality(), exclude=True)  # likewise
+    waves_by: Name | None = Field(default=None, exclude=True)  # a label, with a wave for each value; likewise
+    wave_order: tuple[Annotated[str, StringConstraints(max_length=128)], ...] = Field(
+        default=(), max_length=1000, exclude=True
+    )
     max_failures: str = "0"
     max_error_rate: float | None = Field(default=None, ge=0, le=1)
     max_slowdown: float | None = Field(default=None, ge=1)
@@ -73,16 +79,32 @@ class Policy(Settings):
     def _window(cls, text: str | None) -> str | None:
         return text if text is None else str(Window.from_text(text))
 
+    @model_validator(mode="after")
+    def _one_kind_of_waves(self) -> "Policy":
+        if self.waves and self.waves_by:
+            raise ValueError("give either --waves or --waves-by")
+        if self.wave_order and not self.waves_by:
+            raise ValueError("--wave-order goes with --waves-by")
+        return self
+
+    def in_full(self) -> dict[str, object]:
+        """Give every field that was set, for a request."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
+    @property
+    def zone(self) -> str | None:
+        return Window.from_text(self.window).zone if self.window else None
+
     def for_fleet(self, devices: int) -> "Policy":
         """Unless waves are given, a large fleet starts with a canary, and only the canary soaks by default."""
-        if self.waves or devices <= MOST_WITHOUT_CANARY:
+        if self.waves or self.waves_by or devices <= MOST_WITHOUT_CANARY:
             return self
         soaks = {"soak_s": 0, "canary_soak_s": CANARY_SOAK_S} if self.soak_s is None else {}
         return self.model_copy(update={"waves": ("1", "100%"), **soaks})
 
     @property
     def in_waves(self) -> bool:
-        return self.waves not in ((), ("100%",))
+        return bool(self.waves_by) or self.waves not in ((), ("100%",))
 
     @property
     def soak(self) -> float:

@@ -53,6 +53,9 @@ class Run(Value):
     since: float
     wave: int = 0  # the last that is open
     last_wave: int = 0
+    wave_names: tuple[
+        str, ...
+    ] = ()  # with waves by a label: its value for each, and empty for the canaries and the rest
     activated: bool = True
     shadowed: bool = True  # False until the first wave's shadows have passed, and no device switches meanwhile
     reason: str = ""

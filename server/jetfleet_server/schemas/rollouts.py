@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from pydantic import Field, SerializerFunctionWrapHandler, field_serializer
+from pydantic import Field, field_serializer
 
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.names import Name
@@ -11,6 +11,7 @@ from jetfleet_protocol.operations import OperationStatus
 from jetfleet_protocol.quality import ShadowReport
 from jetfleet_protocol.status import Failure, ModelStatus
 from jetfleet_protocol.textfiles import Settings
+from jetfleet_server.schemas.common import Note, Selectors
 from jetfleet_server.schemas.rollout_policy import Policy, Quality
 
 MAX_TOGETHER = 8
@@ -59,20 +60,37 @@ class PinView(Value):
     rollout: int | None
 
 
-class RolloutRequest(Settings):
+class StartRequest(Settings):
+    """What the start of any rollout takes."""
+
+    select: Selectors = ()
+    policy: Policy = Policy()
+    note: Note = ""
+
+    @field_serializer("policy")
+    def _whole(self, policy: Policy) -> Any:
+        return policy.in_full()
+
+
+class RolloutRequest(StartRequest):
     model: str
     together: tuple[str, ...] = Field(default=(), max_length=MAX_TOGETHER - 1)  # more versions, which switch with it
-    select: tuple[str, ...] = Field(default=(), max_length=64)
-    policy: Policy = Policy()
+    allow_empty: bool = False  # prepare it for devices that do not exist yet
     require_verified: bool = False
     supersede: bool = False
     allow_interface_change: bool = False
     allow_weak_check: bool = False
     force: bool = False
 
-    @field_serializer("policy", mode="wrap")
-    def _with_quality(self, policy: Policy, usual: SerializerFunctionWrapHandler) -> Any:
-        return usual(policy) | {"quality": policy.quality.model_dump()}
+
+class PlannedWindow(Value):
+    """When the window next opens for some devices."""
+
+    group: str  # their value of the label that makes the waves, or else of `site`
+    zone: str | None  # None where a device has not said
+    zone_from: str  # the window, the label or the device's clock
+    opens_at: datetime | None
+    devices: list[str]
 
 
 class PlannedDevice(Value):
@@ -97,6 +115,8 @@ class PlanView(Value):
     canary_soak_s: float = 0
     quality: Quality = Quality()
     accuracy: str = ""  # the version's figures on the model's test set
+    wave_names: tuple[str, ...] = ()
+    windows: list[PlannedWindow] = Field(default_factory=list)
     joins: int | None = None  # the rollout that the request repeats
     devices: list[PlannedDevice]
     refusals: list[Refusal]
@@ -161,6 +181,9 @@ class RolloutView(ProgressView):
     canary_soak_s: float = 0
     quality: Quality = Quality()
     accuracy: str = ""
+    note: str = ""
+    waves_by: str | None = None
+    wave_names: tuple[str, ...] = ()
     wave: int
     waves: int
     standing: bool
@@ -179,4 +202,13 @@ class RolloutView(ProgressView):
 
     @property
     def stage(self) -> str:
-        return f"{super().stage}, wave {self.wave} of {self.waves}" if self.waves > 1 else super().stage
+        return (
+            f"{super().stage}, wave {wave_title(self.wave_names, self.wave)} of {self.waves}"
+            if self.waves > 1
+            else super().stage
+        )
+
+
+def wave_title(names: tuple[str, ...], wave: int) -> str:
+    """`wave` counts from 1."""
+    return f"{wave} ({names[wave - 1]})" if wave <= len(names) and names[wave - 1] else str(wave)

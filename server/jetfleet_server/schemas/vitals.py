@@ -47,6 +47,7 @@ class Summary(Value):
 
     model: Name
     version: Count
+    thresholds: str = Field(default="", max_length=16)
     decoded: Count
     classes: dict[str, Count] = Field(default_factory=dict, max_length=100)
     found: Count = 0
@@ -61,6 +62,7 @@ class SceneHour(Value):
 
     start: int
     version: int
+    thresholds: str = ""  # names the device's own, if it had any
     frames: int = 0
     found: int = 0
     scores: float = 0
@@ -68,6 +70,9 @@ class SceneHour(Value):
     pictures: int = 0
     faults: dict[str, int] = Field(default_factory=dict)
     verdicts: dict[str, str] = Field(default_factory=dict)  # for each measure that was judged, what was unusual
+
+    def decoded_like(self, other: "SceneHour | Summary") -> bool:
+        return (self.version, self.thresholds) == (other.version, other.thresholds)
 
 
 class Scene(Value):

@@ -21,7 +21,7 @@ from tests.support.receiver import receiver
 pytestmark = pytest.mark.xdist_group("commands")
 # The least role, the command, and what it prints. With "+", a change also works while a restored server is held.
 SESSION = [
-    ("viewer", "status", "2 devices: 1 online"),
+    ("viewer", "status", "3 devices: 1 online"),
     ("viewer", "dashboard", "/sign-in/"),
     ("operator", "token create --label site=lab", "Good for 1 device"),
     ("viewer", "token list", "site=lab"),
@@ -31,7 +31,8 @@ SESSION = [
     ("viewer", "model list", "m:1"),
     ("viewer", "model show m", "1 real sample"),
     ("viewer", "model check m", "yes"),
-    ("operator", "rollout start m --dry-run", "m:1 to 2 devices"),
+    ("operator", "rollout start m --dry-run", "m:1 to 3 devices"),
+    ("operator+", "device revoke --select id={third} --yes", "Revoked"),
     ("operator+", "device revoke {spare}", "is revoked"),
     ("operator", "rollout start m --wait", "succeeded on 1 device"),
     ("operator", "rollout start m --wait", "Rollout 1 of m:1 was already started with these settings"),
@@ -68,6 +69,10 @@ SESSION = [
     ("operator", "model report m --off", "only summaries"),
     ("operator", "job remove door", "Removed job door"),
     ("operator", "model push {spotter} --name s --task yolov8 --labels {labels} --test-set {set}", "mAP50"),
+    ("operator", "model set s --threshold 0.5", "change on 1 device"),
+    ("viewer", "model set s", "0.5"),
+    ("viewer", "device history {device} --since today", "threshold of s: 0.5"),
+    ("operator", "device label --select id={device} rack=7", "rack=7"),
     ("operator", "model score s:1", "mAP50"),
     ("viewer", "model compare s:1 s:1", "mAP50"),
     ("operator", "model capture s --per-day 3", "at most 3 a day"),
@@ -87,6 +92,7 @@ SESSION = [
     ("viewer", "webhook list", "127.0.0.1"),
     ("admin+", "webhook remove ops", "is removed"),
     ("admin+", "operator create ci", "jfo_"),
+    ("admin+", "operator renew ci", "jfo_"),
     ("admin+", "operator revoke ci", "is revoked"),
     ("admin+", "operator list", "revoked"),
     ("operator", "model undeploy m --yes --wait", "Undeployed m: no selected device serves it"),
@@ -94,7 +100,7 @@ SESSION = [
     ("viewer", "recovery show", "The server is at work"),
     ("admin+", "recovery adopt", "0 ahead of it"),
     ("admin+", "recovery override --yes", "0 ahead of it"),
-    ("admin+", "audit", "POST /rollouts/2/rollback"),
+    ("admin+", "audit", "Roll back rollout 2"),
 ]
 ON_THE_SERVER = [
     ("server init --dir {other} --host example", "Made a server"),
@@ -127,6 +133,7 @@ def server(tmp_path_factory):
         values |= {"spotter": spotter(folder), "set": testsets.yolo(folder / "set", 3)}
         values |= {"agent": installed_version(), "wheel": wheel(folder, installed_version())}
         values |= {"device": helper.device.start().id, "spare": site.enrolled_device().id, "url": url}
+        values["third"] = site.enrolled_device().id
         values |= {"first": models.scaler(folder, 2), "second": models.scaler(folder, 3)}
         values |= {"samples": models.npz(folder, **models.X), "token": fleet.post("enrolment-tokens")["id"]}
         yield fleet, values | {"home": fleet.home, "address": fleet.operator["url"]}
@@ -165,6 +172,7 @@ def test_each_command_needs_its_role(server, role, monkeypatch):
     )
     monkeypatch.setitem(fleet.env, "JETFLEET_CONFIG", str(own))
     for needed, line, _ in SESSION:
+        line = line.replace("{third}", "{device}")  # a selector must match a device
         if ROLES.index(role) < ROLES.index(needed.rstrip("+")):
             assert f"This needs the role {needed.rstrip('+')}" in said(server, line, fails=True), line
 

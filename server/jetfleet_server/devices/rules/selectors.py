@@ -110,9 +110,11 @@ def joined(selectors: Sequence[str]) -> str:
     return ",".join(selector.strip(" ,") for selector in selectors)
 
 
-def matching_ids(selectors: Sequence[str], devices: Mapping[str, Facts]) -> list[str]:
+def matching_ids(selectors: Sequence[str], devices: Mapping[str, Facts], allow_empty: bool = False) -> list[str]:
     """Return the devices that match. No match, or a label that no device has, is refused as a likely typing mistake."""
     terms = parse(text := joined(selectors))
+    if allow_empty:
+        return [device for device, facts in devices.items() if matches(terms, facts)]
     if not devices:
         raise JetfleetError("No device is enrolled.", "Run `jetfleet token create`, then `jetfleet-agent enroll`.")
     in_use: dict[str, set[str]] = {}

@@ -111,7 +111,9 @@ def _of_report(report: Report, device: Observed) -> Iterator[tuple[Key, str]]:
             what = f"version {serves.version}" if serves else "no version"
             yield Key("wrong_version", name), f"It is assigned {name}:{wanted.version}, and serves {what}."
     for name, job in report.jobs.items():
-        if job.state == "failing":
+        if job.missing_source:
+            yield Key("source_missing", name), f"The job {name} needs the source {job.missing_source}."
+        elif job.state == "failing":
             yield Key("job_failing", name), f"{name}: {job.problem}"
 
 

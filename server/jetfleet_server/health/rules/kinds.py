@@ -21,6 +21,7 @@ AlertKind = Literal[
     "flooding",
     "ahead",
     "update_failed",
+    "source_missing",
     "reboot_loop",
     "error_rate",
     "offline",
@@ -69,6 +70,9 @@ def _definition(kind: AlertKind) -> Kind:
             return Kind("Ahead of the server", ERROR, "server", 0, remedy)
         case "update_failed":
             return Kind("Update failed", ERROR, "report", 0, show)
+        case "source_missing":
+            remedy = "Add it under [sources] in the device's agent.toml, and restart the agent."
+            return Kind("Source missing", ERROR, "report", 0, remedy)
         case "reboot_loop":
             return Kind("Reboot loop", ERROR, "server", 0, "Check the power supply.", 3, "boots an hour", 1)
         case "error_rate":

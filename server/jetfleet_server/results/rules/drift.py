@@ -28,7 +28,7 @@ SCORE, RATE, MIX, BLACK, FROZEN = "score", "rate", "mix", "black", "frozen"
 
 
 def hour_is_over(scene: Scene, summary: Summary, at: float) -> bool:
-    return at >= scene.hour.start + HOUR_S or summary.version != scene.hour.version
+    return at >= scene.hour.start + HOUR_S or not scene.hour.decoded_like(summary)
 
 
 def next_hour(
@@ -39,7 +39,7 @@ def next_hour(
     if scene:
         verdicts = {name: own for name, judge in JUDGES.items() if (own := judge(scene.hour, hours)) is not None}
         hours.append(scene.hour.model_copy(update={"verdicts": scene.hour.verdicts | verdicts}))
-    hour = SceneHour(start=int(at // HOUR_S * HOUR_S), version=summary.version)
+    hour = SceneHour(start=int(at // HOUR_S * HOUR_S), version=summary.version, thresholds=summary.thresholds)
     excused = tuple(fault for fault in (BLACK, FROZEN) if _is_usual_fault(fault, hour, hours))
     return Scene(at=at, hour=hour, excused=excused, drift=_lasting(hours, hour)), hours
 
@@ -92,7 +92,7 @@ def _usual_range(
 ) -> tuple[float, float, float] | None:
     """Return the hour's value and the ends of what is usual, or None if either is unknown."""
     daily, weekly = (
-        sorted(own for other in peers if other.version == hour.version and (own := measure(other)) is not None)
+        sorted(own for other in peers if hour.decoded_like(other) and (own := measure(other)) is not None)
         for peers in _peers(hour, hours, name)
     )
     if (value := measure(hour)) is None or not weekly:
@@ -130,7 +130,7 @@ def _judge_mix(hour: SceneHour, hours: Sequence[SceneHour]) -> str | None:
     def shares(of: SceneHour) -> Counter[str]:
         return Counter({name: 1000 * count // of.found for name, count in of.classes.items()})
 
-    alike = [other for other in hours if other.version == hour.version and other.found >= LEAST_FOUND]
+    alike = [other for other in hours if hour.decoded_like(other) and other.found >= LEAST_FOUND]
     daily, weekly = _peers(hour, alike, MIX)
     if hour.found < LEAST_FOUND or not weekly or not (now := shares(hour)):
         return None
@@ -146,6 +146,6 @@ JUDGES = {SCORE: _judge_score, RATE: _judge_rate, MIX: _judge_mix}
 
 def _lasting(hours: Sequence[SceneHour], hour: SceneHour) -> str:
     """Describe what has been unusual in each of the last hours that could be judged."""
-    recent = [other for other in hours if other.version == hour.version and hour.start - other.start < BLIND_S]
+    recent = [other for other in hours if hour.decoded_like(other) and hour.start - other.start < BLIND_S]
     runs = ([other.verdicts[name] for other in recent if name in other.verdicts][-HOURS_IN_A_ROW:] for name in JUDGES)
     return " ".join(run[-1] for run in runs if len(run) == HOURS_IN_A_ROW and all(run))

@@ -25,36 +25,52 @@ from jetfleet_server.schemas.rollout_state import (
 )
 
 
-def first_turn(policy: Policy, seen: Mapping[str, Observation], volunteers: Set[str], now: float) -> Turn:
+def first_turn(
+    policy: Policy, seen: Mapping[str, Observation], volunteers: Set[str], now: float, groups: Mapping[str, str] = {}
+) -> Turn:
     """Divide the devices into waves.
 
     Online ones go first, and of those the ones with a version for the gates to compare with. The rest of the order is
-    that of a hash, so that a wave is not all of one site.
+    that of a hash, so that a wave is not all of one site. `groups` has each device's value of the label that makes the
+    waves, if there is one.
     """
+    rank = {name: place for place, name in enumerate(dict.fromkeys([*policy.wave_order, *sorted(groups.values())]))}
     order = sorted(
         (device for device in seen if not seen[device].pinned),
         key=lambda device: (
             not seen[device].able,
             device not in volunteers,
             not seen[device].has_model,
+            rank[groups[device]] if device in groups else len(rank),
             zlib.crc32(device.encode()),
             device,
         ),
     )
     canaries = {seen[device].platform: device for device in reversed(order) if seen[device].able}
     order.sort(key=lambda device: device not in canaries.values())
-    totals = [max(1, len(canaries))]
-    for wave in policy.waves:
-        totals.append(max(totals[-1], math.ceil(share_of(wave, len(order)))))
-    ends = sorted({total for total in totals[1:] if total < len(order)})
-    members = [
-        newcomer(device, sum(place >= end for end in ends), seen[device], now, policy)
-        for place, device in enumerate(order)
-    ]
-    members += [Member(device=device, wave=len(ends), state=SKIPPED) for device in seen if seen[device].pinned]
-    return Turn(
-        Run(since=now, last_wave=len(ends), activated=not policy.stage, shadowed=not policy.quality.shadow_s), members
+    if policy.waves_by:
+        first = {*canaries.values(), *(d for d in order if d in volunteers and seen[d].able)} or set(order[:1])
+        values = sorted({groups.get(d, "") for d in order if d not in first}, key=lambda v: rank.get(v, len(rank)))
+        names, places = ("", *values), {value: place for place, value in enumerate(values, 1)}
+        wave_of = {device: 0 if device in first else places[groups.get(device, "")] for device in order}
+    else:
+        totals, names = [max(1, len(canaries))], ()
+        for wave in policy.waves:
+            totals.append(max(totals[-1], math.ceil(share_of(wave, len(order)))))
+        ends = sorted({total for total in totals[1:] if total < len(order)})
+        wave_of = {device: sum(place >= end for end in ends) for place, device in enumerate(order)}
+    last = max(wave_of.values(), default=0)
+    members = [newcomer(device, wave, seen[device], now, policy) for device, wave in wave_of.items()]
+    members += [Member(device=device, wave=last, state=SKIPPED) for device in seen if seen[device].pinned]
+    run = Run(
+        since=now, last_wave=last, wave_names=names, activated=not policy.stage, shadowed=not policy.quality.shadow_s
     )
+    return Turn(run if seen else run.become(SUCCEEDED, now, "It is prepared for devices that match later."), members)
+
+
+def late_wave(run: Run, group: str | None) -> int:
+    """A device that joins later goes with its site, or else last."""
+    return run.wave_names.index(group) if group and group in run.wave_names else run.last_wave
 
 
 def newcomer(device: str, wave: int, seen: Observation, now: float, policy: Policy) -> Member:

@@ -3,6 +3,7 @@
 import getpass
 from datetime import datetime
 
+from sqlalchemy import JSON
 from sqlmodel import Field
 
 from jetfleet_server.store.tables.base import RISING_IDS, Table, Utc, now
@@ -12,6 +13,7 @@ class OperatorToken(Table, table=True):
     digest: str = Field(primary_key=True)
     name: str
     role: str
+    models: list[str] = Field(default_factory=list, sa_type=JSON)  # the only ones that it may change; empty for all
     created_at: datetime = Field(default_factory=now, sa_type=Utc)
     expires_at: datetime | None = Field(default=None, sa_type=Utc)
     revoked_at: datetime | None = Field(default=None, sa_type=Utc)
@@ -38,7 +40,9 @@ class AuditEntry(Table, table=True):
     action: str
     detail: str
     status: int | None = None
+    summary: str = ""
+    subjects: str = ""  # as in " device:a model:m ", so that one LIKE finds a name
 
     @classmethod
     def on_the_server(cls, action: str) -> "AuditEntry":
-        return cls(who=getpass.getuser(), address="", action=action, detail="", status=200)
+        return cls(who=getpass.getuser(), address="", action=action, summary=action, detail="", status=200)

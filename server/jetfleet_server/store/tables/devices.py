@@ -10,7 +10,7 @@ from sqlmodel import Field, col
 from jetfleet_protocol.messages import Position, Report
 from jetfleet_protocol.topics import shard_of
 from jetfleet_server.schemas.vitals import Vitals
-from jetfleet_server.store.tables.base import Table, Utc, now
+from jetfleet_server.store.tables.base import RISING_IDS, Table, Utc, now
 
 
 class EnrolmentGrant(Table, table=True):
@@ -60,6 +60,8 @@ class Device(Table, table=True):
     serving: dict[str, int] = Field(default_factory=dict, sa_type=JSON)
     platform_facts: dict[str, str] = Field(default_factory=dict, sa_type=JSON)
     unsettled: bool = Field(default=True, index=True)  # standing rollouts may now select it
+    # Those in force when they were last worked out, by their title. None where that has never been done.
+    settings: dict[str, str] | None = Field(default_factory=dict, sa_type=JSON(none_as_null=True))
     telemetry: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
     vitals_json: str = "{}"
     records_dropped: int = 0
@@ -108,6 +110,21 @@ class Device(Table, table=True):
 ENROLLED = col(Device.revoked_at).is_(None)
 ONLINE = col(Device.session).is_not(None)
 REACHABLE = ONLINE & col(Device.ahead_epoch).is_(None)
+
+
+class Change(Table, table=True):
+    """One fact of a device's history. It holds until the next of the same kind and subject."""
+
+    __table_args__ = (Index("changes_of_device", "device_id", "kind", "subject", "at"), RISING_IDS)
+
+    id: int = Field(default=None, primary_key=True)
+    device_id: str = Field(foreign_key="device.id")
+    at: datetime = Field(default_factory=now, sa_type=Utc, index=True)
+    kind: str
+    subject: str = ""
+    value: str = ""  # empty for none
+    rollout_id: int | None = None
+    who: str = ""
 
 
 class Revocation(Table, table=True):

@@ -54,6 +54,8 @@ class Webhook(Table, table=True):
     name: str = Field(primary_key=True)
     url: str
     secret: str
+    selector: str = ""
+    severity: str = "warning"  # the least that it is told of
     last_error: str | None = None
     delivered_at: datetime | None = Field(default=None, sa_type=Utc)
 

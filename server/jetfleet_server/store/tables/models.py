@@ -21,6 +21,7 @@ class ModelVersion(Table, table=True):
     manifest_json: str
     survey_json: str
     warnings: list[str] = Field(sa_type=JSON)
+    note: str = ""
     pruned: bool = False
     has_files: bool = True  # False for one adopted from devices, until it is pushed again
     created_at: datetime = Field(default_factory=now, sa_type=Utc)

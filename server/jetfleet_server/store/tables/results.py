@@ -9,17 +9,21 @@ from sqlmodel import Field
 from jetfleet_server.store.tables.base import RISING_IDS, Epoch, Table, Utc, now
 
 
-class JobRow(Table, table=True):
-    """A job, or the setting that makes devices send a model's single results."""
+class Setting(Table, table=True):
+    """A job, a threshold, or a request for single results or captures, for the devices that match now or later."""
 
-    __tablename__ = "duty"
+    __table_args__ = RISING_IDS
 
-    kind: str = Field(primary_key=True)
-    name: str = Field(primary_key=True)
+    id: int = Field(default=None, primary_key=True)  # where several match a device, the highest wins
+    kind: str
+    name: str  # of the job, or else of the model
+    label: str = ""  # the class of a threshold; empty for all
     selector: str
-    spec_json: str
-    # By device: what it has in place of the above, after a restore or being turned off alone. None is nothing.
+    spec_json: str | None  # None turns it off
+    # By device: what it has in place of the above, whether it matches or not. A restore makes these.
     adopted: dict[str, str | None] = Field(default_factory=dict, sa_type=JSON)
+    who: str = ""
+    created_at: datetime = Field(default_factory=now, sa_type=Utc)
 
 
 class Stream(Table, table=True):

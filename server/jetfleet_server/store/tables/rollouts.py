@@ -22,6 +22,7 @@ class Rollout(Table, table=True):
     file_sha256: str | None = Field(default=None, index=True)  # of an upgrade, which its devices may fetch
     rebuild: int | None = Field(default=None, index=True)  # an engine built under a lower number is built again
     selector: str
+    note: str = ""
     policy_json: str
     run_json: str
     state: str = Field(index=True)
