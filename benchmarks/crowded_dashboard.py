@@ -30,6 +30,12 @@ PLATFORMS = (
         jetpack="5.1.2",
     ),
 )
+PAGES = (
+    *("/", "/?q=site=osaka", "/?q=xavier+detector:1", "/?by=site", "/devices/gate-0001?hours=24", "/enrol"),
+    *("/selection?select=id=gate-*", "/alerts", "/models", "/models/detector", "/models/detector/1", "/push"),
+    *("/rollouts", "/rollouts/2", "/start/models", "/results", "/results?select=site=osaka&label=person", "/captures"),
+    "/metrics",
+)
 WRONG = Failure(kind="check_failed", cause="The fp16 engine answers wrongly.", remedy="Push it with `--fp32-retry`.")
 NO_GPU = Finding(code="no_gpu", severity="error", cause="No GPU is visible.", remedy="Reboot.")
 
@@ -53,6 +59,9 @@ def furnish(device: Simulated, number: int) -> None:
         }
 
     device.sample = sample
+    for _ in range(10):
+        found = {"label": dice.choice(["person", "car"]), "score": round(dice.random(), 2)}
+        device.record("result", {"type": "inference", "model": "detector", "version": 1, "predictions": [found]})
     device.change(platform=PLATFORMS[number % 3 == 0])
     for age_s in range(86400, 0, -300) if number < 3 else ():
         device.record("telemetry", sample(time.time() - age_s), time.time() - age_s)
@@ -135,17 +144,11 @@ def _time_pages(fleet: Fleet) -> None:
         follow_redirects=True, timeout=60, headers={"Authorization": f"Bearer {fleet.operator['token']}"}
     ) as browser:
         base = browser.get(fleet.post("sign-in-links")["url"]).url
-        for path in (
-            "/",
-            "/?q=site=osaka",
-            "/devices/gate-0001?hours=24",
-            "/alerts",
-            "/models",
-            "/rollouts/2",
-            "/metrics",
-        ):
+        for path in PAGES:
             times = [browser.get(base.join(path)).raise_for_status().elapsed.total_seconds() for _ in range(9)]
-            print(f"{path:30} {statistics.median(times) * 1000:5.0f} ms", flush=True)
+            print(
+                f"{path:40} {statistics.median(times) * 1000:5.0f} ms; the first {times[0] * 1000:.0f} ms", flush=True
+            )
 
 
 if __name__ == "__main__":

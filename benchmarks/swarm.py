@@ -157,6 +157,7 @@ class Simulated:
                 self._records.soon()
         elif kind == Desired.kind:
             self._desired, _ = verify(self.identity.trusted_keys, Desired, payload)
+            self.documents += 1
             self._follow(self._desired)
         elif kind == Chunk.kind and self._pull and self._desired:
             (file, pull, digest), (chunk, data) = self._pull, decode(Chunk, payload)

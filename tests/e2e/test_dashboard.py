@@ -1,33 +1,25 @@
 """The dashboard in real Chromium."""
 
 import re
-import shutil
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from benchmarks.swarm import ORIN, Simulated, Swarm
 from jetfleet_protocol.status import Finding
 from tests.support import boards, models
+from tests.support.browser import browser_page
 from tests.support.fleet import wait_for
-from tests.support.needs import skip_for_want_of
 
 MARKUP = '<img src=x onerror="window.ran=1">'
 PAGES = ("/", "/alerts", "/rollouts", "/models", "/results")
-expect.set_options(timeout=90_000)
 
 
 @pytest.fixture
 def page():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        skip_for_want_of("Chromium")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
-        opened, errors = browser.new_page(ignore_https_errors=True), []
-        opened.on("pageerror", lambda error: errors.append(error))
-        opened.on("console", lambda message: "Content Security Policy" in message.text and errors.append(message.text))
+    with browser_page() as opened:
         yield opened
-        assert errors == []
 
 
 def test_an_operator_signs_in_watches_a_rollout_rolls_it_back_and_sees_an_alert_come_and_go(fleet, page, tmp_path):
@@ -55,7 +47,7 @@ def test_an_operator_signs_in_watches_a_rollout_rolls_it_back_and_sees_an_alert_
             page.get_by_role("button", name=button).press("Enter")
             expect(page.locator("h1")).to_contain_text(state)
         assert site.serving() == [2, 2]
-        page.locator("summary", has_text="Roll back").press("Enter")
+        page.get_by_role("button", name="Roll back", exact=True).press("Enter")
         page.keyboard.press("Tab")
         page.keyboard.press("Enter")
         expect(page.locator("h1")).to_contain_text("rolled back")
@@ -102,7 +94,7 @@ def test_what_devices_and_people_write_stays_text_and_fits_a_phone(site, page, t
             f"/?q={site.select[1]}",
             f"/devices/{site.name}",
             "/alerts",
-            "/models",
+            f"/models/{site.name}",
             f"/results?device={site.name}",
             f"/devices/{MARKUP}",
         ):

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from jetfleet_client import Client, InferenceError
-from jetfleet_server.cli.push import gather
+from jetfleet_server.cli.uploads import Uploads
 from jetfleet_server.modelfiles.description import describe_version
 from jetfleet_server.models.push import MAX_WAITING
 from tests.support import models
@@ -61,7 +61,9 @@ def test_pushes_queue_up_to_a_limit_and_end_with_their_clients(site, tmp_path):
     fleet, name = site.fleet, f"{site.name}-abandoned"
     site.device()
     site.reach(rollout := site.assign(site.push(models.scaler(tmp_path))), "succeeded")
-    uploads, request = gather(*describe_version({"model": models.scaler(tmp_path, 5), "name": name}, None)[:3])
+    request = (uploads := Uploads()).request(
+        *describe_version({"model": models.scaler(tmp_path, 5), "name": name}, None)[:3]
+    )
     for sha256, path in uploads.paths.items():
         fleet.http.put(f"files/{sha256}", content=path.read_bytes()).raise_for_status()
     headers = {"Authorization": f"Bearer {fleet.operator['token']}", "Content-Type": "application/json"}

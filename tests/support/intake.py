@@ -5,17 +5,17 @@ from pathlib import Path
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.storage import link_or_copy
-from jetfleet_server.cli.push import gather
 from jetfleet_server.intake.main import examine
 from jetfleet_server.intake.workspace import Job, Workspace
 from jetfleet_server.modelfiles.description import describe_version
+from jetfleet_server.models.gathering import Gathered
 
 
 class Pushed:
     def __init__(self, model, config=None, scratch=None, base=None, **flags):
         """`base` is an earlier Pushed, for --from."""
         flags |= {"from": "m:1"} if base else {}
-        uploads, request = gather(*describe_version({"model": model, "name": "m"} | flags, config)[:3])
+        request = (uploads := Gathered()).request(*describe_version({"model": model, "name": "m"} | flags, config)[:3])
         self._workspace = Workspace(Path(tempfile.mkdtemp(dir=scratch or (model or config).parent)))
         for file in request.uploads:
             if not self._workspace.path(file).exists():

@@ -184,3 +184,19 @@ def balancer(folder, port, first, second):
     with running(folder, "haproxy", "-db", "-f", EXAMPLES / "haproxy.cfg", env=env) as process:
         await_port(process, port)
         yield
+
+
+@contextmanager
+def reverse_proxy(folder, port, inner):
+    """HAProxy with a certificate of its own, before the server's plain HTTP."""
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=proxy"
+    subprocess.run(
+        [*make.split(), "-out", "proxy.pem", "-keyout", "proxy.pem.key"], cwd=folder, check=True, capture_output=True
+    )
+    (settings := folder / "proxy.cfg").write_text(
+        f"listen dashboard\n mode http\n bind 127.0.0.1:{port} ssl crt {folder}/proxy.pem\n"
+        f" http-request set-header X-Forwarded-Proto https\n server inner 127.0.0.1:{inner}\n"
+    )
+    with running(folder, "haproxy", "-db", "-f", settings) as process:
+        await_port(process, port)
+        yield

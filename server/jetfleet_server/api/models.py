@@ -42,7 +42,7 @@ async def push_model(body: PushRequest, request: Request, server: Server, action
 
     Pushes run one at a time, eight may wait, and any more get 429. One whose client disconnects is cancelled.
     """
-    return await _while_connected(request, partial(service.push_model, action, server.pushes, body))
+    return await while_connected(request, partial(service.push_model, action, server.pushes, body))
 
 
 @router.post("/models/{reference}/score")
@@ -50,7 +50,7 @@ async def score_model(
     reference: str, body: ScoringRequest, request: Request, server: Server, action: ApiAction
 ) -> AccuracyView:
     """Score a version on its model's test set, or on an uploaded one that takes its place. It waits like a push."""
-    return await _while_connected(request, partial(service.score_version, action, server.pushes, reference, body))
+    return await while_connected(request, partial(service.score_version, action, server.pushes, reference, body))
 
 
 @router.get("/scoring-progress")
@@ -66,7 +66,7 @@ def compare_models(reference: str, before: str, server: Server) -> ComparisonVie
         return compare_versions(session, before, reference)
 
 
-async def _while_connected(request: Request, work: Callable[[threading.Event], T]) -> T:
+async def while_connected(request: Request, work: Callable[[threading.Event], T]) -> T:
     gone = threading.Event()
 
     async def watch_client() -> None:

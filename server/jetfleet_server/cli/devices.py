@@ -27,9 +27,9 @@ from jetfleet_server.cli.options import (
 )
 from jetfleet_server.cli.output import ago, clock, note, pairs, print_fields, print_json, print_table, say
 from jetfleet_server.cli.rollouts import finish
-from jetfleet_server.cli.tokens import parse_labels
 from jetfleet_server.core.wording import counted, some
 from jetfleet_server.devices.descriptions import vital_signs
+from jetfleet_server.devices.rules.selectors import parse_label_changes
 from jetfleet_server.schemas.common import Period
 from jetfleet_server.schemas.devices import (
     ChangeView,
@@ -141,9 +141,7 @@ def label(
     """Set or remove the labels of one device, or of all that are selected."""
     if not (changes := words if select else words[1:]) or (not select and "=" in words[0]):
         raise typer.BadParameter("Give a device or --select, and then at least one KEY=VALUE or KEY-.")
-    removals = [change for change in changes if change.endswith("-") and "=" not in change]
-    labels = parse_labels([change for change in changes if change not in removals])
-    change = validated(LabelChange, {"labels": {**dict.fromkeys(key[:-1] for key in removals), **labels}}, "Labels")
+    change = validated(LabelChange, {"labels": parse_label_changes(changes)}, "Labels")
     with Api() as api:
         if select:
             request = validated(LabelsRequest, {"labels": change.labels, "select": select}, "Options")

@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timezone
@@ -14,6 +13,7 @@ import typer
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import HELP_FLAGS
 from jetfleet_server.core.home import Home, default_home
+from jetfleet_server.core.shares import share_in
 from jetfleet_server.core.times import length_s, moment
 
 
@@ -32,10 +32,10 @@ def _moment(text: str, end_of_day: bool = False) -> datetime:
 
 
 def share(text: str) -> float:
-    found = re.fullmatch(r"(\d*\.?\d+)\s*(%?)", text.strip())
-    if not found or (not found[2] and float(found[1]) >= 1):
-        raise typer.BadParameter(f"{text!r} is not a share. Write it as 2% or 0.02.")
-    return float(found[1]) / (100 if found[2] else 1)
+    try:
+        return share_in(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def duration(help: str, default: str, panel: str | None = None, flag: str | None = None) -> Any:

@@ -9,17 +9,15 @@ from rich.filesize import decimal
 from jetfleet_client.vision.tasks import CLASSIFICATION, RAW, TASKS, defaults_of, finds_boxes
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Activation, Color, Filter, Layout, Precision, Resize
-from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, Note, refuse_unused
 from jetfleet_server.cli.output import note, print_json, say
 from jetfleet_server.cli.uploads import Uploads
 from jetfleet_server.modelfiles import metadata
 from jetfleet_server.modelfiles.description import Description, describe_version
-from jetfleet_server.modelfiles.labels import Labels, read_labels
 from jetfleet_server.modelfiles.shapes import from_trtexec
 from jetfleet_server.models.descriptions import accuracy_text, evidence, forecast_lines, preprocessing_text
-from jetfleet_server.schemas.models import PushRequest, PushView
+from jetfleet_server.schemas.models import PushView
 
 
 def _panel(title: str) -> Any:
@@ -115,7 +113,7 @@ def push(
         "labels": labels,
     }
     name, model, description, ignored = describe_version(flags, config)
-    uploads, request = gather(name, model, description, remark)
+    request = (uploads := Uploads()).request(name, model, description, remark)
     # Where the task comes from the model or an earlier version, only the server can tell which flags it uses.
     if description.task or not (description.base or request.metadata or (model and metadata.in_onnx(model))):
         _refuse_unused_flags(description, flags)
@@ -141,29 +139,6 @@ def _refuse_unused_flags(description: Description, flags: dict[str, Any]) -> Non
         refuse_unused("without --resize letterbox", pad=flags["pad"])
     if resize and resize != "crop":
         refuse_unused("without --resize crop", crop_share=flags["crop_share"])
-
-
-def gather(name: str, model: Path | None, description: Description, remark: str = "") -> tuple[Uploads, PushRequest]:
-    uploads, given = Uploads(), description.labels
-    labels = read_labels(given, description.encoding) if isinstance(given, Path) else Labels(list(given or ()))
-    values: dict[str, object] = {
-        "name": name,
-        "note": remark,
-        "base": description.base,
-        "files": uploads.add_model(model) if model else (),
-        "samples": uploads.add_all(description.samples),
-        "expected": uploads.add_all(description.expected),
-        "labels": labels.names,
-        "labels_from_one": labels.from_one,
-        "metadata": metadata.beside(model) if model and description.task != RAW else None,
-        "calibration_cache": description.calibration_cache and uploads.add(description.calibration_cache),
-        "settings": description.settings,
-    }
-    if description.test_set:
-        stated = metadata.in_onnx(model) if model else None
-        keypoints = description.keypoints or (stated.settings.keypoints if stated else None)
-        values["test_set"] = uploads.add_test_set(description.test_set, keypoints)
-    return uploads, validated(PushRequest, values, "Options")
 
 
 def _tell(pushed: PushView) -> None:

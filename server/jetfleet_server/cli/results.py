@@ -1,33 +1,24 @@
 """`jetfleet results`."""
 
-import csv
-import json
-import sys
 import time
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 from pydantic import TypeAdapter
 
 from jetfleet_protocol.https import ServerUnreachable
-from jetfleet_protocol.program import printable
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, Select, Since, Until, refuse_unused
 from jetfleet_server.cli.output import clock, note, print_json, print_table, say
 from jetfleet_server.results.descriptions import result_model, result_text
+from jetfleet_server.results.export import as_csv
 from jetfleet_server.schemas.results import NEXT_AFTER_HEADER, RecordFilter, RecordView
 
 FOLLOW_INTERVAL_S = 1
 PAGE = 1000
 USUAL_LIMIT = 50
-COLUMNS = (
-    *("time", "device", "stream", "sequence", "type", "job", "frame", "model", "version", "engine", "latency_ms"),
-    *("item", "label", "score", "x1", "y1", "x2", "y2", "outputs"),
-    *("requests", "errors", "p50_ms", "p95_ms", "p99_ms", "decoded", "classes", "unreported", "frames", "skipped"),
-    *("backlog", "ignored", "error", "output", "keypoints", "corners", "id"),
-)
 
 
 def results(
@@ -70,7 +61,8 @@ def results(
     with Api() as api:
         found = _fetch(api, wanted, follow, everything)
         if form == "csv":
-            _write_csv(found)
+            for text in as_csv(found):
+                print(text, end="", flush=True)
         elif form == "jsonl" or (follow and as_json):
             for result in found:
                 print_json(result, indent=None)
@@ -105,37 +97,6 @@ def _fetch(api: Api, wanted: RecordFilter, follow: bool, everything: bool) -> It
             return
         wanted = wanted.model_copy(update={"after": int(response.headers[NEXT_AFTER_HEADER]), "limit": PAGE})
         time.sleep(0 if len(page) == PAGE else FOLLOW_INTERVAL_S)
-
-
-def _write_csv(found: Iterator[RecordView]) -> None:
-    """Write one row for each prediction. The byte order mark tells Excel that it is UTF-8."""
-    sys.stdout.write("\ufeff")
-    writer = csv.writer(sys.stdout)
-    writer.writerow(COLUMNS)
-    for result in found:
-        values = result.model_dump(mode="json")
-        for prediction in [each for each in _listed(values.get("predictions")) if isinstance(each, dict)] or [{}]:
-            corners = dict(zip(("x1", "y1", "x2", "y2"), _listed(prediction.get("box")), strict=False))
-            row = prediction | corners | values
-            row["outputs"] = values.get("outputs") if values.get("predictions") is None else None
-            writer.writerow([_cell(row.get(column)) for column in COLUMNS])
-        sys.stdout.flush()
-
-
-def _listed(value: object) -> list[Any]:
-    """Return a list, whatever a device has sent in its place."""
-    return value if isinstance(value, list) else []
-
-
-def _cell(value: Any) -> Any:
-    """Format a cell, and quote text that a spreadsheet would run as a formula."""
-    if isinstance(value, dict | list):
-        return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, str):
-        return printable(
-            f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) or value[:1].isspace() else value
-        )
-    return value
 
 
 def _row(result: RecordView) -> tuple[str, ...]:

@@ -4,20 +4,15 @@ from typing import Annotated
 
 import typer
 
-from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, duration, group
 from jetfleet_server.cli.output import clock, note, pairs, print_json, print_table, say
 from jetfleet_server.core.wording import counted
-from jetfleet_server.devices.rules.selectors import parse_pair
+from jetfleet_server.devices.rules.selectors import parse_labels
 from jetfleet_server.schemas.devices import GrantView, TokenRequest, TokenView
 
 app = group("Let devices join the fleet.")
-
-
-def parse_labels(texts: list[str]) -> dict[str, str]:
-    return {checked_name(key, "label's key"): value for key, value in map(parse_pair, texts)}
 
 
 @app.command()

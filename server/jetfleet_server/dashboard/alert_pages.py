@@ -1,15 +1,15 @@
 """Alerts and silences."""
 
 from collections import defaultdict
-from typing import Annotated
 
-from fastapi import APIRouter, Form, Request, Response
-from fastapi.responses import RedirectResponse
+from fastapi import APIRouter, Request, Response
 
+from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.api.context import RowId, Server
+from jetfleet_server.core.times import length_s
+from jetfleet_server.dashboard.forms import Form, once
 from jetfleet_server.dashboard.rendering import page
-from jetfleet_server.dashboard.sign_in import FormAction
 from jetfleet_server.health import service
 from jetfleet_server.health.rules.kinds import KINDS
 from jetfleet_server.health.views import alert_groups, cleared_alerts, firing_alerts, list_rules, list_silences
@@ -17,7 +17,7 @@ from jetfleet_server.schemas.health import SilenceRequest
 
 router = APIRouter()
 
-Text = Annotated[str, Form()]
+EVERY_KIND = "*"
 
 
 @router.get("/alerts")
@@ -33,19 +33,25 @@ def alerts_page(request: Request, server: Server) -> Response:
     for alert in loud:
         by_kind[alert.kind].append(alert)
     groups, hushed = (alert_groups(server.database, each) for each in (loud, [a for a in firing if a.silenced]))
-    return page(request, "alerts", groups=groups, by_kind=by_kind, hushed=hushed, kinds=KINDS, **lists)
+    more = {"silenced": len(firing) - len(loud), "titles": [(name, kind.title) for name, kind in KINDS.items()]}
+    return page(request, "alerts", groups=groups, by_kind=by_kind, hushed=hushed, kinds=KINDS, **lists, **more)
 
 
 @router.post("/silences", status_code=303)
-def silence_form(
-    server: Server, action: FormAction, for_s: Text, kind: Text = "", select: Text = "", reason: Text = ""
-) -> Response:
-    values = {"kind": kind or None, "select": [select] if select.strip() else [], "for_s": for_s, "reason": reason}
-    service.add_silence(action, server.monitor, validated(SilenceRequest, values, "The form"))
-    return RedirectResponse("/alerts", 303)
+@once
+def silence_form(form: Form) -> Response:
+    if not form["kind"]:
+        raise JetfleetError("No alert is chosen.", "Choose the one to silence.")
+    if form["kind"] == EVERY_KIND and not (form["select"] or form["reason"]):
+        raise JetfleetError("This would silence every alert on every device.", "If you mean that, give a reason.")
+    values = form.given("reason") | form.selection | form.read(length_s, for_s="for")
+    request = validated(SilenceRequest, values | {"kind": form["kind"].strip(EVERY_KIND) or None}, "The form")
+    service.add_silence(form.action, form.server.monitor, request)
+    return form.done("The silence has begun.", "/alerts")
 
 
 @router.post("/silences/{silence_id}/end", status_code=303)
-def end_silence_form(server: Server, silence_id: RowId, action: FormAction) -> Response:
-    service.remove_silence(action, server.monitor, silence_id)
-    return RedirectResponse("/alerts", 303)
+@once
+def end_silence_form(form: Form, silence_id: RowId) -> Response:
+    service.remove_silence(form.action, form.server.monitor, silence_id)
+    return form.done("The silence has ended.", "/alerts")

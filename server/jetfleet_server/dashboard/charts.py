@@ -29,7 +29,7 @@ DULL_AT_ZERO = ("swap_used_mb", "throttled", "error_percent")
 
 class Chart(NamedTuple):
     title: str
-    latest: str
+    mean: str  # over all that is drawn, so that it is true of the chart whenever its last point was
     top: str
     span: str
     line: str  # of the means
@@ -62,9 +62,10 @@ def _chart(title: str, unit: str, points: Sequence[Point], history: History) -> 
         line += "M" + "L".join(place(point.time, point.mean) for point in run) + "h0"  # so a lone point is a dot
         outline = [place(point.time, point.high) for point in run] + [place(p.time, p.low) for p in reversed(run)]
         band += "M" + "L".join(outline) + "Z"
-    latest = f"{_figure(points[-1].mean)} {unit}" if unit else "yes" if points[-1].high else "no"
+    average = sum(point.mean * point.weight for point in points) / sum(point.weight for point in points)
+    mean = f"{_figure(average)} {unit}" if unit else f"{_figure(100 * average)} % of the time"
     span = " to ".join(dict.fromkeys(map(_figure, (low, high))))
-    return Chart(title, latest, _figure(top) if top < 1e4 else f"{top / 1000:g}k", span, line, band)
+    return Chart(title, mean, _figure(top) if top < 1e4 else f"{top / 1000:g}k", span, line, band)
 
 
 def _unbroken(points: Sequence[Point], history: History) -> Iterator[list[Point]]:

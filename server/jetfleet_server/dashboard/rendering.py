@@ -4,26 +4,33 @@ import re
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
 
-from fastapi import Request
+from fastapi import Request, Response
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup, escape
 from rich.filesize import decimal
 
 from jetfleet_protocol.program import installed_version
+from jetfleet_protocol.quality import figures_text, gated
 from jetfleet_server.core.wording import counted, lasting, since, some
 from jetfleet_server.devices import descriptions as devices
 from jetfleet_server.models import descriptions as models
 from jetfleet_server.results import descriptions as results
 from jetfleet_server.rollouts import descriptions as rollouts
+from jetfleet_server.schemas.rollouts import wave_title
 
 HEADERS = {
-    "content-security-policy": "default-src 'self'; frame-ancestors 'none'; form-action 'self'; base-uri 'none'",
+    "content-security-policy": (
+        "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; form-action 'self'; base-uri 'none'"
+    ),
     "x-content-type-options": "nosniff",
     "referrer-policy": "same-origin",
     "cache-control": "no-store",
 }
+FROM_SCRIPT = "jetfleet-script"  # the header on the requests of our own script
+NOTICE = "jetfleet-notice"  # the cookie that carries a sentence to the next page
 TONES = {
     "good": ("online", "serving", "succeeded", "verified", "yes", "active", "cleared"),
     "busy": ("running", "pending", "soaking", "rolling_back", "downloading", "building", "checking", "activating"),
@@ -59,6 +66,7 @@ templates.filters |= {
     "clock": lambda moment: _moment(moment, "clock"),
     "code": _with_code,
     "counted": counted,
+    "figures": lambda figures: figures_text(gated(figures)),
     "lasting": lasting,
     "size": decimal,
     "some": some,
@@ -68,9 +76,24 @@ templates.filters |= {
 templates.globals |= {
     "describe": {"device": devices, "model": models, "result": results, "rollout": rollouts},
     "release": installed_version(),
+    "wave_title": wave_title,
 }
 
 
 def page(request: Request, name: str, status: int = 200, /, **values: Any) -> HTMLResponse:
-    common = {"request": request, "visitor": getattr(request.state, "visitor", None)}
-    return HTMLResponse(templates.get_template(f"{name}.html").render(common | values), status, HEADERS)
+    notice = "" if FROM_SCRIPT in request.headers else unquote(request.cookies.get(NOTICE, ""))
+    here = f"{request.url.path}?{request.url.query}".rstrip("?")
+    common = {"request": request, "visitor": getattr(request.state, "visitor", None), "notice": notice, "here": here}
+    response = HTMLResponse(templates.get_template(f"{name}.html").render(common | values), status, HEADERS)
+    if notice:
+        response.delete_cookie(NOTICE)
+    return response
+
+
+def done(request: Request, then: str, notice: str = "") -> Response:
+    """Send the browser on to one of our own pages. The script goes there itself, so it is not redirected."""
+    location = then if re.fullmatch(r"/(?![/\\])[!-~]*", then) else "/"
+    response = Response(status_code=204 if FROM_SCRIPT in request.headers else 303, headers={"location": location})
+    if notice:
+        response.set_cookie(NOTICE, quote(notice[:400], errors="replace"), 30, httponly=True, samesite="lax")
+    return response

@@ -11,6 +11,7 @@ from sqlmodel import Session
 from jetfleet_protocol.enrolment import EnrolmentToken
 from jetfleet_protocol.window import ZONE_LABEL
 from jetfleet_server.auth.actions import Action, on
+from jetfleet_server.core.errors import Conflict
 from jetfleet_server.core.wording import some
 from jetfleet_server.devices import enrolment, revocation
 from jetfleet_server.devices.disconnects import Disconnects
@@ -115,4 +116,8 @@ async def infer(
 
 def _device(action: Action, device_id: str) -> Device:
     with action.server.database.read() as session:
-        return get_device(session, device_id)
+        if (device := get_device(session, device_id, even_revoked=True)).revoked_at:
+            raise Conflict(
+                f"{device.id} is revoked, so the server cannot ask it anything.", "Its history is still here."
+            )
+        return device

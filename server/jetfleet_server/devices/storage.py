@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Mapping, Sequence
 
-from sqlmodel import Session, col, select
+from sqlmodel import Session, col, func, select
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.messages import Report
@@ -35,6 +35,13 @@ def all_devices(session: Session) -> list[Device]:
 
 def all_reports(session: Session) -> dict[str, Report]:
     rows = session.exec(select(Device.id, Device.report_json).where(ENROLLED).order_by(col(Device.id)))
+    return {device: Report.model_validate_json(report) for device, report in rows if report}
+
+
+def report_of_each_platform(session: Session) -> dict[str, Report]:
+    """Read one device's report for each fingerprint."""
+    first = select(func.min(Device.id)).where(ENROLLED).group_by(col(Device.fingerprint))
+    rows = session.exec(select(Device.id, Device.report_json).where(col(Device.id).in_(first)))
     return {device: Report.model_validate_json(report) for device, report in rows if report}
 
 

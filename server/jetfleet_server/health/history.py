@@ -52,7 +52,7 @@ def history(session: Session, device: str, hours: float) -> History:
         at = datetime.fromtimestamp(sum(time for time, _ in parts) / len(parts), timezone.utc)
         for name, spread in merged(figures for _, figures in parts).items():
             mean = round(spread.total / spread.samples, 3)
-            series[name].append(Point(time=at, mean=mean, low=spread.low, high=spread.high))
+            series[name].append(Point(time=at, mean=mean, low=spread.low, high=spread.high, weight=spread.samples))
     step_s = max(step_s, session.get_one(Fleet, 1).telemetry_interval_s)
     return History(start=start, end=end, step_s=step_s, hourly_before=end - SAMPLES_KEPT, series=series)
 

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from sqlmodel import Session, col, select, update
@@ -119,7 +119,10 @@ class AlertMonitor:
                     "silenced": any(kind in (None, key.kind) and matches(terms, known) for kind, terms in silences),
                     "cleared_at": now() if key in clear else None,
                 }
+                turned = now() - timedelta(seconds=before[key] + elapsed_s if key in before else 0)
+                values |= {"ended_at": turned} if key in clear else {}
                 if key not in own:
+                    values["began_at"] = observed.last_seen if key.kind == "offline" and observed.last_seen else turned
                     fired.append(Alert(device_id=device, kind=key.kind, subject=key.subject, **values))
                 elif any(getattr(own[key], name) != value for name, value in values.items()):
                     changed[own[key].id, device] = values

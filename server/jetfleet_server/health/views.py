@@ -43,13 +43,15 @@ def alert_view(alert: Alert) -> AlertView:
         remedy=kind.remedy,
         fired_at=alert.fired_at,
         cleared_at=alert.cleared_at,
+        began_at=alert.began_at or alert.fired_at,
+        ended_at=alert.ended_at or alert.cleared_at,
         silenced=alert.silenced,
     )
 
 
-def firing_alerts(session: Session, devices: Sequence[str] | None = None) -> list[AlertView]:
+def firing_alerts(session: Session, devices: Sequence[str] | None = None, kinds: Sequence[str] = ()) -> list[AlertView]:
     """List the alerts that fire, the worst first."""
-    query = select(Alert).where(col(Alert.cleared_at).is_(None))
+    query = select(Alert).where(col(Alert.cleared_at).is_(None), *[col(Alert.kind).in_(kinds)] * bool(kinds))
     rows = session.exec(query if devices is None else query.where(col(Alert.device_id).in_(devices)))
     order = list(KINDS)
     return sorted(map(alert_view, rows), key=lambda alert: (alert.silenced, order.index(alert.kind), alert.device))

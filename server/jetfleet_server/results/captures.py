@@ -28,9 +28,13 @@ def capture_row(body: dict[str, Any]) -> dict[str, Any] | None:
     return {"model": captured.model, "size": len(jpeg) + len(text), "captured_json": text, "jpeg": jpeg}
 
 
-def list_captures(session: Session, wanted: CaptureFilter) -> list[CaptureView]:
+def list_captures(session: Session, wanted: CaptureFilter, before: int | None = None) -> list[CaptureView]:
+    """List them oldest first, or with `before`, newest first from that id."""
     query = select(Capture).options(defer(Capture.jpeg))  # type: ignore[arg-type]
-    query = query.where(Capture.id > wanted.after, *_matching(wanted)).order_by(col(Capture.id)).limit(wanted.limit)
+    query = query.where(Capture.id > wanted.after, *_matching(wanted)).limit(wanted.limit)
+    query = (
+        query.where(Capture.id < before).order_by(col(Capture.id).desc()) if before else query.order_by(col(Capture.id))
+    )
     return [
         CaptureView(
             **dict(Captured.model_validate_json(row.captured_json)),

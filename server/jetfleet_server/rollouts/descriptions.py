@@ -8,6 +8,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from jetfleet_protocol.messages import DOWNLOAD, SHADOW
+from jetfleet_protocol.quality import ShadowReport, figures_text, gated
 from jetfleet_protocol.status import FAILED, SMOKE_ONLY, ModelStatus
 from jetfleet_server.core.wording import counted, lasting
 from jetfleet_server.models.descriptions import engine_accuracy_text
@@ -67,6 +68,16 @@ def gate_figures(status: ModelStatus | None, digest: str) -> dict[tuple[Any, ...
     return figures
 
 
+def quality_figures(status: ModelStatus | None, digest: str, shadow: ShadowReport | None) -> dict[tuple[Any, ...], int]:
+    """Likewise for a device's shadow and its engine's score. They are whole numbers, so that sums stay exact."""
+    figures: dict[tuple[Any, ...], int] = {}
+    if shadow and shadow.compared:
+        figures = {("shadows",): 1, ("frames",): shadow.frames, ("compared",): round(1000 * shadow.compared)}
+        figures["agreed",] = round(1000 * shadow.agreed)
+    own = gated(status.accuracy) if status and status.digest == digest and status.accuracy else {}
+    return figures | {("accuracy", name, round(value, 3)): 1 for name, value in own.items()}
+
+
 def gate_readings(counts: Mapping[str, int], figures: Counter[Any]) -> dict[str, str]:
     """Describe what the gates have seen so far, from the sum of `gate_figures`."""
     failed = counts.get(FAILED, 0)
@@ -77,6 +88,11 @@ def gate_readings(counts: Mapping[str, int], figures: Counter[Any]) -> dict[str,
         readings["Latency"] = (
             f"{statistics.median(ratios):.2f}x the version before at the median, {max(ratios):.2f}x at worst"
         )
+    if figures["compared",]:
+        frames = f"{figures['frames',]:,} frames from {counted(figures['shadows',], 'device')}"
+        readings["Shadow"] = f"{figures['agreed',] / figures['compared',]:.1%} agreement on {frames}"
+    if scores := sorted((key[1:] for key in figures if key[0] == "accuracy"), key=lambda score: -score[1]):
+        readings["Engines' accuracy"] = f"{figures_text(dict(scores))} at worst"
     if figures["devices",]:
         readings["Crashes"] = str(figures["crashes",])
     return readings

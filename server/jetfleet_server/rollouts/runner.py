@@ -150,8 +150,13 @@ def set_going(session: Session, parts: Sequence[Rollout], turn: Turn, who: str) 
         _take_turn(session, stored)
 
 
-def command_rollout(session: Session, rollout_id: int, name: Command, who: str) -> Rollout:
+def command_rollout(session: Session, rollout_id: int, name: Command, who: str, wave: int | None = None) -> Rollout:
+    """`wave` is the one that an approval is meant to open."""
     stored = StoredRollout(session, get_rollout(session, rollout_id))
+    if wave is not None and wave != (next_wave := stored.turn.run.wave + 2):
+        raise Conflict(
+            f"Wave {wave} is {'already open' if wave < next_wave else 'not the next'}.", "Nothing was changed."
+        )
     seen = stored.seen()
     if name == "rollback":
         devices = [device for device in stored.rows if seen[device].owned]

@@ -1,9 +1,13 @@
 """Operator actions that decide which version a device is assigned."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
+from sqlmodel import select
+
+from jetfleet_protocol.errors import JetfleetError
 from jetfleet_server.auth.actions import Action, on
-from jetfleet_server.devices.storage import get_device
+from jetfleet_server.devices.storage import get_device, select_devices
 from jetfleet_server.models.push import PushQueue
 from jetfleet_server.rollouts import operations, pins, releases, removal, runner
 from jetfleet_server.rollouts.assignments import parts_of
@@ -26,7 +30,7 @@ from jetfleet_server.schemas.rollouts import (
     UndeployView,
 )
 from jetfleet_server.store.tables.models import ModelVersion
-from jetfleet_server.store.tables.rollouts import Rollout
+from jetfleet_server.store.tables.rollouts import Pin, Rollout
 
 View = TypeVar("View", bound=ProgressView)
 
@@ -42,7 +46,7 @@ def start_rollout(action: Action, request: RolloutRequest) -> RolloutView:
         return _reaching(action, rollout_view(session, rollout).model_copy(update={"joined": not is_new}))
 
 
-def command_rollout(action: Action, rollout_id: int, command: Command) -> RolloutView:
+def command_rollout(action: Action, rollout_id: int, command: Command, wave: int | None = None) -> RolloutView:
     with action.server.database.read() as session:
         rollout = session.get(Rollout, rollout_id)
         parts = parts_of(session, rollout) if rollout else ()
@@ -50,7 +54,7 @@ def command_rollout(action: Action, rollout_id: int, command: Command) -> Rollou
     verb = "Roll back" if command == "rollback" else command.capitalize()
     with action.to(f"{verb} rollout {rollout_id}", None if parts and not models else models).transaction() as session:
         return _reaching(
-            action, rollout_view(session, runner.command_rollout(session, rollout_id, command, action.who))
+            action, rollout_view(session, runner.command_rollout(session, rollout_id, command, action.who, wave))
         )
 
 
@@ -109,6 +113,22 @@ def unpin_device(action: Action, device_id: str, model: str) -> None:
     action.to(f"Unpin {model or 'every model'} on {device_id}", [model] if model else None, [device_id])
     with action.transaction() as session:
         pins.unpin(session, get_device(session, device_id), model)
+
+
+def set_pins(action: Action, selectors: Sequence[str], model: str, pinned: bool) -> int:
+    """Pin or unpin all selected devices or none, and return how many."""
+    action.to(f"{'Pin' if pinned else 'Unpin'} {model or 'every model'} {on(selectors)}", [model] if model else None)
+    with action.transaction() as session:
+        holders = set(session.exec(select(Pin.device_id)))
+        if not (devices := [d for d in select_devices(session, selectors) if pinned or d.id in holders]):
+            raise JetfleetError("None of these devices is pinned.")
+        action.reaches(device.id for device in devices)
+        for device in devices:
+            if pinned:
+                pins.pin(session, action.server.files, device, PinRequest(model=model), action.who)
+            else:
+                pins.unpin(session, device, model)
+        return len(devices)
 
 
 def undeploy_model(action: Action, name: str, request: UndeployRequest) -> UndeployView:

@@ -20,7 +20,7 @@ from jetfleet_server.models.scores import accuracy_view
 from jetfleet_server.models.storage import find_version, list_versions
 from jetfleet_server.rollouts import preflight
 from jetfleet_server.rollouts.assignments import Assignments, needs_of_rollout, parts_of
-from jetfleet_server.rollouts.descriptions import gate_figures, gate_readings, waiting_for
+from jetfleet_server.rollouts.descriptions import gate_figures, gate_readings, quality_figures, waiting_for
 from jetfleet_server.rollouts.operation_views import operation_targets, subject_of, target_view
 from jetfleet_server.rollouts.rules.commands import available
 from jetfleet_server.rollouts.rules.shortfalls import Situation, left_out, shortfall, still_there
@@ -73,7 +73,11 @@ def rollout_page(database: Database, rollout_id: int, state: str, limit: int) ->
         for target, device in session.exec(query.execution_options(yield_per=200)):
             member, report = target.member(), device.report() if device.online else None
             rank = (not member.failure, not member.open or member.state == QUEUED, not device.online, member.wave)
-            figures = gate_figures(report.models.get(version.name), version.digest) if report and version else {}
+            figures = {}
+            if version:
+                status = report.models.get(version.name) if report else None
+                shadow = member.shadow or (status.shadow if status and member.phase == SHADOW else None)
+                figures = gate_figures(status, version.digest) | quality_figures(status, version.digest, shadow)
             yield Entry(device.id, rank, figures | {("wave", member.wave + 1, member.state): 1}, member.state)
 
     with database.summary(("rollout", rollout_id), load) as summary:

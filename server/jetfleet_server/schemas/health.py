@@ -24,6 +24,8 @@ class AlertView(Value):
     remedy: str
     fired_at: datetime
     cleared_at: datetime | None = None
+    began_at: datetime | None = None  # these two are its condition's, without the delays
+    ended_at: datetime | None = None
     silenced: bool = False
 
 
@@ -95,6 +97,7 @@ class Point(Value):
     mean: float
     low: float
     high: float
+    weight: int = 1  # the samples in it; for an error rate, the requests
 
 
 class History(Value):

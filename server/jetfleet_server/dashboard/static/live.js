@@ -1,23 +1,31 @@
 // Keeps the parts marked data-live up to date. Every page works without it.
 "use strict";
 
+const FROM_SCRIPT = { "jetfleet-script": "1" };
 const everyMs = 1000 * Number(document.body.dataset.refreshS);
 const shown = new Map([...document.querySelectorAll("[data-live]")].map((part) => [part.id, part.innerHTML]));
+const parse = (html) => new DOMParser().parseFromString(html, "text/html");
+const clock = new Intl.DateTimeFormat([], {
+  year: "numeric", month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23", timeZoneName: "short",
+});
 
 function localise(root) {
-  for (const time of root.querySelectorAll("time.clock")) {
-    time.textContent = new Date(time.dateTime).toLocaleString([], { dateStyle: "medium", timeStyle: "medium", hour12: false });
+  for (const time of root.querySelectorAll("time")) {
+    time.title = clock.format(new Date(time.dateTime));
+    if (time.matches(".clock")) time.textContent = time.title;
   }
+  root.dispatchEvent(new Event("placed", { bubbles: true }));
 }
 
 function isInUse(part) {
   const selection = getSelection();
-  return part.querySelector("details[open], :active") || (!selection.isCollapsed && part.contains(selection.anchorNode));
+  const busy = part.querySelector("details[open], :popover-open, :active, input:checked, [aria-busy]");
+  return busy || (!selection.isCollapsed && part.contains(selection.anchorNode));
 }
 
 // Focus returns to the same link or button, and never to whichever has taken its place.
 function replace(part, fresh) {
-  const identity = (control) => `${control.tagName} ${control.getAttribute("href") ?? control.closest("form")?.action}`;
+  const identity = (control) => `${control.getAttribute("href") ?? control.closest("form")?.action} ${control.textContent}`;
   const focused = part.contains(document.activeElement) && identity(document.activeElement);
   shown.set(part.id, fresh.innerHTML);
   part.replaceChildren(...fresh.childNodes);
@@ -26,10 +34,12 @@ function replace(part, fresh) {
 }
 
 async function refresh() {
-  const response = await fetch(location.href, { signal: AbortSignal.timeout(30000) });
-  if (response.redirected) return location.assign(response.url);
+  const response = await fetch(location.href, { headers: FROM_SCRIPT, signal: AbortSignal.timeout(30000) });
+  if (response.status === 204) return location.assign(response.headers.get("location"));
+  if (response.status >= 400 && response.status < 500) return location.reload(); // to show why
   if (!response.ok) throw new Error(response.statusText);
-  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  const page = parse(await response.text());
+  if (page.body.dataset.layout !== document.body.dataset.layout) return location.reload();
   document.title = page.title;
   for (const part of document.querySelectorAll("[data-live]")) {
     const fresh = page.getElementById(part.id);
@@ -50,8 +60,6 @@ document.addEventListener("keydown", (event) => {
   if (event.key === "/" && search && !event.target.matches("input, select")) {
     event.preventDefault();
     search.focus();
-  } else if (event.key === "Escape") {
-    for (const open of document.querySelectorAll("details[open]")) open.open = false;
   }
 });
 

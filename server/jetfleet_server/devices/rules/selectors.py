@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.status import Platform
 from jetfleet_server.core.wording import some
 
@@ -62,6 +63,16 @@ def parse_pair(text: str) -> tuple[str, str]:
     if not (key and equals and value):
         raise JetfleetError(f"{text[:80]!r} is not a label.", "Write it as key=value, as in site=berlin.")
     return key, value
+
+
+def parse_labels(texts: Iterable[str]) -> dict[str, str]:
+    return {checked_name(key, "label's key"): value for key, value in map(parse_pair, texts)}
+
+
+def parse_label_changes(texts: Sequence[str]) -> dict[str, str | None]:
+    """KEY=VALUE sets a label, and KEY- removes one."""
+    removals = [text for text in texts if text.endswith("-") and "=" not in text]
+    return {**dict.fromkeys(key[:-1] for key in removals), **parse_labels(t for t in texts if t not in removals)}
 
 
 def parse(text: str) -> list[Term]:

@@ -42,7 +42,7 @@ def grouped(alerts: Sequence[AlertView], labels: Labels) -> list[AlertGroup]:
                 where=where(devices, labels),
                 example=first.message,
                 remedy=first.remedy,
-                since=min(alert.fired_at for alert in by_kind[kind]),
+                since=min(alert.began_at or alert.fired_at for alert in by_kind[kind]),
             )
         )
     return groups

@@ -15,7 +15,7 @@ class Spread(NamedTuple):
     low: float
     high: float
     total: float
-    samples: int
+    samples: int  # for an error rate, the requests
 
 
 Figures = dict[str, Spread]
@@ -26,8 +26,11 @@ def figures_of(sample: Telemetry) -> Figures:
     values = {name: getattr(sample, name) for name in OF_DEVICE}
     for name, load in sample.models.items():
         values[f"{name}/per_second"], values[f"{name}/p50_ms"] = load.per_second, load.p50_ms
-        values[f"{name}/error_percent"] = 100 * load.errors / load.requests if load.requests else None
-    return {name: Spread(float(v), float(v), float(v), 1) for name, v in values.items() if v is not None}
+    figures = {name: Spread(float(v), float(v), float(v), 1) for name, v in values.items() if v is not None}
+    for name, load in ((name, load) for name, load in sample.models.items() if load.requests):
+        rate = 100 * load.errors / load.requests
+        figures[f"{name}/error_percent"] = Spread(rate, rate, 100 * load.errors, load.requests)
+    return figures
 
 
 def merged(parts: Iterable[Mapping[str, Spread]]) -> Figures:

@@ -24,6 +24,8 @@ class Alert(Table, table=True):
     message: str
     fired_at: datetime = Field(default_factory=now, sa_type=Utc)
     cleared_at: datetime | None = Field(default=None, sa_type=Utc, index=True)
+    began_at: datetime | None = Field(default=None, sa_type=Utc)  # these two are its condition's, without the delays
+    ended_at: datetime | None = Field(default=None, sa_type=Utc)
     silenced: bool = False
     announced: bool = Field(default=False, index=True)  # webhooks were last told that it fires
 

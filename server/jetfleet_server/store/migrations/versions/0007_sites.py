@@ -28,6 +28,8 @@ def upgrade() -> None:
             op.add_column(table, sa.Column(name, sa.String(), nullable=False, server_default=default))
     op.add_column("operatortoken", sa.Column("models", sa.JSON(), nullable=False, server_default="[]"))
     op.add_column("device", sa.Column("settings", sa.JSON(), nullable=True))
+    for name in ("began_at", "ended_at"):
+        op.add_column("alert", sa.Column(name, sa.DateTime(), nullable=True))
     _move_settings()
     _begin_histories()
     _name_subjects()
