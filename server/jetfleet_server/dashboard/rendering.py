@@ -35,7 +35,7 @@ TONES = {
     "good": ("online", "serving", "succeeded", "verified", "yes", "active", "cleared"),
     "busy": ("running", "pending", "soaking", "rolling_back", "downloading", "building", "checking", "activating"),
     "warning": ("warning", "paused", "awaiting_approval", "staged", "rebuilding", "blocked", "retrying", "maybe"),
-    "error": ("error", "failed", "rolled_back", "crashing", "no", "revoked"),
+    "error": ("error", "failed", "failing", "rolled_back", "crashing", "no", "revoked"),
 }
 
 
