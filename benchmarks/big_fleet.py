@@ -131,9 +131,7 @@ class Measurements:
             self.fleet.post("thresholds/spotter", threshold=0.6, select=["site=s0"])
             self.until(self.all_online)
         told = [n for n, device in enumerate(self.swarm.devices) if device.documents > before[n]]
-        print(
-            f"{self.count:6} documents went to {len(told)} devices, at {len({n % SITES for n in told})} of {SITES} sites"
-        )
+        print(f"{self.count:6} documents to {len(told)} devices, at {len({n % SITES for n in told})} of {SITES} sites")
 
     def idle(self, seconds: float) -> None:
         with self.timed("idle, for each second", lambda: int(seconds * self.count)):
