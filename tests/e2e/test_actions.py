@@ -202,3 +202,32 @@ def test_a_jetpack_upgrade_waits_for_the_canarys_rebuild_and_stops_where_a_model
 def test_the_example_actions_are_valid_settings():
     actions = Config.model_validate(tomli.loads((ROOT / "examples/actions.toml").read_text())).actions
     assert [name for name, action in actions.items() if action.reboot] == ["reboot", "upgrade-jetpack"]
+
+
+def test_a_late_failure_spares_the_devices_that_are_still_offline(site):
+    with ExitStack() as stack:
+        first, second, third = (
+            stack.enter_context(Helper(site.enrolled_device(), risky=code)) for code in ("pass", "exit(3)", "exit(3)")
+        )
+        first.device.start()
+        site.reach(rollout := start(site, "risky", soak_s=0), "succeeded")
+        second.device.start()
+        states = {each["device"]: each["state"] for each in site.reach(rollout, "failed")["devices"]}
+        assert [states[each.device.id] for each in (first, second, third)] == ["succeeded", "failed", "cancelled"]
+
+
+def test_a_pin_holds_until_the_action_has_begun(site):
+    with Helper(site.enrolled_device(), greet="pass") as helper:
+        device = helper.device.start()
+        site.reach(rollout := start(site, "greet", stage=True), "staged")
+        site.fleet.cli("device", "pin", device.id)
+        wait_for(lambda: first_of(site, rollout)["state"] == "skipped")
+        assert helper.runs == 0
+
+
+def test_a_later_upgrade_takes_an_offline_device_from_an_earlier_one(site, tmp_path):
+    site.enrolled_device()
+    for version in ("98.0", "98.1"):
+        site.fleet.cli("agent", "push", wheel(tmp_path, version))
+    bad, good = (site.fleet.json("agent", "upgrade", version, *site.select)["id"] for version in ("98.1", "98.0"))
+    assert [first_of(site, rollout)["state"] for rollout in (bad, good)] == ["superseded", "queued"]

@@ -66,6 +66,10 @@ if /opt/jetfleet/current/bin/python -c 'import fastapi' 2>/dev/null; then exit 1
 /opt/jetfleet/current/bin/jetfleet server run 2>&1 | grep 'install leaves out'
 
 install --token "$TOKEN" | grep 'already enrolled'
+key=$(cat $state/identity/device.crt)
+install --token "$SECOND_TOKEN" --force --id "$SECOND_ID"
+[ "$(cat $state/identity/device.crt)" != "$key" ]
+grep "$SECOND_ID" /var/lib/jetfleet-helper/trust.json
 [ "$(readlink /opt/jetfleet/current)" = "$first" ]
 
 sed -i 's/^version = .*/version = "99"/' "$SCRATCH/checkout/pyproject.toml"
@@ -93,6 +97,8 @@ install --uninstall --purge
 def test_first_boot_repeat_upgrade_undo_and_uninstall(site, tmp_path):
     variables = {"SCRATCH": str(tmp_path), "PYTHON_HOME": sys.base_prefix, "TOKEN": site.token()}
 
+    variables |= {"SECOND_TOKEN": site.token(), "SECOND_ID": f"{site.name}-again"}
+
     def in_sandbox(script):
         command = ["unshare", "--mount", "--propagation", "private", "bash", "-xc", SANDBOX + script]
         return subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
@@ -101,4 +107,4 @@ def test_first_boot_repeat_upgrade_undo_and_uninstall(site, tmp_path):
         skip_for_want_of("root, systemd and overlay mounts")
     done = in_sandbox(LIFE_OF_A_DEVICE)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
-    assert len(site.fleet.get("devices", select=site.select[1])) == 1
+    assert len(site.fleet.get("devices", select=site.select[1])) == 2

@@ -153,6 +153,17 @@ def test_the_history_says_which_version_ran_when_and_who_changed_it(site, tmp_pa
     assert fleet.json("audit", "--model", name, "--until", "yesterday") == []
 
 
+def test_the_history_names_whoever_took_a_device_from_a_rollout(site, tmp_path):
+    device = site.device()
+    site.roll_out(first := site.push(models.scaler(tmp_path, 2)))
+    site.assign(site.push(models.scaler(tmp_path, 3)), soak_s=600)
+    wait_for(lambda: (device.model(site.name)["version"], device.model(site.name)["state"]) == (2, "serving"))
+    site.assign(site.push(models.scaler(tmp_path, 4)), supersede=True, stage=True)
+    wait_for(lambda: device.model(site.name)["version"] == 1, first)
+    versions = [each for each in site.fleet.json("device", "history", device.id) if each["kind"] == "model"]
+    assert (versions[-1]["value"], versions[-1]["who"], "gates" in versions[-1]["how"]) == ("1", "admin", False)
+
+
 def test_following_results_outlasts_a_restart_and_a_cursor_resumes(own_site, tmp_path):
     fleet, device, samples = own_site.fleet, own_site.device(), models.npz(tmp_path, **models.X)
     own_site.deploy(models.scaler(tmp_path))

@@ -37,6 +37,7 @@ def test_until_a_date_includes_that_day_and_a_date_with_no_year_is_past():
         ("01/02/2026", "could be 2026-01-02 or 2026-02-01"),
         ("2026-10-25 02:30", "came twice"),
         ("14:30 UTC+2", "two ways"),
+        *((text, "names a month but no day") for text in ("2026-11", "november", "Nov 2026")),
         *(
             (text, "is not a date or a time")
             for text in ("", "5", "soon", "2026-02-30", "14:30 PST", "last week", "9" * 99)

@@ -220,5 +220,5 @@ class SimulatedFleet:
                 self.devices[row.id].desired = decode(Desired, encode(desired))[0]
             self._report(session, row)
 
-    def _report(self, _, row):
-        store_status(row, Status(session="on", serial=1, report=self.devices[row.id].work(self.now)))
+    def _report(self, session, row):
+        store_status(session, row, Status(session="on", serial=1, report=self.devices[row.id].work(self.now)))

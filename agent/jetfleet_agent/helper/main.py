@@ -38,7 +38,7 @@ def run_helper(layout: Layout, settings: Path) -> None:
             return
         if document is None:
             cause = "The root helper cannot verify the device's document, so it does nothing."
-            remedy = f"If the device was enrolled again by hand, delete {config.helper_dir}/trust.json there."
+            remedy = "If it was enrolled again by hand, run `sudo systemd/install --token TOKEN --force` there."
             if journal.read(request.operation) is None:
                 journal.write(
                     request.operation, Progress(state=FAILED, failure=operation_failure("refused", cause, remedy))

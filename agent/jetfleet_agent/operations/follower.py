@@ -32,6 +32,8 @@ from jetfleet_protocol.storage import write_atomically
 log = logging.getLogger(__name__)
 
 ASK_AGAIN_S = 5
+QUEUED = OperationStatus(state="queued", detail="Waiting for another operation.")
+UP_TO_DATE = OperationStatus(state=DONE, output="It runs this version already.")
 
 
 class Begun(Value):
@@ -74,13 +76,15 @@ class Operations:
             for name, decision in decisions.items()
             if decision and not decision.step
         )
+        for name in (name for name, status in self._last.items() if busy and status == UP_TO_DATE):
+            self._last[name] = QUEUED  # the operation under way may be about to replace this version
         steps = [(wanted[name], decision.step) for name, decision in decisions.items() if decision and decision.step]
         fetch = next((operation.file for operation, step in steps if step == "download" and may_download), None)
         self._download.follow(fetch, {operation.file.sha256 for operation in wanted.values() if operation.file})
         request = HelperRequest()
         for operation, step in (each for each in steps if each[1] != "download"):
             if busy or request.operation:
-                self._last[operation.id] = OperationStatus(state="queued", detail="Waiting for another operation.")
+                self._last[operation.id] = QUEUED
                 continue
             serving = tuple(rules.baselines(situation.models))
             request = HelperRequest(operation=operation.id, run=step == "run", serving=serving)
@@ -101,7 +105,7 @@ class Operations:
         if not wanted:
             return None
         if operation.kind == UPGRADE and operation.name == self._version:
-            return Decision(OperationStatus(state=DONE, output="It runs this version already."))
+            return Decision(UP_TO_DATE)
         if failure := rules.refusal(operation, self._config, self._version):
             return Decision(OperationStatus(state=FAILED, failure=failure))
         downloaded = bool(operation.file and self._download.has(operation.file))

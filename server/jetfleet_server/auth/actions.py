@@ -67,6 +67,12 @@ class Action:
         """Add the devices that its selector has turned out to match."""
         self._devices.update(devices)
 
+    def also_affects(self, models: Iterable[str]) -> None:
+        """Add the models that it has turned out to move as well, and refuse a token that does not cover them."""
+        if self._models is not None:
+            self._models.update(models)
+        self.require("operator")
+
     def require(self, role: Role) -> None:
         if ROLES.index(self.token.role) < ROLES.index(role):
             raise Forbidden(f"This needs the role {role}, and {self.who} has {self.token.role}.", "Ask an admin.")

@@ -43,8 +43,11 @@ def moment(text: str, now: datetime, zone: tzinfo | None = None, end_of_day: boo
             warnings.simplefilter("error")  # for a zone that it would ignore
             found, late = (parser.parse(text, default=start.replace(hour=hour)) for hour in (0, 23))
             swapped = found if re.match(r"\s*\d{4}", text) else parser.parse(text, default=start, dayfirst=True)
+            one, other = (parser.parse(text, default=today.replace(2000, month, month)) for month in (1, 3))
     except (ValueError, OverflowError, Warning):
         raise ValueError(f"{typed[:80]!r} is not a date or a time. {FORMS}") from None
+    if one.month == other.month and one.day != other.day:
+        raise ValueError(f"{typed!r} names a month but no day. Write it as {found:%Y-%m}-01.")
     if swapped != found:
         raise ValueError(f"{typed!r} could be {found:%Y-%m-%d} or {swapped:%Y-%m-%d}. Write it in one of those forms.")
     if re.search(r"(?i)(utc|gmt)\s*[+-]", text):  # people and POSIX read the sign in opposite ways

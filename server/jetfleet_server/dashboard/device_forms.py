@@ -1,5 +1,6 @@
 """The forms that change the selected devices, and their settings."""
 
+import re
 from collections.abc import Sequence
 from typing import Literal
 
@@ -78,7 +79,9 @@ def revoke_form(form: Form) -> Response:
 @router.post("/settings/threshold", status_code=303)
 @once
 def threshold_form(form: Form) -> Response:
-    values = form.selection | form.given("clear") | parse_thresholds(form.listed("threshold"))
+    # A comma ends a threshold only after its score: ImageNet's labels have commas.
+    typed = re.findall(r"\s*([\d.]+\s*(?=,|$)|[^=]*=[^,]*|[^=]+),?", form["threshold"])
+    values = form.selection | form.given("clear") | parse_thresholds(filter(str.strip, typed))
     name = checked_name(form["model"], "model name")
     outcome = results.set_thresholds(form.action, name, validated(ThresholdRequest, values, "The form"))
     return form.done(f"The thresholds of {name} change on {counted(len(outcome.changed), 'device')}.")

@@ -1,5 +1,6 @@
 """Record and read what has changed on a device."""
 
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from functools import cache
@@ -9,7 +10,17 @@ from sqlmodel import Session, col, delete, select
 
 from jetfleet_protocol.messages import Report
 from jetfleet_protocol.program import printable
-from jetfleet_server.devices.rules.history import AGENT, ASSIGNED, LABEL, MODEL, PLATFORM, Fact, Span, spans
+from jetfleet_server.devices.rules.history import (
+    AGENT,
+    ASSIGNED,
+    DATING_ERROR,
+    LABEL,
+    MODEL,
+    PLATFORM,
+    Fact,
+    Span,
+    spans,
+)
 from jetfleet_server.schemas.common import Period
 from jetfleet_server.schemas.devices import ChangeView
 from jetfleet_server.store.tables.devices import Change
@@ -53,11 +64,10 @@ def device_changes(session: Session, device: str, period: Period) -> list[Change
     facts = [Fact(row.at, row.kind, row.subject, row.value, row.rollout_id, row.who) for row in reversed(latest)]
 
     @cache
-    def author(number: int, started: bool) -> tuple[Rollout, str]:
+    def timeline(number: int) -> tuple[Rollout, list[Note]]:
         rollout = session.get_one(Rollout, number)
-        notes = session.exec(select(Note).where(Note.rollout_id == rollout.number).order_by(col(Note.id))).all()
-        orders = [note.who for note in notes if note.text.startswith((ROLLBACK_NOTE, "Cancelled."))]
-        return rollout, next(iter([note.who for note in notes] if started else orders), "")
+        notes = select(Note).where(Note.rollout_id == rollout.number).order_by(col(Note.id))
+        return rollout, list(session.exec(notes))
 
     def view(span: Span) -> ChangeView:
         fact, cause = span.fact, span.cause
@@ -66,7 +76,8 @@ def device_changes(session: Session, device: str, period: Period) -> list[Change
         if span.is_return:
             values |= {"who": "", "how": "the device went back by itself"}
         elif cause and cause.rollout:
-            rollout, who = author(cause.rollout, cause.kind == ASSIGNED)
+            rollout, notes = timeline(cause.rollout)
+            who = next((note.who for note in notes if cause.kind == ASSIGNED or _undoes(note, cause)), "")
             values |= {"rollout": rollout.number, "who": who, "how": f"rollout {rollout.number}", "note": rollout.note}
             if cause.kind != ASSIGNED:
                 values |= {"how": f"rollout {rollout.number} was undone{'' if who else ' by its gates'}", "note": ""}
@@ -79,6 +90,13 @@ def device_changes(session: Session, device: str, period: Period) -> list[Change
         return not (period.until and span.fact.at > period.until) and not (period.since and end and end < period.since)
 
     return [view(span) for span in spans(facts) if overlaps(span)]
+
+
+def _undoes(note: Note, restored: Fact) -> bool:
+    """Taking some devices from a rollout explains only what went back at that moment."""
+    if re.match(r"Rollout \d+ took|Undeployed", note.text):
+        return abs(note.at - restored.at) < DATING_ERROR
+    return note.text.startswith((ROLLBACK_NOTE, "Cancelled."))
 
 
 def expire_changes(session: Session, cutoff: datetime) -> None:

@@ -9,6 +9,7 @@ from sqlmodel import Session, col, select
 from jetfleet_protocol.capabilities import THRESHOLDS
 from jetfleet_protocol.captures import CAPTURE
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.jobs import MAX_JOBS
 from jetfleet_protocol.messages import Desired
 from jetfleet_server.core.wording import some
 from jetfleet_server.devices import history
@@ -24,6 +25,7 @@ from jetfleet_server.results.rules.settings import (
     in_document,
     in_force,
     may_overlap,
+    surplus_jobs,
 )
 from jetfleet_server.schemas.settings import SettingView
 from jetfleet_server.store.tables.devices import Device
@@ -115,9 +117,12 @@ class StoredSettings:
             THRESHOLD: "its agent is too old to obey it" * bool(device.lacks({THRESHOLDS})),
             CAPTURE: "its agent.toml does not have capture = true" * bool(device.lacks({CAPTURE})),
         }
+        chosen = self.on(device)
+        faults = {key: problems.get(key.kind, "") for key in chosen}
+        faults |= dict.fromkeys(surplus_jobs(chosen), f"it has {MAX_JOBS} older jobs, which is the most")
         return [
-            self.view(choice.rule, value=described(key.kind, choice.spec), problem=problems.get(key.kind, ""))
-            for key, choice in self.on(device).items()
+            self.view(choice.rule, value=described(key.kind, choice.spec), problem=faults[key])
+            for key, choice in chosen.items()
         ]
 
     def differing(self, device: Device, document: Desired) -> dict[Key, str | None]:

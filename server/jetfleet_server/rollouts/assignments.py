@@ -10,6 +10,7 @@ from sqlmodel import Session, col, select
 from jetfleet_protocol.capabilities import TOGETHER, ZONES, needs_of
 from jetfleet_protocol.messages import SERVE
 from jetfleet_protocol.status import FAILED, SERVING, ModelStatus
+from jetfleet_protocol.window import ZONE_LABEL
 from jetfleet_server.devices.history import record
 from jetfleet_server.devices.rules.history import ASSIGNED, RESTORED
 from jetfleet_server.devices.rules.selectors import parse
@@ -25,6 +26,7 @@ from jetfleet_server.schemas.rollout_state import (
     ROLLING_BACK,
     SKIPPED,
     SUCCEEDED,
+    UNDER_WAY,
     Member,
     MemberState,
     Observation,
@@ -212,9 +214,29 @@ def parts_of(session: Session, rollout: Rollout) -> Sequence[Rollout]:
     return session.exec(select(Rollout).where(Rollout.leader_id == rollout.leader_id).order_by(col(Rollout.id))).all()
 
 
-def needs_of_rollout(rollout: Rollout, version: ModelVersion) -> set[str]:
-    more = {TOGETHER: rollout.leader_id, ZONES: rollout.policy().zone}
-    return needs_of(version.manifest()) | {name for name, needed in more.items() if needed}
+def partners_of(session: Session, model: str, only_under_way: bool) -> set[str]:
+    """Name the models of the unfinished joint rollouts of this model. Withdrawing a device from one moves them all."""
+    joint = select(Rollout.leader_id).join(ModelVersion).where(ModelVersion.name == model)
+    if only_under_way:
+        joint = joint.where(col(Rollout.state).in_(UNDER_WAY))
+    else:
+        joint = joint.where(col(Rollout.id).in_(select(Target.rollout_id).where(Target.open)))
+    return set(session.exec(select(ModelVersion.name).join(Rollout).where(col(Rollout.leader_id).in_(joint))))
+
+
+class Needs:
+    """What an agent must be able to do to take part in a rollout."""
+
+    def __init__(self, rollout: Rollout, *versions: ModelVersion) -> None:
+        policy = rollout.policy()
+        more = {TOGETHER: rollout.leader_id, ZONES: policy.zone}
+        self._always = {name for name, needed in more.items() if needed}
+        self._always.update(*(needs_of(version.manifest()) for version in versions))
+        self._has_window = bool(policy.window)
+
+    def unmet_by(self, device: Device) -> bool:
+        is_zoned = self._has_window and ZONE_LABEL in device.labels
+        return bool(device.lacks(self._always | {ZONES} if is_zoned else self._always))
 
 
 def standing_of(rollout: Rollout) -> Standing:

@@ -11,7 +11,7 @@ from jetfleet_server.devices.rules.selectors import matches, parse
 from jetfleet_server.devices.storage import facts
 from jetfleet_server.models.storage import model_names
 from jetfleet_server.results.settings import StoredSettings
-from jetfleet_server.rollouts.assignments import Assignments, needs_of_rollout, standing_of
+from jetfleet_server.rollouts.assignments import Assignments, Needs, standing_of
 from jetfleet_server.rollouts.rules import waves
 from jetfleet_server.rollouts.rules.standing import rollouts_for
 from jetfleet_server.schemas.rollout_state import PENDING, QUEUED, SKIPPED, SUCCEEDED, SUPERSEDED
@@ -51,7 +51,7 @@ class _Model:
             Assignments(session, name, col(Assignment.device_id).in_(select(Device.id).where(Device.unsettled))),
         )
         self._rollouts = [(rollout, standing_of(rollout)) for rollout in rollouts]
-        self._needs = {r.id: needs_of_rollout(r, session.get_one(ModelVersion, r.version_id)) for r in rollouts}
+        self._needs = {r.id: Needs(r, session.get_one(ModelVersion, r.version_id)) for r in rollouts}
         removals = session.exec(select(Removal).where(Removal.model == name).order_by(col(Removal.after)))
         self._removed = {removal.selector: removal.after for removal in removals}
         # A restore can leave one for each device, and those are looked up.
@@ -78,7 +78,7 @@ class _Model:
         targets = {rollout.id: self._session.get(Target, (rollout.id, device.id)) for rollout, _ in self._rollouts}
         untried = [rule for _, rule in self._rollouts if getattr(targets[rule.id], "state", None) != FAILED]
         # Until its agent is upgraded, it gets the newest version that it can honour.
-        untried = [rule._replace(finished=False) if device.lacks(self._needs[rule.id]) else rule for rule in untried]
+        untried = [rule._replace(finished=False) if self._needs[rule.id].unmet_by(device) else rule for rule in untried]
         by_id = self._removed.get(f"id={device.id}", 0)
         undeployed = max([by_id, *(after for terms, after in self._removals if matches(terms, known))])
         wanted = rollouts_for(known, untried, max(claim, undeployed))

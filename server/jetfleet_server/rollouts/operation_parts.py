@@ -7,13 +7,14 @@ from jetfleet_protocol.status import FAILED
 from jetfleet_server.devices.storage import status_since
 from jetfleet_server.rollouts.assignments import EVERY_MODEL
 from jetfleet_server.rollouts.parts import Part
-from jetfleet_server.rollouts.rules.operations import WAITING, engine_outcome, of_operation, of_rebuild
+from jetfleet_server.rollouts.rules.operations import WAITING, engine_outcome, has_begun, of_operation, of_rebuild
 from jetfleet_server.rollouts.rules.together import Seen
 from jetfleet_server.schemas.rollout_state import (
     BACK,
     CANCELLED,
     PENDING,
     QUEUED,
+    SKIPPED,
     SUCCEEDED,
     SUPERSEDED,
     EngineOutcome,
@@ -52,7 +53,7 @@ class OperationPart(Part):
             platform=member.platform if member.phase else device.fingerprint or "",
             status=of_operation(self.digest, status) if fresh else None,
             owned=True,
-            pinned=name in self._pinned and member.phase is None,
+            pinned=name in self._pinned and not has_begun(status),
             restored=fresh and (status is None or status.final),
         )
         return Seen(self.digest, seen)
@@ -61,7 +62,7 @@ class OperationPart(Part):
         target, device = self.rows[new.device]
         if not new.open and (status := reported(device, self._operation)) and status.final:
             new = new.but(result=status)
-            if new.state == CANCELLED:  # it had begun when the rollout stopped
+            if new.state in (CANCELLED, SKIPPED):  # it had begun when the word to stop came
                 new = new.but(SUCCEEDED if status.state == DONE else FAILED, failure=status.failure)
         if (old.phase, old.open) != (new.phase, new.open) and (old.phase or new.phase):
             device.generation += 1

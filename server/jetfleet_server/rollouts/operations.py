@@ -22,14 +22,14 @@ from jetfleet_server.rollouts.operation_parts import pinned_devices
 from jetfleet_server.rollouts.releases import find_release
 from jetfleet_server.rollouts.rules import waves
 from jetfleet_server.rollouts.rules.operations import REBUILD
-from jetfleet_server.rollouts.runner import columns, set_going, volunteers
+from jetfleet_server.rollouts.runner import columns, set_going, take_over, volunteers
 from jetfleet_server.rollouts.sites import groups_of, planned_windows, zone_refusals
 from jetfleet_server.schemas.operations import ActionRequest, OperationRequest, UpgradeRequest
 from jetfleet_server.schemas.rollout_policy import MOST_WITHOUT_CANARY, YEAR_S, Policy
 from jetfleet_server.schemas.rollout_state import EngineOutcome, Observation, Turn
 from jetfleet_server.schemas.rollouts import PlannedDevice, PlanView, RebuildRequest, Refusal
 from jetfleet_server.store.tables.devices import Device
-from jetfleet_server.store.tables.rollouts import Assignment, Rollout
+from jetfleet_server.store.tables.rollouts import Assignment, Rollout, Target
 
 MAX_REBUILD = 1 << 31
 REBOOT_GRACE_S = 600
@@ -63,7 +63,11 @@ class Proposal:
             raise self._refusals[0]
         file = self._operation.file
         more = {"file_sha256": file and file.sha256, **columns(joined(self._request.select), self._policy, self._turn)}
-        return _begin(self._session, self._operation, self._turn, who, more | {"note": self._request.note})
+        older = _open_upgrades(self._session) if self._operation.kind == UPGRADE else []
+        rollout = _begin(self._session, self._operation, self._turn, who, more | {"note": self._request.note})
+        # An offline device would otherwise install the earlier release when it returns, and perhaps last.
+        take_over(self._session, older, rollout, self._turn, who)
+        return rollout
 
     def view(self) -> PlanView:
         waves_of = {member.device: member.wave + 1 for member in self._turn.members if member.open}
@@ -107,6 +111,12 @@ def start_rebuild(session: Session, request: RebuildRequest, who: str) -> Rollou
     turn = turn._replace(members=[member.but(engines=engines[member.device]) for member in turn.members])
     more = {"rebuild": _latest_rebuild(session, devices) + 1, **columns(joined(request.select), policy, turn)}
     return _begin(session, _new(REBUILD, request.model or EVERY_MODEL), turn, who, more)
+
+
+def _open_upgrades(session: Session) -> list[Rollout]:
+    unfinished = col(Rollout.id).in_(select(Target.rollout_id).where(Target.open))
+    rollouts = session.exec(select(Rollout).where(col(Rollout.operation_json).is_not(None), unfinished))
+    return [rollout for rollout in rollouts if (operation := rollout.operation()) and operation.kind == UPGRADE]
 
 
 def _latest_rebuild(session: Session, devices: Sequence[Device]) -> int:

@@ -7,7 +7,7 @@ from functools import cached_property
 from sqlalchemy.orm import load_only
 from sqlmodel import Session, col, select
 
-from jetfleet_server.rollouts.assignments import Assignments, needs_of_rollout
+from jetfleet_server.rollouts.assignments import Assignments, Needs
 from jetfleet_server.rollouts.rules.together import Seen
 from jetfleet_server.schemas.rollout_state import (
     BACK,
@@ -68,14 +68,14 @@ class ModelPart(Part):
         target, device = self.rows[name]
         seen = self.assignments.seen(device, self.rollout.id, target.generation, in_full)
         # A device whose agent cannot honour the version waits as an offline one does, until it is upgraded.
-        outdated = in_full and seen.online and device.lacks(self._needs)
+        outdated = in_full and seen.online and self._needs.unmet_by(device)
         return Seen(
             self.version.digest, seen._replace(engaged=name in self._engaged, online=seen.online and not outdated)
         )
 
     @cached_property
-    def _needs(self) -> set[str]:
-        return needs_of_rollout(self.rollout, self.version)
+    def _needs(self) -> Needs:
+        return Needs(self.rollout, self.version)
 
     @cached_property
     def _engaged(self) -> set[str]:

@@ -1,7 +1,7 @@
 """Start rollouts, and apply commands to them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pydantic_core import to_json
@@ -128,11 +128,18 @@ def begin(
         session.add(part)
         session.flush()
         part.leader_id = rollout.id if len(parts) > 1 else None
-    for older in (StoredRollout(session, other) for other in overlapped.values()):
-        older.save(commands.give_up(older.turn, taken, time.time()), who)
-        older.note(who, f"Rollout {rollout.id} took {len(taken & set(older.rows))} of its devices.")
+    take_over(session, overlapped.values(), rollout, turn, who)
     set_going(session, parts, turn, who)
     return rollout
+
+
+def take_over(session: Session, earlier: Iterable[Rollout], rollout: Rollout, turn: Turn, who: str) -> None:
+    """Withdraw a new rollout's devices from earlier rollouts."""
+    taken = {member.device for member in turn.members if member.open}
+    for older in (StoredRollout(session, other) for other in earlier):
+        if count := len(taken & set(older.rows)):
+            older.save(commands.give_up(older.turn, taken, time.time()), who)
+            older.note(who, f"Rollout {rollout.id} took {count} of its devices.")
 
 
 def columns(selector: str, policy: Policy, turn: Turn) -> dict[str, Any]:

@@ -9,8 +9,9 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_server.auth.actions import Action, on
 from jetfleet_server.devices.storage import get_device, select_devices
 from jetfleet_server.models.push import PushQueue
+from jetfleet_server.models.storage import find_version
 from jetfleet_server.rollouts import operations, pins, releases, removal, runner
-from jetfleet_server.rollouts.assignments import parts_of
+from jetfleet_server.rollouts.assignments import partners_of, parts_of
 from jetfleet_server.rollouts.operation_views import rebuild_view
 from jetfleet_server.rollouts.views import plan_view, rollout_view
 from jetfleet_server.schemas.auth import Role
@@ -42,6 +43,8 @@ def plan_rollout(action: Action, request: RolloutRequest) -> PlanView:
 
 def start_rollout(action: Action, request: RolloutRequest) -> RolloutView:
     with _about(action, "Start a rollout of", request).transaction() as session:
+        for version in runner.requested_versions(session, request) if request.supersede else ():
+            action.also_affects(partners_of(session, version.name, only_under_way=True))
         rollout, is_new = runner.start_rollout(session, action.server.files, request, action.who)
         return _reaching(action, rollout_view(session, rollout).model_copy(update={"joined": not is_new}))
 
@@ -106,6 +109,8 @@ def pin_device(action: Action, device_id: str, request: PinRequest) -> PinView:
     )
     with action.transaction() as session:
         device = get_device(session, device_id)
+        if request.model:
+            action.also_affects(partners_of(session, find_version(session, request.model).name, only_under_way=True))
         return PinView(rollout=pins.pin(session, action.server.files, device, request, action.who))
 
 
@@ -119,6 +124,7 @@ def set_pins(action: Action, selectors: Sequence[str], model: str, pinned: bool)
     """Pin or unpin all selected devices or none, and return how many."""
     action.to(f"{'Pin' if pinned else 'Unpin'} {model or 'every model'} {on(selectors)}", [model] if model else None)
     with action.transaction() as session:
+        action.also_affects(partners_of(session, model.partition(":")[0], only_under_way=True) if pinned else ())
         holders = set(session.exec(select(Pin.device_id)))
         if not (devices := [d for d in select_devices(session, selectors) if pinned or d.id in holders]):
             raise JetfleetError("None of these devices is pinned.")
@@ -134,6 +140,7 @@ def set_pins(action: Action, selectors: Sequence[str], model: str, pinned: bool)
 def undeploy_model(action: Action, name: str, request: UndeployRequest) -> UndeployView:
     action.to(f"{'Preview undeploying' if request.dry_run else 'Undeploy'} {name} {on(request.select)}", [name])
     with action.transaction() as session:
+        action.also_affects(partners_of(session, find_version(session, name).name, only_under_way=False))
         action.reaches((view := removal.undeploy(session, name, request.select, action.who, request.dry_run)).devices)
         return view
 

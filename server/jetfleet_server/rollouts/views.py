@@ -19,7 +19,7 @@ from jetfleet_server.models.descriptions import accuracy_text
 from jetfleet_server.models.scores import accuracy_view
 from jetfleet_server.models.storage import find_version, list_versions
 from jetfleet_server.rollouts import preflight
-from jetfleet_server.rollouts.assignments import Assignments, needs_of_rollout, parts_of
+from jetfleet_server.rollouts.assignments import Assignments, Needs, parts_of
 from jetfleet_server.rollouts.descriptions import gate_figures, gate_readings, quality_figures, waiting_for
 from jetfleet_server.rollouts.operation_views import operation_targets, subject_of, target_view
 from jetfleet_server.rollouts.rules.commands import available
@@ -166,11 +166,11 @@ def _model_targets(
 ) -> list[TargetView]:
     version, run, policy, views = versions[0], rollout.run(), rollout.policy(), []
     assignments = Assignments(session, version.name, among(Assignment.device_id, only))
-    needs = set().union(*(needs_of_rollout(rollout, each) for each in versions))
+    needs = Needs(rollout, *versions)
     for target, device in rows:
         view = target_view(device, version.name, target.state, (member := target.member()).failure)
         detail = waiting_for(policy, run, member, view.status, view.online, time.time())
-        if member.open and member.phase != BACK and device.lacks(needs):
+        if member.open and member.phase != BACK and needs.unmet_by(device):
             detail = UPGRADE_FIRST
         live = view.status.shadow if view.status and member.phase == SHADOW else None
         more = {"wave": member.wave + 1, "waiting_for": detail, "shadow": member.shadow or live}

@@ -7,7 +7,9 @@ from pydantic import AfterValidator, AwareDatetime, Field, StringConstraints, mo
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.program import one_line, printable
 
-Selectors = Annotated[tuple[str, ...], Field(max_length=64)]
+Selectors = Annotated[
+    tuple[Annotated[str, StringConstraints(min_length=0)], ...], Field(max_length=64)
+]  # so, valid Unicode
 Note = Annotated[str, StringConstraints(max_length=500), AfterValidator(lambda text: printable(one_line(text)))]
 
 

@@ -29,7 +29,7 @@ from tests.support.receiver import receiver
 
 def claim(fleet, name, position):
     report = Report(agent_version="", capabilities=(), position=position)
-    fleet.on(name, lambda _, device: store_status(device, Status(session="on", serial=1, report=report)))
+    fleet.on(name, lambda session, device: store_status(session, device, Status(session="on", serial=1, report=report)))
 
 
 def test_time_without_the_broker_is_held_against_no_device(fleet):
@@ -57,6 +57,18 @@ def test_a_device_that_is_ahead_of_the_server_takes_no_place_in_a_rebuild(fleet)
         claim(fleet, name, Position(2, 0))
     fleet.do(fleet._turn)
     assert [d.state for d in fleet.do(rebuild_view, rebuild).devices] == ["pending", "queued", "pending"]
+
+
+def test_a_rebuild_that_fails_on_every_online_device_still_reaches_the_offline_ones(fleet):
+    for name in "ab":
+        fleet.devices[name].failures[1] = "build_failed"
+    fleet.connect("c", False)
+    rebuild = fleet.do(start_rebuild, RebuildRequest(), "tester").rebuild
+    fleet.tick()
+    assert [d.state for d in fleet.do(rebuild_view, rebuild).devices] == ["failed", "failed", "queued"]
+    fleet.connect("c", True)
+    fleet.tick()
+    assert [d.state for d in fleet.do(rebuild_view, rebuild).devices] == ["failed", "failed", "succeeded"]
 
 
 def test_a_device_that_claims_the_last_epoch_can_still_be_sent_a_document(fleet):

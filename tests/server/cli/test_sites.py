@@ -158,3 +158,34 @@ def test_with_json_a_failure_is_json_too(site, line, status, code):
     if code == "timeout":
         assert "why" in site.fleet.cli("rollout", "list").stdout
         assert "commit 1a2b" in site.fleet.cli("model", "list").stdout
+
+
+def test_a_limited_token_cannot_move_its_models_partner(site, tmp_path):
+    fleet = site.fleet
+    for name in ("left", "right"):
+        site.push(models.scaler(tmp_path), name=name)
+    fleet.post("rollouts", model="left", together=["right"])
+    headers = {"Authorization": f"Bearer {fleet.post('operators', name='left-ci', models=['left'])['token']}"}
+    requests = {
+        "rollouts": {"model": "left", "supersede": True},
+        "models/left/undeploy": {},
+        f"devices/{site.devices[0].id}/pins": {"model": "left:1"},
+    }
+    answers = {path: fleet.http.post(path, json=body, headers=headers).status_code for path, body in requests.items()}
+    assert answers == dict.fromkeys(requests, 403)
+
+
+def test_a_label_that_brings_too_many_jobs_leaves_the_oldest_running(site):
+    fleet, device = site.fleet, site.enrolled_device()
+    for name, selector in [("zdoor", f"id={device.id}"), *((f"j{n:02}", "busy=yes") for n in range(16))]:
+        job = {"name": name, "model": "d", "source": "s", "every_s": 5}
+        fleet.post("jobs", job=job, select=[selector], allow_empty=True)
+    fleet.cli("device", "label", device.id, "busy=yes")
+    cut = [each["name"] for each in device.view()["settings"] if "older jobs" in each["problem"]]
+    assert ("j15" in cut, "zdoor" in cut) == (True, False)
+
+
+def test_a_selector_that_is_not_unicode_is_refused(site):
+    body = rb'{"model": "d", "select": ["a=\ud800"], "allow_empty": true}'
+    answer = site.fleet.http.post("rollouts", content=body, headers={"Content-Type": "application/json"})
+    assert answer.status_code == 422

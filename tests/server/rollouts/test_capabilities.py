@@ -49,3 +49,15 @@ def test_an_agent_that_is_downgraded_loses_the_version_until_it_is_upgraded_agai
         fleet.devices["a"].capabilities = capabilities
         fleet.tick()
         assert fleet.serving == [version, 5, 5]
+
+
+def test_an_old_agent_that_joins_late_does_not_read_a_window_by_the_wrong_clock(fleet):
+    fleet.now = 2e9  # a window needs a clock that looks set
+    rollout = fleet.roll_out(2, window="00:00-24:00")
+    fleet.enrol("late", capabilities=OLD)
+    fleet.label("late", timezone="Asia/Tokyo")
+    fleet.tick()
+    assert (fleet.serving, fleet.view(rollout).devices[-1].waiting_for) == (
+        [2, 2, 2, 1],
+        "its agent must be upgraded first",
+    )

@@ -53,15 +53,22 @@ def may_overlap(one: Sequence[Term], other: Sequence[Term]) -> bool:
     return all(set(a.values) & set(b.values) for a, b in wanted)
 
 
+def surplus_jobs(chosen: Mapping[Key, Choice]) -> set[Key]:
+    """A new label can give a device more jobs than it may have. The oldest go on running."""
+    return set(sorted((key for key in chosen if key.kind == JOB), key=lambda key: chosen[key].rule)[MAX_JOBS:])
+
+
 def for_document(chosen: Mapping[Key, Choice]) -> dict[str, Any]:
+    surplus = surplus_jobs(chosen)
+
     def specs(kind: str) -> list[str]:
-        return [choice.spec for key, choice in chosen.items() if key.kind == kind]
+        return [choice.spec for key, choice in chosen.items() if key.kind == kind and key not in surplus]
 
     scores: dict[str, dict[str, float]] = {}
     for key in (key for key in chosen if key.kind == THRESHOLD):
         scores.setdefault(key.name, {})[key.label] = json.loads(chosen[key].spec)
     return {
-        "jobs": tuple(map(Job.model_validate_json, specs(JOB)[:MAX_JOBS])),
+        "jobs": tuple(map(Job.model_validate_json, specs(JOB))),
         "reporting": tuple(map(Reporting.model_validate_json, specs(REPORTING))),
         "capturing": tuple(map(Capturing.model_validate_json, specs(CAPTURE))),
         "thresholds": tuple(

@@ -28,6 +28,11 @@ def of_operation(digest: str, status: OperationStatus | None) -> ModelStatus | N
     return _under_way(LIKE_A_MODEL.get(status.state, "activating"))
 
 
+def has_begun(status: OperationStatus | None) -> bool:
+    """Downloading, and installing beside the running release, change nothing yet."""
+    return status is not None and status.state not in LIKE_A_MODEL
+
+
 def of_rebuild(digest: str, engines: Mapping[str, EngineOutcome], only_waits: bool) -> ModelStatus:
     """A device that only waits is "staged", which gives its place among those that build at once to another."""
     if any(engine.state == PENDING for engine in engines.values()):

@@ -50,6 +50,8 @@ def advance(policy: Policy, digest: str, turn: Turn, seen: Mapping[str, Observat
             # A device that joins late and fails keeps its last good version. It does not roll back a healthy fleet.
             if not run.over_budget and (why := gates.breach(policy, run, members, now, True)):
                 run = run.model_copy(update={"over_budget": True, "reason": f"Since it finished, {why}"})
+                if not run.reversible:  # the next device to return could not go back either
+                    run, members = stop(run, members, now, FAILED, run.reason)
         case "failed" | "cancelled" | "superseded" | "rolled_back":
             pass
         case _:
@@ -168,7 +170,10 @@ def _at_gate(policy: Policy, run: Run, members: list[Member], seen: Mapping[str,
 
 
 def _with_no_success(policy: Policy, run: Run, members: list[Member], now: float) -> Turn:
-    if any(member.state == FAILED for member in members):
+    # A rebuild tolerates every failure, and still waits for its offline devices.
+    is_tolerant = not run.reversible and not run.last_wave and policy.failures_allowed(len(members)) >= len(members)
+    waits = is_tolerant and any(member.state in UNDECIDED for member in members)
+    if any(member.state == FAILED for member in members) and not waits:
         return stop(run, members, now, FAILED, "It worked on no device.")
     if now - run.since > policy.deadline_s:
         run = run.become(PAUSED, now, "No device is getting anywhere. It goes on when one comes online.", wakes=True)

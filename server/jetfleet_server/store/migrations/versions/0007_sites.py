@@ -108,6 +108,7 @@ def _name_subjects() -> None:
         found = [f"{kind}:{name}" for kind, name in re.findall(r"/(device|model)s/([\w.-]+)", entry.action)]
         with suppress(ValueError, KeyError, TypeError, AttributeError):
             body = json.loads(entry.detail)
-            found.append(f"model:{body['name' if entry.action.endswith('/models') else 'model'].partition(':')[0]}")
+            named = body["name" if entry.action.endswith("/models") else "model"]
+            found += [f"model:{name}" for name in re.findall(r"^([\w.-]+)(?::|$)", named)]  # it may have been refused
         if found:
             database.execute(entries.update().where(entries.c.id == entry.id).values(subjects=f" {' '.join(found)} "))
