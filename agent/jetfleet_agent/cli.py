@@ -68,14 +68,21 @@ def overview(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 @app.command()
 def enroll(
-    token: Annotated[str, typer.Argument(help="From `jetfleet token create`; - reads it from standard input.")],
+    token: Annotated[
+        str, typer.Argument(help="The token from `jetfleet token create`. Give - to read it from standard input.")
+    ],
     state_dir: StateDir,
     device: Annotated[
-        str | None, typer.Option("--id", help="The device's id. Default: from the module's serial, or the host name.")
+        str | None,
+        typer.Option(
+            "--id", help="The device's id. Default: jetson- and the module's serial number, or else the host name."
+        ),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace this device's present identity.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Enrol again, and replace this device's current identity.")
+    ] = False,
 ) -> None:
-    """Join a fleet."""
+    """Enrol this device in a fleet."""
     from jetfleet_agent.config import load_config
     from jetfleet_agent.remote.enrol import enrol
     from jetfleet_agent.state.credentials import Credentials
@@ -98,10 +105,14 @@ def enroll(
 def run(
     state_dir: StateDir,
     external_serving: Annotated[
-        bool, typer.Option("--external-serving", help="Leave the serving process to systemd or `jetfleet-agent serve`.")
+        bool,
+        typer.Option(
+            "--external-serving",
+            help="Do not start the serving process, because systemd or `jetfleet-agent serve` runs it.",
+        ),
     ] = False,
 ) -> None:
-    """Run the agent, and the serving process, until SIGINT or SIGTERM."""
+    """Run the agent and the process that serves the models, until SIGINT or SIGTERM."""
     from jetfleet_agent.config import keep_private, load_config
     from jetfleet_agent.host.memory import spare_memory
     from jetfleet_agent.runtime.discovery import remembered_runtime
@@ -135,7 +146,7 @@ def run(
 
 @app.command()
 def serve(state_dir: StateDir) -> None:
-    """Run only the serving process, as its systemd unit does."""
+    """Run only the process that serves the models to applications, as its systemd unit does."""
     from jetfleet_agent.config import load_config
     from jetfleet_agent.runtime.discovery import discover, remembered, remembered_runtime
     from jetfleet_agent.runtime.launcher import Launcher, child_environment
@@ -180,7 +191,7 @@ def status(state_dir: StateDir, as_json: AsJson = False) -> None:
 
 @app.command()
 def doctor(state_dir: StateDir, as_json: AsJson = False) -> None:
-    """Name what is wrong with this device, and the remedy. Exit status 1 means that something stops it working."""
+    """Find problems on this device, and say how to fix them. The exit status is 1 if any stops it from working."""
     from jetfleet_agent.config import load_config
     from jetfleet_agent.host.doctor import broker_error, failing_units, gather_facts, takes_writes
     from jetfleet_agent.host.system import module_serial

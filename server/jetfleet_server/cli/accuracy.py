@@ -17,18 +17,24 @@ from jetfleet_server.schemas.models import VersionView
 
 SHOWN = 10
 
-Every = Annotated[bool, typer.Option("--all", help="List every row, however many.")]
+Every = Annotated[bool, typer.Option("--all", help="List every row, and not just the first 10.")]
 
 
 def score(
     reference: Reference,
     test_set: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Labelled pictures, which become the model's test set.")
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Make these labelled pictures the model's test set (YOLO, COCO or class folders)."
+        ),
     ] = None,
     every: Every = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a version's accuracy on the model's test set, by class. The server scores it first if it must."""
+    """Show a version's mAP, mIoU or top-1 accuracy on the model's test set, by class.
+
+    If the version has not been scored on that set yet, the server scores it first.
+    """
     with Api() as api:
         manifest, uploads = api.get(VersionView, "models", reference).manifest, Uploads()
         keypoints = manifest.task.decoding.keypoints if "pose" in manifest.task.kind else None
@@ -47,11 +53,11 @@ def score(
 
 def compare(
     before: Annotated[str, typer.Argument(metavar="NAME:VERSION", help="The older version.")],
-    after: Annotated[str, typer.Argument(metavar="NAME:VERSION", help="The newer one.")],
+    after: Annotated[str, typer.Argument(metavar="NAME:VERSION", help="The newer version.")],
     every: Every = False,
     as_json: AsJson = False,
 ) -> None:
-    """Set two versions' scores side by side, with the classes and pictures that got worse."""
+    """Compare two versions' accuracy on the test set, and list the classes and pictures that got worse."""
     with Api() as api:
         found = api.get(ComparisonView, "models", after, "comparison", before=before)
     if as_json:

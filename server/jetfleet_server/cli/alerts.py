@@ -13,14 +13,14 @@ from jetfleet_server.cli.waiting import count_states
 from jetfleet_server.core.wording import counted, lasting, some
 from jetfleet_server.schemas.health import AlertView, FleetStatus, RuleRequest, RuleView, SilenceRequest, SilenceView
 
-app = typer.Typer(help="List alerts; set their thresholds, and silence them.")
+app = typer.Typer(help="List alerts, set their thresholds, or silence them.")
 
-Kind = Annotated[str, typer.Argument(help="As `jetfleet alerts rules` names it.")]
+Kind = Annotated[str, typer.Argument(help="The kind of alert, such as hot. `jetfleet alerts rules` lists the kinds.")]
 NAMED_DEVICES = 3
 
 
 def status(as_json: AsJson = False) -> None:
-    """Show the fleet on one screen: what needs attention, what serves, and what is rolling out."""
+    """Show the fleet on one screen: its alerts, the model versions in use, and the current rollouts."""
     with Api() as api:
         fleet = api.get(FleetStatus, "status")
     if as_json:
@@ -74,7 +74,7 @@ def dashboard() -> None:
 def list_alerts(
     context: typer.Context,
     select: Select = None,
-    cleared: Annotated[bool, typer.Option("--all", help="Also the last 200 that have cleared.")] = False,
+    cleared: Annotated[bool, typer.Option("--all", help="Also list the last 200 alerts that have cleared.")] = False,
     as_json: AsJson = False,
 ) -> None:
     if context.invoked_subcommand:
@@ -104,12 +104,19 @@ def rules(as_json: AsJson = False) -> None:
 @app.command("set")
 def set_rule(
     kind: Kind,
-    threshold: Annotated[float | None, typer.Option(help="In the unit that `alerts rules` shows.")] = None,
-    after: Annotated[float | None, duration("How long the condition must last.", "unchanged")] = None,
-    off: Annotated[bool, typer.Option("--off", help="Never raise it.")] = False,
+    threshold: Annotated[
+        float | None, typer.Option(help="The value at which the alert fires, in the unit that `alerts rules` shows.")
+    ] = None,
+    after: Annotated[
+        float | None, duration("How long the condition must last before the alert fires.", "unchanged")
+    ] = None,
+    off: Annotated[bool, typer.Option("--off", help="Turn this alert off.")] = False,
     select: Select = None,
 ) -> None:
-    """Override an alert's default, for all devices or for those that match, now or later."""
+    """Change an alert's threshold or delay, or turn it off.
+
+    The rule applies to all devices, or to those that match --select now or later.
+    """
     if threshold is None and after is None and not off and not select:
         raise JetfleetError("Nothing would change.", "Give --threshold, --after or --off.")
     values = {"threshold": threshold, "after_s": after, "off": off, "select": select or ()}
@@ -128,13 +135,13 @@ def reset(kind: Kind, select: Select = None) -> None:
 
 @app.command()
 def silence(
-    kind: Annotated[str | None, typer.Argument(help="Only this kind.")] = None,
-    length: Annotated[float, duration("How long.", "2h", flag="--for")] = 7200,
+    kind: Annotated[str | None, typer.Argument(help="Silence only this kind of alert. Default: every kind.")] = None,
+    length: Annotated[float, duration("How long the silence lasts.", "2h", flag="--for")] = 7200,
     select: Select = None,
-    reason: Annotated[str, typer.Option(help="For whoever wonders why.")] = "",
+    reason: Annotated[str, typer.Option(help="The reason for the silence, which `alerts silences` shows.")] = "",
     as_json: AsJson = False,
 ) -> None:
-    """Keep alerts out of notices and out of the overview for a while."""
+    """Keep alerts out of webhook notifications and `jetfleet status` for a while."""
     values = {"kind": kind, "for_s": length, "select": select or (), "reason": reason}
     with Api() as api:
         made = api.post(SilenceView, "silences", body=validated(SilenceRequest, values, "Options"))
@@ -147,7 +154,7 @@ def silence(
 
 @app.command()
 def silences(as_json: AsJson = False) -> None:
-    """List the silences that hold now."""
+    """List the silences that are in force."""
     with Api() as api:
         views = api.get(list[SilenceView], "silences")
     if as_json:

@@ -19,20 +19,30 @@ from jetfleet_server.schemas.captures import MAX_PAGE, CaptureDeletion, CaptureV
 
 app = group("List, export and delete the frames that devices have captured.")
 
-Model = Annotated[str | None, typer.Option(metavar="NAME", help="Only those of this model.")]
-OfDevice = Annotated[str | None, typer.Option(metavar="ID", help="Only those of this device.")]
+Model = Annotated[str | None, typer.Option(metavar="NAME", help="Include only the captures of this model.")]
+OfDevice = Annotated[str | None, typer.Option(metavar="ID", help="Include only the captures from this device.")]
 
 
 def capture(
-    name: Annotated[str, typer.Argument(help="The model.")],
-    min_score: Annotated[float | None, typer.Option(help="The lower end of the band of scores. Default: 0.")] = None,
-    max_score: Annotated[float | None, typer.Option(help="Its upper end. Default: 0.6.")] = None,
-    per_day: Annotated[int | None, typer.Option(help="The most frames from one device. Default: 100.")] = None,
+    name: Annotated[str, typer.Argument(help="The model's name.")],
+    min_score: Annotated[
+        float | None, typer.Option(help="The lowest confidence score that triggers a capture. Default: 0.")
+    ] = None,
+    max_score: Annotated[
+        float | None, typer.Option(help="The highest confidence score that triggers a capture. Default: 0.6.")
+    ] = None,
+    per_day: Annotated[
+        int | None, typer.Option(help="The most frames that each device captures in 24 hours. Default: 100.")
+    ] = None,
     select: Select = None,
     allow_empty: AllowEmpty = False,
-    off: Annotated[bool, typer.Option("--off", help="Stop capturing. What was captured stays.")] = False,
+    off: Annotated[bool, typer.Option("--off", help="Stop capturing. The frames already captured are kept.")] = False,
 ) -> None:
-    """Keep frames with a score in a band, and those on which a shadow disagrees, for the next training run."""
+    """Have devices collect hard examples for your next training run.
+
+    A device captures a frame if a prediction's confidence score is between --min-score and --max-score,
+    or if a shadow version disagrees on it. The device's agent.toml must have capture = true.
+    """
     name, given = (
         checked_name(name, "model name (leave the version out)"),
         {"min_score": min_score, "max_score": max_score, "per_day": per_day},
@@ -54,7 +64,7 @@ def capture(
 
 @app.command("list")
 def list_captures(model: Model = None, device: OfDevice = None, as_json: AsJson = False) -> None:
-    """List the captures, oldest first, and what is being captured."""
+    """List the captured frames, oldest first, and the capture settings in force."""
     with Api() as api:
         found, settings = list(_captures(api, model, device)), api.get(list[CapturingView], "capturing")
     if as_json:
@@ -80,12 +90,14 @@ def list_captures(model: Model = None, device: OfDevice = None, as_json: AsJson 
 
 @app.command()
 def export(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write to. It must be new or empty.")],
     model: Model = None,
     device: OfDevice = None,
-    format: Annotated[Literal["coco", "yolo"], typer.Option(case_sensitive=False, help="Of the labels.")] = "coco",
+    format: Annotated[
+        Literal["coco", "yolo"], typer.Option(case_sensitive=False, help="The format of the annotations.")
+    ] = "coco",
 ) -> None:
-    """Write the pictures, with the model's own predictions as labels that a person must still correct."""
+    """Export captured frames as a dataset. Its labels are the model's own predictions, so correct them first."""
     from jetfleet_server.cli.capture_export import write_dataset  # Pillow would slow the other commands' start
 
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
@@ -95,7 +107,10 @@ def export(
         if not (names := sorted({each.model for each in found})):
             raise JetfleetError("There are no such captures.", "`jetfleet captures list` shows what there is.")
         if len(names) > 1:
-            raise JetfleetError(f"There are captures of {some(names)}.", "Choose one with --model.")
+            raise JetfleetError(
+                f"There are captures of {some(names)}.",
+                "An export holds one model's captures. Choose the model with --model.",
+            )
         labels = api.get(list[str], "models", names[0], "labels")
         write_dataset(
             folder, format, found, labels, lambda each: api.send("GET", "captures", each.id, "picture").content
@@ -108,15 +123,18 @@ def export(
 @app.command()
 def delete(
     ids: Annotated[
-        list[int] | None, typer.Argument(metavar="[ID]...", min=0, max=1 << 60, help="From the list.")
+        list[int] | None,
+        typer.Argument(
+            metavar="[ID]...", min=0, max=1 << 60, help="The ids of the captures, from `jetfleet captures list`."
+        ),
     ] = None,
     model: Model = None,
     device: OfDevice = None,
-    every: Annotated[bool, typer.Option("--all", help="Every capture of every model.")] = False,
+    every: Annotated[bool, typer.Option("--all", help="Delete every capture of every model.")] = False,
 ) -> None:
-    """Delete captures from the server. Backups keep those that they hold."""
+    """Delete captures from the server. This does not remove them from earlier backups."""
     if every == bool(ids or model or device):
-        raise typer.BadParameter("Say which: ids, --model or --device; or else --all.")
+        raise typer.BadParameter("Choose captures by id, --model or --device, or give --all by itself.")
     request = validated(CaptureDeletion, {"ids": ids or (), "model": model, "device": device}, "Options")
     with Api() as api:
         say(f"Deleted {counted(api.post(int, 'capture-deletions', body=request), 'capture')}.")

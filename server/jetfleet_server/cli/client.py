@@ -24,7 +24,7 @@ class Api:
         except OSError as error:
             raise JetfleetError(
                 f"Cannot read the CA at {config.ca}: {error.strerror}.",
-                "Copy ca.crt from the server's folder to there.",
+                "Copy ca.crt from the server's folder to that path.",
             ) from None
         self._url = config.url
         with reaching(self._url):

@@ -43,7 +43,7 @@ from jetfleet_server.schemas.devices import (
 from jetfleet_server.schemas.rollout_state import SUCCEEDED
 from jetfleet_server.schemas.rollouts import PinRequest, PinView, RolloutView
 
-app = group("Look at, label, pin and revoke devices, and run their actions.")
+app = group("Inspect, label, pin and revoke devices, and run actions such as a reboot.")
 app.command()(run)
 
 PAGE = 1000
@@ -52,7 +52,7 @@ NO_DEVICES = "No devices yet. `jetfleet token create` lets one join."
 
 @app.command("list")
 def list_devices(select: Select = None, as_json: AsJson = False) -> None:
-    """List the fleet."""
+    """List the devices, with their state, platform, labels and models."""
     with Api() as api:
         devices = page = api.get(list[DeviceView], "devices", select=select, limit=PAGE)
         while len(page) == PAGE:
@@ -119,7 +119,10 @@ def show(device_id: Device, as_json: AsJson = False) -> None:
 
 @app.command()
 def history(device_id: Device, since: Since = None, until: Until = None, as_json: AsJson = False) -> None:
-    """Show which versions, software and settings a device has had, and who changed them. It may be revoked."""
+    """Show which model versions, software and settings a device has had, and who changed them.
+
+    This also works for a revoked device.
+    """
     period = validated(Period, {"since": since, "until": until}, "Options")
     with Api() as api:
         changes = api.get(list[ChangeView], "devices", device_id, "changes", **period.model_dump(mode="json"))
@@ -133,7 +136,12 @@ def history(device_id: Device, since: Since = None, until: Until = None, as_json
 @app.command()
 def label(
     words: Annotated[
-        list[str], typer.Argument(metavar="[DEVICE] KEY=VALUE...", help="KEY=VALUE sets one; KEY- removes it.")
+        list[str],
+        typer.Argument(
+            metavar="[DEVICE] KEY=VALUE...",
+            help="A device's id, unless you give --select, and then the changes. KEY=VALUE sets a label, and KEY- "
+            "removes it.",
+        ),
     ],
     select: Select = None,
     as_json: AsJson = False,
@@ -158,27 +166,53 @@ def label(
 def pin(
     device_id: Device,
     model: Annotated[
-        str, typer.Argument(metavar="[NAME[:VERSION]]", help="Only this model; with a version, put that there.")
+        str,
+        typer.Argument(
+            metavar="[NAME[:VERSION]]",
+            help="Pin only this model. If you give a version, it is deployed to the device and pinned there.",
+        ),
     ] = "",
     allow_interface_change: Annotated[
-        bool, typer.Option("--allow-interface-change", help="Even if inputs, outputs or labels differ.")
+        bool,
+        typer.Option(
+            "--allow-interface-change",
+            help="Go ahead even if the inputs, outputs or labels differ from the serving version's.",
+        ),
     ] = False,
     allow_weak_check: Annotated[
-        bool, typer.Option("--allow-weak-check", help="Even if the check cannot prove its FP16 or INT8.")
+        bool,
+        typer.Option(
+            "--allow-weak-check",
+            help="Go ahead even if the output check is too weak to catch FP16 or INT8 errors, as when there are no "
+            "samples.",
+        ),
     ] = False,
     max_error_rate: Annotated[
-        float | None, typer.Option(parser=share, metavar="N%", help="Over the version before. Default: 1%.")
+        float | None,
+        typer.Option(
+            parser=share,
+            metavar="N%",
+            help="How far the error rate may rise above the previous version's. Default: 1% of requests.",
+        ),
     ] = None,
     max_slowdown: Annotated[
-        float | None, typer.Option(metavar="FACTOR", help="Against the version before. Default: 2.")
+        float | None,
+        typer.Option(
+            metavar="FACTOR", help="The highest latency allowed, as a multiple of the previous version's. Default: 2."
+        ),
     ] = None,
     max_accuracy_drop: Annotated[
-        float | None, typer.Option(parser=share, metavar="N%", help="In points on the test set. Default: 1%.")
+        float | None,
+        typer.Option(
+            parser=share,
+            metavar="N%",
+            help="How many percentage points mAP50-95, mIoU or top-1 accuracy may drop on the test set. Default: 1%.",
+        ),
     ] = None,
     wait: Wait = False,
     timeout: WaitLimit = None,
 ) -> None:
-    """Keep rollouts, rollbacks and undeploying off a device."""
+    """Pin a device's models, so that rollouts, rollbacks and `model undeploy` leave them alone."""
     allowed = {"allow_interface_change": allow_interface_change, "allow_weak_check": allow_weak_check}
     gates = {"max_error_rate": max_error_rate, "max_slowdown": max_slowdown, "max_accuracy_drop": max_accuracy_drop}
     request, limit_s = validated(PinRequest, {"model": model} | allowed | gates, "Options"), patience_s(wait, timeout)
@@ -196,8 +230,8 @@ def pin(
 
 
 @app.command()
-def unpin(device_id: Device, name: Annotated[str, typer.Argument(help="Only this model.")] = "") -> None:
-    """Let a device have the fleet's current models again."""
+def unpin(device_id: Device, name: Annotated[str, typer.Argument(help="Unpin only this model.")] = "") -> None:
+    """Unpin a device, so that it returns to the fleet's current model versions."""
     with Api() as api:
         api.send("DELETE", "devices", device_id, "pins", query={"model": name.partition(":")[0]})
     say(f"{device_id} follows rollouts{f' of {name}' if name else ''} again.")
@@ -207,9 +241,12 @@ def unpin(device_id: Device, name: Annotated[str, typer.Argument(help="Only this
 def revoke(
     device_id: Annotated[str | None, typer.Argument(metavar="[DEVICE]", help="A device's id.")] = None,
     select: Select = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask before revoking a selection.")] = False,
+    yes: Annotated[
+        bool,
+        typer.Option("--yes", help="Do not ask for confirmation before revoking the devices that --select matches."),
+    ] = False,
 ) -> None:
-    """Cut stolen or retired devices off for good. They keep the models that they have, and no id is used again."""
+    """Disconnect stolen or retired devices permanently. They keep their models, and their ids cannot be reused."""
     if (device_id is None) == (select is None):
         raise typer.BadParameter("Give either a device or --select.")
     with Api() as api:
@@ -230,7 +267,9 @@ def revoke(
 @app.command()
 def logs(
     device_id: Device,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model's last build.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Fetch only the log of this model's last build.")
+    ] = None,
     timeout: AnswerLimit = 60,
     as_json: AsJson = False,
 ) -> None:
@@ -246,7 +285,7 @@ def logs(
 
 
 def platforms(as_json: AsJson = False) -> None:
-    """List each hardware and JetPack combination, and how every model fares on it."""
+    """List each hardware and JetPack combination, and whether each model builds and passes its check there."""
     with Api() as api:
         views = api.get(list[PlatformView], "platforms")
     if as_json:

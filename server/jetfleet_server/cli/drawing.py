@@ -16,9 +16,11 @@ class Drawing:
     def __init__(self, source: Path, target: Path) -> None:
         """Check both paths, so that a mistake is reported before a device is asked."""
         if Image.registered_extensions().get(target.suffix.lower()) not in FORMATS:
-            raise JetfleetError(f"{target} is not the name of an image.", "End it in .png or .jpg.")
+            raise JetfleetError(
+                f"{target} is not the name of an image.", "Give --draw a file name that ends in .png or .jpg."
+            )
         if target.exists() and target.samefile(source):
-            raise JetfleetError("--draw would overwrite the input.", "Give it another name.")
+            raise JetfleetError("--draw would overwrite the input.", "Give --draw another file name.")
         with source.open("rb") as file:
             if is_numpy(file.read(8)):
                 raise JetfleetError(f"--draw needs an image, and {source} holds arrays.", "Leave --draw out.")

@@ -18,10 +18,12 @@ from jetfleet_server.cli.output import note, print_json, print_table, say
 
 def infer(
     device_id: Device,
-    name: Annotated[str, typer.Argument(help="The model. Its active version answers.")],
-    source: Annotated[Path, typer.Argument(metavar="INPUT", help="An image, .npy or .npz.")],
+    name: Annotated[str, typer.Argument(help="The model's name. The version that the device is serving is used.")],
+    source: Annotated[Path, typer.Argument(metavar="INPUT", help="The input: an image, or a .npy or .npz file.")],
     output: Annotated[Path | None, typer.Option(metavar="OUT.npz", help="Save the output tensors.")] = None,
-    draw: Annotated[Path | None, typer.Option(metavar="OUT.png", help="Save the image with the answer on it.")] = None,
+    draw: Annotated[
+        Path | None, typer.Option(metavar="OUT.png", help="Save the image with the predictions drawn on it.")
+    ] = None,
     timeout: AnswerLimit = 60,
     as_json: AsJson = False,
 ) -> None:

@@ -15,26 +15,43 @@ from jetfleet_server.core.wording import counted, some
 from jetfleet_server.results.rules.settings import schedule_of, share_sent
 from jetfleet_server.schemas.results import JobRequest, JobView, ReportingRequest
 
-app = group("Have devices run a model on a schedule, with no application.")
+app = group("Have devices run a model on a camera, stream or folder, with no application.")
 
-Sample = Annotated[float | None, typer.Option(parser=share, metavar="N%", help="Send only this share. Default: all.")]
-MinScore = Annotated[float | None, typer.Option(min=0, max=1, help="Send only predictions with at least this score.")]
+Sample = Annotated[
+    float | None,
+    typer.Option(parser=share, metavar="N%", help="Send only this percentage of the results. Default: all."),
+]
+MinScore = Annotated[
+    float | None, typer.Option(min=0, max=1, help="Send only predictions with at least this confidence score.")
+]
 
 
 @app.command()
 def add(
-    name: Annotated[str, typer.Argument(help="It replaces a job of this name on the selected devices.")],
-    model: Annotated[str, typer.Option(metavar="NAME", help="Its active version runs.")],
-    source: Annotated[str, typer.Option(metavar="NAME", help="One of the sources in each device's agent.toml.")],
-    every: Annotated[float | None, duration("The time between frames, as in 0.2s or 5m.", "none")] = None,
-    cron: Annotated[str | None, typer.Option(metavar="'*/5 8-18 * * *'", help="In the device's time zone.")] = None,
+    name: Annotated[
+        str, typer.Argument(help="The job's name. It replaces any job of the same name on the selected devices.")
+    ],
+    model: Annotated[
+        str, typer.Option(metavar="NAME", help="The model to run. Each device uses the version that it is serving.")
+    ],
+    source: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", help="The name of a camera, stream or folder among the sources in each device's agent.toml."
+        ),
+    ],
+    every: Annotated[float | None, duration("How often the job runs, such as 0.2s or 5m.", "none")] = None,
+    cron: Annotated[
+        str | None,
+        typer.Option(metavar="'*/5 8-18 * * *'", help="Run on this cron schedule, in the device's time zone."),
+    ] = None,
     select: Select = None,
     allow_empty: AllowEmpty = False,
     sample: Sample = None,
     min_score: MinScore = None,
     as_json: AsJson = False,
 ) -> None:
-    """Take frames from a source, run the model's task on them, and report the results."""
+    """Add a job that reads frames from a source on a schedule, runs a model on them, and reports the results."""
     checked_name(source, "source: paths and URLs stay in the device's agent.toml, and a job gives their name there")
     values = {"name": checked_name(name, "job name"), "source": source, "every_s": every, "cron": cron}
     job = validated(Job, values | _reporting(model, sample, min_score), "Options")
@@ -50,7 +67,7 @@ def add(
 
 @app.command("list")
 def list_jobs(as_json: AsJson = False) -> None:
-    """List jobs with their problems, and the models whose single results are sent."""
+    """List the jobs with their state on each device, and the models for which `model report` is on."""
     with Api() as api:
         views = api.get(list[JobView], "duties")
     if as_json:
@@ -85,22 +102,25 @@ def list_jobs(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def remove(name: Annotated[str, typer.Argument(help="The job.")], select: Select = None) -> None:
-    """Stop a job everywhere, or on the selected devices. Its results stay."""
+def remove(name: Annotated[str, typer.Argument(help="The job's name.")], select: Select = None) -> None:
+    """Stop a job everywhere, or on the selected devices. Its results are kept."""
     with Api() as api:
         api.send("DELETE", "jobs", checked_name(name, "job name"), query={"select": select})
     say(f"Removed job {name}{' from the selected devices' * bool(select)}.")
 
 
 def report(
-    name: Annotated[str, typer.Argument(help="The model.")],
+    name: Annotated[str, typer.Argument(help="The model's name.")],
     select: Select = None,
     allow_empty: AllowEmpty = False,
     sample: Sample = None,
     min_score: MinScore = None,
-    off: Annotated[bool, typer.Option("--off", help="Go back to summaries alone.")] = False,
+    off: Annotated[bool, typer.Option("--off", help="Go back to sending only summaries.")] = False,
 ) -> None:
-    """Have devices send single results of their applications' requests. Where selectors overlap, the newest wins."""
+    """Have devices send the predictions of their applications' requests, as well as summaries.
+
+    If a device matches several of these settings, the newest one applies.
+    """
     reporting = validated(Reporting, _reporting(name, sample, min_score), "Options")
     with Api() as api:
         if off:

@@ -19,7 +19,7 @@ app = group("Replace the signing key or the CA, without visiting a device.")
 
 @app.command()
 def rotate(which: Annotated[Literal["signing", "ca"], typer.Argument()], folder: ServerFolder) -> None:
-    """Make a new key. The old one stays in use for devices that have not heard of it."""
+    """Make a new signing key or CA. The old one stays in use for devices that have not received the new one."""
     config = load_config(home := Home(folder))
     (add_authority if which == "ca" else add_signing_key)(home)
     _log(home, f"A new {which} key, made on the server")
@@ -47,16 +47,22 @@ def show(folder: ReadServerFolder, as_json: AsJson = False) -> None:
 @app.command()
 def retire(
     folder: ServerFolder,
-    force: Annotated[bool, typer.Option("--force", help="Even if devices must then be enrolled again.")] = False,
+    force: Annotated[
+        bool,
+        typer.Option(
+            "--force", help="Delete the keys even if some devices still need them. Those must then be enrolled again."
+        ),
+    ] = False,
 ) -> None:
-    """Delete the older keys, so that nothing made with them counts any more."""
+    """Delete the older keys, so that nothing signed with them is trusted any more."""
     behind, older = _devices_behind(home := Home(folder)), superseded_keys(home)
     if not older:
         raise JetfleetError("There are no older keys.", "`jetfleet server keys rotate` makes a new one.")
     if behind and not force:
         raise JetfleetError(
             f"{some(behind)} would be cut off.",
-            "Restart the server if you have not, and wait for them; or revoke them; or add --force.",
+            "Restart the server if you have not yet, and wait for those devices to get the new keys. Otherwise "
+            "revoke them, or add --force.",
         )
     for path in older:
         path.unlink()
@@ -67,9 +73,10 @@ def retire(
 
 @app.command("for-broker")
 def for_broker(
-    target: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write them.")], folder: ServerFolder
+    target: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write the files to.")],
+    folder: ServerFolder,
 ) -> None:
-    """Write a certificate and key for the hosts under `brokers`, and the CAs that they must trust."""
+    """Write the certificate, key and CA file for the external MQTT brokers in server.toml's `brokers`."""
     config, authority = load_config(home := Home(folder)), Authority(home)
     if not config.brokers:
         raise JetfleetError("server.toml names no outside broker.", 'Add brokers = ["HOST:8883"].')

@@ -14,35 +14,41 @@ from jetfleet_server.cli.options import group
 
 COMMANDS = {
     "demo": ("server:demo", "Run a real server, broker and agents on this machine, and roll a classifier out to them."),
-    "login": ("operators:login", "Save a server's address, CA and token in the file that JETFLEET_CONFIG names."),
+    "login": (
+        "operators:login",
+        "Log in to a server, and save its address, CA certificate and your token for later commands.",
+    ),
     "status": (
         "alerts:status",
-        "Show the fleet on one screen: what needs attention, what serves, and what is rolling out.",
+        "Show the fleet on one screen: its alerts, the model versions in use, and the current rollouts.",
     ),
     "dashboard": ("alerts:dashboard", "Print a link that signs one browser in to the dashboard, as you."),
     "infer": ("inference:infer", "Run one input through a model on a device."),
     "results": (
         "results:results",
-        "List what devices have reported: single results, and summaries of requests and jobs.",
+        "List or export the inference results that devices have sent, and summaries of their requests and jobs.",
     ),
     "rebuild": (
         "rollouts:rebuild",
-        "Build engines afresh while the old ones serve. Offline devices do it when they return.",
+        "Rebuild devices' engines while the old ones keep serving. Offline devices rebuild when they reconnect.",
     ),
-    "platforms": ("devices:platforms", "List each hardware and JetPack combination, and how every model fares on it."),
-    "audit": ("operators:audit", "List who changed what, and who tried to."),
+    "platforms": (
+        "devices:platforms",
+        "List each hardware and JetPack combination, and whether each model builds and passes its check there.",
+    ),
+    "audit": ("operators:audit", "Show the audit log: who changed what, and which attempts were refused."),
     "server": ("server:app", "Set up and run the control server."),
-    "token": ("tokens:app", "Let devices join the fleet."),
-    "model": ("models:app", "Push, look at and remove model versions."),
-    "rollout": ("rollouts:app", "Put model versions on devices."),
-    "device": ("devices:app", "Look at, label, pin and revoke devices, and run their actions."),
+    "token": ("tokens:app", "Manage the enrolment tokens with which devices join the fleet."),
+    "model": ("models:app", "Push, inspect, score and remove model versions."),
+    "rollout": ("rollouts:app", "Deploy model versions to devices, and follow or undo those rollouts."),
+    "device": ("devices:app", "Inspect, label, pin and revoke devices, and run actions such as a reboot."),
     "agent": ("operations:app", "Upgrade the devices' agents."),
-    "job": ("jobs:app", "Have devices run a model on a schedule, with no application."),
+    "job": ("jobs:app", "Have devices run a model on a camera, stream or folder, with no application."),
     "captures": ("captures:app", "List, export and delete the frames that devices have captured."),
-    "alerts": ("alerts:app", "List alerts; set their thresholds, and silence them."),
+    "alerts": ("alerts:app", "List alerts, set their thresholds, or silence them."),
     "webhook": ("webhooks:app", "Send alerts to Slack, or to a program of your own."),
-    "operator": ("operators:app", "Give people and programs tokens of their own."),
-    "recovery": ("recovery:app", "Settle with the devices after the server was restored from a backup."),
+    "operator": ("operators:app", "Manage the tokens with which people and programs access the server."),
+    "recovery": ("recovery:app", "Bring the server and the devices back into agreement after restoring a backup."),
 }
 
 

@@ -28,20 +28,21 @@ from jetfleet_server.models import descriptions
 from jetfleet_server.schemas.models import CheckView, VersionView
 from jetfleet_server.schemas.rollouts import Holder, PruneRequest, PruneView, UndeployRequest, UndeployView
 
-app = group("Push, look at and remove model versions.")
+app = group("Push, inspect, score and remove model versions.")
 for _command in (push, score, compare, report, capture):
     app.command()(_command)
 
 app.command("set")(set_thresholds)
 
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")]
 
 
 @app.command("list")
 def list_models(
-    name: Annotated[str | None, typer.Argument(help="Only this model.")] = None, as_json: AsJson = False
+    name: Annotated[str | None, typer.Argument(help="Include only this model's versions.")] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """List every version."""
+    """List the model versions on the server."""
     with Api() as api:
         every = api.get(list[VersionView], "models", name=name)
     if as_json:
@@ -67,7 +68,7 @@ def list_models(
 
 @app.command()
 def show(reference: Reference, as_json: AsJson = False) -> None:
-    """Show a version, and how it does on each device that serves it."""
+    """Show a version's settings, and its output check, accuracy and latency on each device that serves it."""
     with Api() as api:
         version = api.get(VersionView, "models", reference)
     if as_json:
@@ -119,10 +120,12 @@ def show(reference: Reference, as_json: AsJson = False) -> None:
 @app.command()
 def check(
     reference: Reference,
-    jetpacks: Annotated[bool, typer.Option("--jetpacks", help="For every JetPack, not for the fleet.")] = False,
+    jetpacks: Annotated[
+        bool, typer.Option("--jetpacks", help="Check every JetPack release instead of the fleet's platforms.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Say whether each platform will parse a version. Exits 1 if one will not."""
+    """Predict whether TensorRT can parse a version on each platform. The exit status is 1 if any cannot."""
     with Api() as api:
         found = api.get(CheckView, "models", reference, "check")
     shown = found.fleet if found.fleet and not jetpacks else found.jetpacks
@@ -151,15 +154,15 @@ def check(
 
 @app.command()
 def undeploy(
-    name: Annotated[str, typer.Argument(help="The model.")],
+    name: Annotated[str, typer.Argument(help="The model's name.")],
     select: Select = None,
     dry_run: DryRun = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask first.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False,
     wait: Wait = False,
     timeout: WaitLimit = None,
     as_json: AsJson = False,
 ) -> None:
-    """Stop serving a model, also on devices that enrol later. Its versions stay, and a rollout brings it back."""
+    """Stop serving a model, also on devices that enrol later. Its versions are kept, so you can roll it out again."""
     limit_s = patience_s(wait, timeout)
     if dry_run:
         refuse_unused("with --dry-run", wait=wait)
@@ -208,12 +211,12 @@ def _passed_on(devices: int) -> str:
 
 @app.command()
 def prune(
-    name: Annotated[str | None, typer.Argument(help="Only this model.")] = None,
-    keep: Annotated[int, typer.Option(min=1, help="How many of a model's latest versions stay anyway.")] = 3,
+    name: Annotated[str | None, typer.Argument(help="Include only this model's versions.")] = None,
+    keep: Annotated[int, typer.Option(min=1, help="Always keep this many of each model's latest versions.")] = 3,
     dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
-    """Delete versions that no device has, waits for, or would roll back to."""
+    """Delete older versions that no device has, is waiting for, or would roll back to."""
     request = validated(PruneRequest, {"model": name, "keep": keep, "dry_run": dry_run}, "Options")
     with Api() as api:
         done = api.call("POST", PruneView, "prunings", json=request.model_dump(), wait_s=None)

@@ -36,15 +36,22 @@ from jetfleet_server.schemas.rollouts import PlanView, RolloutView
 
 app = group("Upgrade the devices' agents.")
 
-OfflineGrace = Annotated[float | None, duration("For a device that drops out or reboots to return.", "10m", flags.PACE)]
+OfflineGrace = Annotated[
+    float | None, duration("How long to wait for a device that goes offline or reboots.", "10m", flags.PACE)
+]
 SkipUnable = Annotated[
-    bool, flags.option(flags.OVERRIDES, "--skip-unable", help="Leave out the devices that do not allow it.")
+    bool,
+    flags.option(
+        flags.OVERRIDES,
+        "--skip-unable",
+        help="Skip devices whose agent.toml does not allow this, instead of refusing to start.",
+    ),
 ]
 
 
 @app.command()
 def push(
-    file: Annotated[Path, typer.Argument(help="A wheel of jetfleet, or a bundle from systemd/bundle.")],
+    file: Annotated[Path, typer.Argument(help="A jetfleet wheel, or an offline bundle made by systemd/bundle.")],
     as_json: AsJson = False,
 ) -> None:
     """Store a release of the agent on the server."""
@@ -80,7 +87,7 @@ def list_releases(as_json: AsJson = False) -> None:
 
 @app.command()
 def upgrade(
-    version: Annotated[str, typer.Argument(help="From `jetfleet agent list`.")],
+    version: Annotated[str, typer.Argument(help="The agent version to install, from `jetfleet agent list`.")],
     select: Select = None,
     note: Note = "",
     waves: flags.Waves = "",
@@ -96,7 +103,10 @@ def upgrade(
     max_failures: flags.MaxFailures = None,
     max_slowdown: flags.MaxSlowdown = None,
     allow_downgrade: Annotated[
-        bool, flags.option(flags.OVERRIDES, "--allow-downgrade", help="Even where a newer agent runs.")
+        bool,
+        flags.option(
+            flags.OVERRIDES, "--allow-downgrade", help="Install this version even on devices that run a newer agent."
+        ),
     ] = False,
     skip_unable: SkipUnable = False,
     dry_run: flags.DryRun = False,
@@ -104,7 +114,10 @@ def upgrade(
     timeout: WaitLimit = None,
     as_json: AsJson = False,
 ) -> None:
-    """Roll a release out. A device goes back by itself unless the new agent connects and serves every model."""
+    """Roll an agent release out to devices.
+
+    A device returns to its old release by itself unless the new agent connects and serves every model.
+    """
     pace = {"approve": approve, "stage": stage, "window": window, "max_downloads": max_downloads}
     limits = {"deadline_s": deadline, "offline_grace_s": offline_grace, "soak_s": soak}
     policy = flags.policy_of(
@@ -116,7 +129,7 @@ def upgrade(
 
 
 def run(
-    action: Annotated[str, typer.Argument(help="A name from the devices' agent.toml.")],
+    action: Annotated[str, typer.Argument(help="The action's name, as defined in the devices' agent.toml.")],
     select: Select = None,
     note: Note = "",
     waves: flags.Waves = "",
@@ -135,7 +148,10 @@ def run(
     timeout: WaitLimit = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run one of the devices' own actions, in waves. It stops if the action fails, or a model then fails or slows."""
+    """Run an action from the devices' agent.toml, such as a reboot, in waves.
+
+    The rollout stops if the action fails, or if a model fails or slows down afterwards.
+    """
     limits = {"deadline_s": deadline, "offline_grace_s": offline_grace, "soak_s": soak, "window": window}
     policy = flags.policy_of(
         waves,

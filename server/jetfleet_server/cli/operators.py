@@ -19,20 +19,27 @@ from jetfleet_server.core.operator_config import OperatorConfig, login_path
 from jetfleet_server.core.wording import lasting
 from jetfleet_server.schemas.auth import AuditFilter, AuditView, OperatorRequest, OperatorView, RenewalRequest, Role
 
-app = group("Give people and programs tokens of their own.")
+app = group("Manage the tokens with which people and programs access the server.")
 
 
 @app.command()
 def create(
-    name: Annotated[str, typer.Argument(help="As the audit log will show it.")],
-    role: Annotated[Role, typer.Option(help="A viewer reads, an operator changes, an admin also grants.")] = "operator",
-    expires: Annotated[float | None, duration("How long it lasts.", "for ever")] = None,
+    name: Annotated[str, typer.Argument(help="The name of the person or program, which the audit log will show.")],
+    role: Annotated[
+        Role,
+        typer.Option(
+            help="A viewer can only read. An operator can also push and roll out models, and manage devices. An "
+            "admin can also manage operators, webhooks and agent upgrades."
+        ),
+    ] = "operator",
+    expires: Annotated[float | None, duration("How long the token is valid.", "for ever")] = None,
     model: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Let it change only this model. Repeat it for more.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Let the token change only this model. Repeat the flag for more models."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print a token for `jetfleet login`, the dashboard or Prometheus."""
+    """Create and print a token for `jetfleet login`, the dashboard or Prometheus."""
     values: dict[str, object] = {
         "name": checked_name(name, "name for an operator"),
         "role": role,
@@ -50,12 +57,12 @@ def create(
 
 @app.command()
 def renew(
-    name: Annotated[str, typer.Argument(help="The operator.")],
-    expires: Annotated[float | None, duration("How long the new token lasts.", "as long as the last")] = None,
+    name: Annotated[str, typer.Argument(help="The operator's name.")],
+    expires: Annotated[float | None, duration("How long the new token is valid.", "as long as the last")] = None,
     overlap: Annotated[float, duration("How long the old token goes on working.", "24h")] = 86400,
     as_json: AsJson = False,
 ) -> None:
-    """Print a new token with the same name and rights. Both work for a while, so that no job fails meanwhile."""
+    """Print a new token with the same name and rights. The old token keeps working until --overlap has passed."""
     request = validated(RenewalRequest, {"expires_in_s": expires, "overlap_s": overlap}, "Options")
     with Api() as api:
         made = api.post(OperatorView, "operators", name, "renewals", body=request)
@@ -80,22 +87,22 @@ def list_operators(as_json: AsJson = False) -> None:
 
 @app.command()
 def revoke(name: str) -> None:
-    """End a token at once, and the dashboard's sign-ins that were made with it."""
+    """Revoke an operator's token at once, and sign out the browsers that used it for the dashboard."""
     with Api() as api:
         api.send("DELETE", "operators", name)
     say(f"{name}'s token is revoked.")
 
 
 def audit(
-    who: Annotated[str | None, typer.Option(metavar="NAME", help="Only this operator's.")] = None,
-    device: Annotated[str | None, typer.Option(metavar="ID", help="Only what concerned this device.")] = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only what concerned this model.")] = None,
+    who: Annotated[str | None, typer.Option(metavar="NAME", help="Show only what this operator did.")] = None,
+    device: Annotated[str | None, typer.Option(metavar="ID", help="Show only the entries about this device.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Show only the entries about this model.")] = None,
     since: Since = None,
     until: Until = None,
-    limit: Annotated[int, typer.Option(min=1, max=100_000, help="The latest.")] = 50,
+    limit: Annotated[int, typer.Option(min=1, max=100_000, help="Show this many of the latest entries.")] = 50,
     as_json: AsJson = False,
 ) -> None:
-    """List who changed what, and who tried to."""
+    """Show the audit log: who changed what, and which attempts were refused."""
     given = {"who": who, "device": device, "model": model, "since": since, "until": until, "limit": limit}
     with Api() as api:
         entries = api.get(list[AuditView], "audit", **validated(AuditFilter, given, "Options").model_dump(mode="json"))
@@ -123,14 +130,20 @@ def _state(view: OperatorView) -> str:
 
 
 def login(
-    url: Annotated[str, typer.Argument(help="The server, as https://HOST:8443.")],
+    url: Annotated[str, typer.Argument(help="The server's address, as https://HOST:8443.")],
     token: Annotated[
-        str | None, typer.Option(envvar="JETFLEET_TOKEN", help="An operator's token. Asked for if left out.")
+        str | None,
+        typer.Option(envvar="JETFLEET_TOKEN", help="Your operator token. If you leave it out, you are asked for it."),
     ] = None,
-    fingerprint: Annotated[str | None, typer.Option(help="Of the server's CA, as `server init` printed it.")] = None,
+    fingerprint: Annotated[
+        str | None, typer.Option(help="The fingerprint of the server's CA certificate, which `server init` printed.")
+    ] = None,
     ca: Annotated[Path | None, typer.Option(help="A copy of the server's ca.crt, in place of the fingerprint.")] = None,
 ) -> None:
-    """Save a server's address, CA and token in the file that JETFLEET_CONFIG names."""
+    """Log in to a server, and save its address, CA certificate and your token for later commands.
+
+    The login is saved in the file that JETFLEET_CONFIG names, or by default in ~/.config/jetfleet/operator.toml.
+    """
     if not (ca or fingerprint):
         raise JetfleetError("Nothing says which server to trust.", "Add --fingerprint or --ca.")
     if ca:

@@ -66,25 +66,51 @@ def group(help: str) -> typer.Typer:
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Select = Annotated[
     list[str] | None,
-    typer.Option(metavar="SELECTOR", help="As in site=berlin, 'site in (a,b)', id!=x or 'jetpack>=6'. All must hold."),
+    typer.Option(
+        metavar="SELECTOR",
+        help="Choose devices, as in site=berlin, 'site in (a,b)', id!=x or 'jetpack>=6'. If you give several "
+        "terms, a device must match them all.",
+    ),
 ]
 AllowEmpty = Annotated[
-    bool, typer.Option("--allow-empty", help="Prepare it for a selector that no device matches yet.")
+    bool,
+    typer.Option("--allow-empty", help="Accept a selector that no device matches yet, for devices that join later."),
 ]
 Note = Annotated[
-    str, typer.Option("--note", metavar="TEXT", help="A commit or a reason, which listings show.", show_default=False)
+    str,
+    typer.Option(
+        "--note",
+        metavar="TEXT",
+        help="A note to show in listings, such as a commit hash or a reason.",
+        show_default=False,
+    ),
 ]
 Since = Annotated[
-    datetime | None, typer.Option(parser=_moment, metavar="WHEN", help="As in 2h, tuesday or '2026-12-22 14:30'.")
+    datetime | None,
+    typer.Option(
+        parser=_moment,
+        metavar="WHEN",
+        help="Start at this time, such as 2h (two hours ago), tuesday or '2026-12-22 14:30'.",
+    ),
 ]
 Until = Annotated[
     datetime | None,
-    typer.Option(parser=lambda text: _moment(text, True), metavar="WHEN", help="Likewise. A date includes that day."),
+    typer.Option(
+        parser=lambda text: _moment(text, True),
+        metavar="WHEN",
+        help="End at this time, written as for --since. A date includes that whole day.",
+    ),
 ]
-Wait = Annotated[bool, typer.Option("--wait", help="Show progress, and exit 0 only on success.")]
-WaitLimit = Annotated[float | None, duration("Stop waiting after this long. The work itself goes on.", "24h")]
+Wait = Annotated[bool, typer.Option("--wait", help="Wait and show progress. The exit status is 0 only on success.")]
+WaitLimit = Annotated[float | None, duration("Stop waiting after this long. The work continues on the server.", "24h")]
 AnswerLimit = Annotated[float, duration("How long the device has to answer.", "60s")]
-Reference = Annotated[str, typer.Argument(metavar="NAME[:VERSION]", help="Without a version, the latest.")]
+Reference = Annotated[
+    str,
+    typer.Argument(
+        metavar="NAME[:VERSION]",
+        help="The model and version, such as detector:2. Without a version, the latest is used.",
+    ),
+]
 Device = Annotated[str, typer.Argument(metavar="DEVICE", help="A device's id.")]
 
 
@@ -92,7 +118,7 @@ def _owned(folder: Path) -> Path:
     owners = (path.stat().st_uid for path in (Home(folder).keys, folder) if path.exists())
     if os.geteuid() == 0 and (owner := next(owners, 0)):
         raise JetfleetError(
-            f"{folder} is another user's, who could not read what root writes there.",
+            f"{folder} belongs to another user, who could not read the files that root would write there.",
             f"Run this as that user: sudo -u '#{owner}' jetfleet server ...",
         )
     return folder
@@ -106,7 +132,7 @@ _server_folder = partial(
     readable=False,
     metavar="DIR",
     show_default="$JETFLEET_SERVER_DIR, /var/lib/jetfleet-server or ~/.local/state/jetfleet-server",
-    help="Where the server keeps everything.",
+    help="The folder with the server's settings, keys, database and models.",
 )
 ServerFolder = Annotated[Path, _server_folder(callback=_owned)]
 ReadServerFolder = Annotated[Path, _server_folder()]

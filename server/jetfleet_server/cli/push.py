@@ -33,73 +33,164 @@ build, check, picture, trtexec = map(_panel, ("Build", "Check", "Task", "As trte
 def push(
     context: typer.Context,
     file: Annotated[Path | None, typer.Argument(help="The ONNX model, or a .toml file of settings.")] = None,
-    name: Annotated[str | None, typer.Option(help="What devices and applications call it.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The name by which devices and applications refer to the model.")
+    ] = None,
     base: Annotated[
-        str | None, typer.Option("--from", metavar="NAME:VERSION", help="Take whatever is not given from this version.")
+        str | None,
+        typer.Option(
+            "--from", metavar="NAME:VERSION", help="Copy every setting that you do not give from this version."
+        ),
     ] = None,
     remark: Note = "",
-    config: Annotated[Path | None, typer.Option(help="A TOML file of these settings. Flags override it.")] = None,
-    deepstream_config: Annotated[Path | None, typer.Option(help="An nvinfer file to take settings from.")] = None,
-    precision: Annotated[Precision | None, build(help="Default: the graph's own.")] = None,
-    fp32_retry: Annotated[bool | None, build("--fp32-retry", help="Where that precision fails, try FP32.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="Read these settings from a TOML file. Flags override it.")
+    ] = None,
+    deepstream_config: Annotated[
+        Path | None, typer.Option(help="Read the model and its settings from a DeepStream nvinfer configuration file.")
+    ] = None,
+    precision: Annotated[
+        Precision | None, build(help="The precision of the engine. Default: the precision of the ONNX graph.")
+    ] = None,
+    fp32_retry: Annotated[
+        bool | None,
+        build(
+            "--fp32-retry", help="Try FP32 on any device where the lower precision fails its build or its output check."
+        ),
+    ] = None,
     shape: Annotated[
         list[str] | None,
-        build("--shape", "-p", metavar="IN:MIN:OPT:MAX", help="A dynamic input's range. Repeat it for more profiles."),
+        build(
+            "--shape",
+            "-p",
+            metavar="IN:MIN:OPT:MAX",
+            help="The minimum, optimal and maximum shapes of a dynamic input. Repeat it for more optimization "
+            "profiles.",
+        ),
     ] = None,
-    max_batch: Annotated[int | None, build(help="The largest of a dynamic batch. Default: 1.")] = None,
+    max_batch: Annotated[
+        int | None, build(help="The largest batch size, if the batch axis is dynamic. Default: 1.")
+    ] = None,
     calibration_cache: Annotated[
-        Path | None, build("--calibration-cache", "--calib", help="TensorRT's INT8 ranges, if you have them.")
+        Path | None,
+        build(
+            "--calibration-cache",
+            "--calib",
+            help="Use this TensorRT INT8 calibration cache instead of calibrating on the samples.",
+        ),
     ] = None,
     dla_core: Annotated[
         int | None, build("--dla-core", "--useDLACore", help="Run on this DLA core, with the GPU as fallback.")
     ] = None,
     library_tactics: Annotated[bool | None, build("--library-tactics", help="Allow cuBLAS and cuDNN kernels.")] = None,
-    samples: Annotated[Path | None, check(help="Real inputs: an .npz, or a folder of those or of images.")] = None,
-    expected: Annotated[Path | None, check(help="Their right outputs. Default: ONNX Runtime's.")] = None,
+    samples: Annotated[
+        Path | None,
+        check(
+            help="Real inputs for the output check and INT8 calibration. Give an .npz file, or a folder of images or"
+            " .npz files."
+        ),
+    ] = None,
+    expected: Annotated[
+        Path | None,
+        check(help="The reference outputs for the samples, as .npz files. Default: ONNX Runtime's outputs."),
+    ] = None,
     test_set: Annotated[
-        Path | None, check(metavar="DIR", help="Labelled pictures, on which this and every later version is scored.")
+        Path | None,
+        check(
+            metavar="DIR",
+            help="Score this and every later version on these labelled pictures (YOLO, COCO or class folders).",
+        ),
     ] = None,
     tolerance: Annotated[
-        list[str] | None, check(metavar="[WHAT=]LIMIT", help="The error allowed, for all or for one comparison.")
+        list[str] | None,
+        check(
+            metavar="[WHAT=]LIMIT",
+            help="How far the engine's outputs may differ from the reference. 0.05 applies to every float output, "
+            "logits=0.01 to one output, and detections=0.2 to one comparator.",
+        ),
     ] = None,
-    task: Annotated[str | None, picture(help=f"One of yolo, {', '.join(TASKS)}. Default: by the metadata.")] = None,
-    labels: Annotated[Path | None, picture(help="Class names, one a line.")] = None,
-    encoding: Annotated[str | None, picture(help="The encoding of that file, if it is not UTF-8.")] = None,
-    size: Annotated[str | None, picture(metavar="WxH", help="For a model that takes any size.")] = None,
-    resize: Annotated[Resize | None, picture(help="How a picture is fitted to that size.")] = None,
-    filter: Annotated[Filter | None, picture(help="Whose bilinear resize the model was trained with.")] = None,
-    crop_share: Annotated[float | None, picture(help="How much of the shorter side a crop keeps, as in 0.875.")] = None,
-    pad: Annotated[int | None, picture(help="The letterbox's grey, from 0 to 255.")] = None,
-    color: Annotated[Color | None, picture(help="The model's colour order.")] = None,
-    layout: Annotated[Layout | None, picture(help="Default: by the input's shape.")] = None,
-    scale: Annotated[str | None, picture(metavar="1/255", help="input = (pixel * scale - mean) / std")] = None,
-    mean: Annotated[str | None, picture(metavar="A,B,C", help="One value, or one for each channel.")] = None,
-    std: Annotated[str | None, picture(metavar="A,B,C", help="Likewise.")] = None,
+    task: Annotated[
+        str | None,
+        picture(
+            help=f"The model's preprocessing and postprocessing: yolo, {', '.join(TASKS)}. "
+            "Default: read from the model's metadata, or else raw."
+        ),
+    ] = None,
+    labels: Annotated[
+        Path | None, picture(help="A file of class names, such as a data.yaml or a text file with one name per line.")
+    ] = None,
+    encoding: Annotated[str | None, picture(help="The encoding of the --labels file, if it is not UTF-8.")] = None,
+    size: Annotated[
+        str | None, picture(metavar="WxH", help="The input's width and height, for a model that accepts any size.")
+    ] = None,
+    resize: Annotated[
+        Resize | None, picture(help="How a picture is fitted to the input size. Default: depends on the task.")
+    ] = None,
+    filter: Annotated[
+        Filter | None, picture(help="The library whose bilinear resize the model was trained with.")
+    ] = None,
+    crop_share: Annotated[
+        float | None, picture(help="The fraction of the shorter side that --resize crop keeps, such as 0.875.")
+    ] = None,
+    pad: Annotated[int | None, picture(help="The grey value of the letterbox padding, from 0 to 255.")] = None,
+    color: Annotated[Color | None, picture(help="The channel order that the model expects.")] = None,
+    layout: Annotated[
+        Layout | None, picture(help="The layout of the input tensor. Default: inferred from its shape.")
+    ] = None,
+    scale: Annotated[
+        str | None,
+        picture(metavar="1/255", help="The scale in the normalisation: input = (pixel * scale - mean) / std."),
+    ] = None,
+    mean: Annotated[
+        str | None, picture(metavar="A,B,C", help="The mean to subtract. Give one value, or one for each channel.")
+    ] = None,
+    std: Annotated[
+        str | None,
+        picture(metavar="A,B,C", help="The standard deviation to divide by. Give one value, or one for each channel."),
+    ] = None,
     keypoints: Annotated[
-        str | None, picture(metavar="17x3", help="A pose model's points, and the values of each.")
+        str | None,
+        picture(
+            metavar="17x3", help="The number of keypoints of a pose model, then x3 if they have a score or x2 if not."
+        ),
     ] = None,
     head: Annotated[
-        list[str] | None, picture(help="An output of a classifier to decode. Default: all of them.")
+        list[str] | None, picture(help="Decode only this output of a classifier. Default: all of its outputs.")
     ] = None,
-    activation: Annotated[Activation | None, picture(help="For a classifier's output. Default: by the graph.")] = None,
-    threshold: Annotated[float | None, picture(help="The least score that is reported.")] = None,
+    activation: Annotated[
+        Activation | None,
+        picture(help="The function that turns a classifier's output into scores. Default: inferred from the graph."),
+    ] = None,
+    threshold: Annotated[
+        float | None, picture(help="The confidence threshold. Predictions with a lower score are dropped.")
+    ] = None,
     overlap: Annotated[float | None, picture(help="The IoU threshold of NMS.")] = None,
-    max_results: Annotated[int | None, picture(help="The most labels or boxes for one picture.")] = None,
-    max_per_class: Annotated[int | None, picture(help="The most boxes of one class.")] = None,
-    onnx: Annotated[Path | None, trtexec(help="The model.")] = None,
-    min_shapes: Annotated[str | None, trtexec("--minShapes", metavar="IN:SHAPE,...", help="The smallest.")] = None,
-    opt_shapes: Annotated[str | None, trtexec("--optShapes", "--shapes", metavar="...", help="The usual.")] = None,
-    max_shapes: Annotated[str | None, trtexec("--maxShapes", metavar="...", help="The largest.")] = None,
-    fp16: Annotated[bool, trtexec("--fp16", help="--precision fp16")] = False,
-    int8: Annotated[bool, trtexec("--int8", "--best", help="--precision int8")] = False,
+    max_results: Annotated[
+        int | None, picture(help="The maximum number of classes or boxes returned for one picture.")
+    ] = None,
+    max_per_class: Annotated[int | None, picture(help="The maximum number of boxes returned for each class.")] = None,
+    onnx: Annotated[Path | None, trtexec(help="The ONNX model, in place of the file argument.")] = None,
+    min_shapes: Annotated[
+        str | None, trtexec("--minShapes", metavar="IN:SHAPE,...", help="The minimum input shapes.")
+    ] = None,
+    opt_shapes: Annotated[
+        str | None,
+        trtexec("--optShapes", "--shapes", metavar="...", help="The input shapes to optimise the engine for."),
+    ] = None,
+    max_shapes: Annotated[str | None, trtexec("--maxShapes", metavar="...", help="The maximum input shapes.")] = None,
+    fp16: Annotated[bool, trtexec("--fp16", help="The same as --precision fp16.")] = False,
+    int8: Annotated[bool, trtexec("--int8", "--best", help="The same as --precision int8.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Add a version of a model. Nothing reaches a device until a rollout."""
+    """Upload an ONNX model as a new version. Nothing reaches a device until you start a rollout."""
     if file and file.suffix.lower() == ".toml" and not config:
         file, config = None, file
     spelt = "int8" if int8 else "fp16" if fp16 else precision
     if precision not in (None, spelt) or (file and onnx):
-        raise JetfleetError("The precision or the model is given twice.", "Give each in one spelling.")
+        raise JetfleetError(
+            "The precision or the model is given twice.",
+            "Give either --precision or --fp16/--int8, and either a file argument or --onnx.",
+        )
     flags = {
         key: value for key, value in context.params.items() if key in Description.model_fields.keys() - {"base"}
     } | {

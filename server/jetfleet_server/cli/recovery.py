@@ -12,19 +12,19 @@ from jetfleet_server.cli.output import print_json, print_table, say
 from jetfleet_server.core.wording import counted, some
 from jetfleet_server.schemas.admin import RecoveryRequest, RecoveryView
 
-app = group("Settle with the devices after the server was restored from a backup.")
+app = group("Bring the server and the devices back into agreement after restoring a backup.")
 
 
 @app.command()
 def show(as_json: AsJson = False) -> None:
-    """Show where devices are ahead of the server."""
+    """List the devices that have newer instructions than the restored server, and what differs."""
     with Api() as api:
         _print(api.get(RecoveryView, "recovery"), as_json)
 
 
 @app.command()
 def adopt(select: Select = None, as_json: AsJson = False) -> None:
-    """Believe the devices: each keeps its models and jobs, and the server goes on from there."""
+    """Let the devices keep their current models and jobs, and have the server continue from there."""
     with Api() as api:
         _print(api.post(RecoveryView, "recovery", "adopt", body=RecoveryRequest(select=tuple(select or ()))), as_json)
 
@@ -32,10 +32,12 @@ def adopt(select: Select = None, as_json: AsJson = False) -> None:
 @app.command()
 def override(
     select: Select = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Go ahead.")] = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Confirm that models may be downgraded or removed. This flag is required.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Believe the backup: devices get what it assigns them, which may be older, or nothing."""
+    """Give the devices what the backup assigns to them. This can downgrade or remove models."""
     if not yes:
         raise JetfleetError("This can downgrade or remove models.", "Read `jetfleet recovery show`, then add --yes.")
     with Api() as api:

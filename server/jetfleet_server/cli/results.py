@@ -22,26 +22,41 @@ USUAL_LIMIT = 50
 
 
 def results(
-    device: Annotated[str | None, typer.Option(metavar="ID", help="Only this device's.")] = None,
+    device: Annotated[str | None, typer.Option(metavar="ID", help="Show only the results from this device.")] = None,
     select: Select = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME[:VERSION]", help="Only this model's.")] = None,
-    job: Annotated[str | None, typer.Option(metavar="NAME", help="Only this job's.")] = None,
-    kind: Annotated[
-        Literal["inference", "error", "summary", "job"] | None, typer.Option("--type", help="Only these.")
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME[:VERSION]", help="Show only the results of this model or version.")
     ] = None,
-    label: Annotated[str | None, typer.Option(help="Only those that found this.")] = None,
-    min_score: Annotated[float | None, typer.Option(help="Only those that found something this surely.")] = None,
+    job: Annotated[str | None, typer.Option(metavar="NAME", help="Show only the results of this job.")] = None,
+    kind: Annotated[
+        Literal["inference", "error", "summary", "job"] | None,
+        typer.Option("--type", help="Show only results of this type."),
+    ] = None,
+    label: Annotated[str | None, typer.Option(help="Show only results with a prediction of this class.")] = None,
+    min_score: Annotated[
+        float | None, typer.Option(help="Show only results with a prediction of at least this confidence score.")
+    ] = None,
     since: Since = None,
     until: Until = None,
     after: Annotated[int | None, typer.Option(metavar="ID", help="Resume after the result with this id.")] = None,
     limit: Annotated[
-        int | None, typer.Option(min=1, max=10_000, help="The latest. Default: 50; in an export, all.")
+        int | None,
+        typer.Option(
+            min=1,
+            max=10_000,
+            help="How many results to show. Default: the latest 50, or all of them in an export or with --after.",
+        ),
     ] = None,
-    follow: Annotated[bool, typer.Option("--follow", help="Go on printing new ones; with --json, one a line.")] = False,
-    form: Annotated[Literal["jsonl", "csv"] | None, typer.Option("--format", help="Export them.")] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Keep printing new results as they arrive. With --json, each is one line.")
+    ] = False,
+    form: Annotated[
+        Literal["jsonl", "csv"] | None,
+        typer.Option("--format", help="Export the results to standard output in this format."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List what devices have reported: single results, and summaries of requests and jobs."""
+    """List or export the inference results that devices have sent, and summaries of their requests and jobs."""
     if form:
         refuse_unused("with --format", json=as_json)
     if follow:

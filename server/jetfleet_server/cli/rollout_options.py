@@ -17,26 +17,70 @@ def option(panel: str, *names: str, help: str, **more: Any) -> Any:
 
 
 Waves = Annotated[
-    str, option(PACE, metavar="1,10%,100%", help="Running totals; 100% is all at once. Default: a canary first.")
+    str,
+    option(
+        PACE,
+        metavar="1,10%,100%",
+        help="The total number or percentage of devices reached after each wave. 100% alone updates all at once. "
+        "Default: a canary wave and then the rest, but a model goes to five devices or fewer all at once.",
+    ),
 ]
 WavesBy = Annotated[
-    str | None, option(PACE, metavar="LABEL", help="After the canaries, a wave for each of its values.")
+    str | None,
+    option(
+        PACE,
+        metavar="LABEL",
+        help="After the canary wave, run one wave for each value of this device label, such as site.",
+    ),
 ]
 WaveOrder = Annotated[
-    str, option(PACE, metavar="osaka,berlin", help="The values that go first. Default: alphabetical.")
+    str,
+    option(PACE, metavar="osaka,berlin", help="The --waves-by values that go first. The others follow alphabetically."),
 ]
-Approve = Annotated[bool, option(PACE, "--approve", help="Ask for `rollout approve` between waves.")]
-Stage = Annotated[bool, option(PACE, "--stage", help="Download and prepare; switch on `rollout activate`.")]
+Approve = Annotated[
+    bool, option(PACE, "--approve", help="Wait for `rollout approve` before each wave after the first.")
+]
+Stage = Annotated[
+    bool, option(PACE, "--stage", help="Download and prepare now, but switch only after `rollout activate`.")
+]
 Window = Annotated[
     str | None,
-    option(PACE, metavar="'sat 02:00-04:00 Asia/Tokyo'", help="Only then. The zone defaults to each device's own."),
+    option(
+        PACE,
+        metavar="'sat 02:00-04:00 Asia/Tokyo'",
+        help="Make the change only in this maintenance window. Without a time zone, each device uses its own.",
+    ),
 ]
-MaxDownloads = Annotated[int | None, option(PACE, help="At the same time. Default: 50, or a tenth.")]
-Deadline = Annotated[float | None, duration("For a device to get there.", "6h", PACE)]
-Soak = Annotated[float | None, duration("How long a device is watched afterwards.", "10m with --waves", GATES)]
-MaxFailures = Annotated[str | None, option(GATES, metavar="N|N%", help="More end the rollout. Default: 0.")]
-MaxSlowdown = Annotated[float | None, option(GATES, metavar="FACTOR", help="Against the latency before. Default: 2.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
+MaxDownloads = Annotated[
+    int | None,
+    option(PACE, help="How many devices may download at once. Default: 50, or a tenth of the devices if that is more."),
+]
+Deadline = Annotated[float | None, duration("How long to wait for a slow device to finish.", "6h", PACE)]
+Soak = Annotated[
+    float | None,
+    duration(
+        "How long each device must run without breaching a gate before it counts as a success.",
+        "10m if you ask for several waves",
+        GATES,
+    ),
+]
+MaxFailures = Annotated[
+    str | None,
+    option(
+        GATES,
+        metavar="N|N%",
+        help="Stop the rollout if more than this number or percentage of devices fail. Default: 0.",
+    ),
+]
+MaxSlowdown = Annotated[
+    float | None,
+    option(
+        GATES,
+        metavar="FACTOR",
+        help="The highest latency allowed, as a multiple of the device's latency before the change. Default: 2.",
+    ),
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")]
 
 
 def policy_of(waves: str, wave_order: str, **given: object) -> Policy:
@@ -45,6 +89,7 @@ def policy_of(waves: str, wave_order: str, **given: object) -> Policy:
     policy = validated(Policy, values | {"waves": waves.replace(";", ",").split(",")}, "Options")
     if policy.approve and not policy.in_waves:
         raise JetfleetError(
-            "--approve asks between waves, and --waves does not give several.", "Add --waves, or use --stage."
+            "--approve asks between waves, so it needs more than one wave.",
+            "Add --waves, as in --waves 1,100%, or use --stage.",
         )
     return policy

@@ -59,18 +59,20 @@ from jetfleet_server.schemas.rollout_state import (
 )
 from jetfleet_server.schemas.rollouts import PlanView, ProgressView, RebuildRequest, RolloutRequest, RolloutView
 
-app = group("Put model versions on devices.")
+app = group("Deploy model versions to devices, and follow or undo those rollouts.")
 
-RolloutId = Annotated[int, typer.Argument(metavar="ID", min=0, max=1 << 60, help="From `jetfleet rollout list`.")]
+RolloutId = Annotated[
+    int, typer.Argument(metavar="ID", min=0, max=1 << 60, help="The rollout's id, from `jetfleet rollout list`.")
+]
 MOVING = {*UNDER_WAY, ROLLING_BACK}
 
 COMMANDS = {
-    "pause": "Let no more devices start or switch. Gates still watch those that have.",
-    "resume": "Go on after a pause, accepting what was inconclusive.",
-    "approve": "Open the next wave.",
-    "activate": "Let a staged rollout's devices switch, wave by wave.",
-    "cancel": "Stop. Devices where it has succeeded keep it; the others go back.",
-    "rollback": "Put every device that it still owns back on its last good version.",
+    "pause": "Stop more devices from starting or switching. The gates still apply to those that have switched.",
+    "resume": "Continue a paused rollout, even if it paused because its results were inconclusive.",
+    "approve": "Start the next wave of a rollout that was started with --approve.",
+    "activate": "Let the devices of a rollout that was started with --stage switch, wave by wave.",
+    "cancel": "End a rollout permanently. Devices where it succeeded keep the new version, and the others go back.",
+    "rollback": "Return devices to their last good version, unless they are pinned or a later rollout took them over.",
 }
 
 
@@ -80,7 +82,8 @@ def start(
     together: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[NAME[:VERSION]]...", help="More models, which each device switches in the same moment."
+            metavar="[NAME[:VERSION]]...",
+            help="More models to roll out together. Each device switches to all of them at the same moment.",
         ),
     ] = None,
     select: Select = None,
@@ -93,41 +96,102 @@ def start(
     stage: Stage = False,
     window: Window = None,
     max_downloads: MaxDownloads = None,
-    max_builds: Annotated[int | None, option(PACE, help="At the same time. Default: any number.")] = None,
+    max_builds: Annotated[
+        int | None, option(PACE, help="How many devices may build engines at once. Default: no limit.")
+    ] = None,
     deadline: Deadline = None,
-    offline_grace: Annotated[float | None, duration("For one that drops out to return.", "2m", PACE)] = None,
+    offline_grace: Annotated[
+        float | None, duration("How long to wait for a device that goes offline during the rollout.", "2m", PACE)
+    ] = None,
     soak: Soak = None,
     max_failures: MaxFailures = None,
     max_error_rate: Annotated[
-        float | None, option(GATES, parser=share, metavar="N%", help="Over the version before. Default: 1%.")
+        float | None,
+        option(
+            GATES,
+            parser=share,
+            metavar="N%",
+            help="How far the error rate may rise above the previous version's. Default: 1% of requests.",
+        ),
     ] = None,
     max_slowdown: MaxSlowdown = None,
-    min_requests: Annotated[int | None, option(GATES, help="A soak lasts until a device has had so many.")] = None,
+    min_requests: Annotated[
+        int | None, option(GATES, help="Extend each device's soak until it has had this many requests.")
+    ] = None,
     max_accuracy_drop: Annotated[
-        float | None, option(GATES, parser=share, metavar="N%", help="In points on the test set. Default: 1%.")
+        float | None,
+        option(
+            GATES,
+            parser=share,
+            metavar="N%",
+            help="How many percentage points mAP50-95, mIoU or top-1 accuracy may drop on the test set. Default: 1%.",
+        ),
     ] = None,
     shadow: Annotated[
-        float | None, duration("Run it beside the old version on the first wave, before any switch.", "none", GATES)
+        float | None,
+        duration(
+            "Before any device switches, run the new version beside the old one on the canaries' live requests "
+            "for this long, and compare their predictions.",
+            "none",
+            GATES,
+        ),
     ] = None,
     min_agreement: Annotated[
-        float | None, option(GATES, parser=share, metavar="N%", help="Of a shadow with the old version. Default: 90%.")
+        float | None,
+        option(
+            GATES,
+            parser=share,
+            metavar="N%",
+            help="With --shadow, how often the new version must agree with the old one. Default: 90%.",
+        ),
     ] = None,
-    min_frames: Annotated[int | None, option(GATES, help="A shadow on fewer is inconclusive. Default: 50.")] = None,
-    require_verified: Annotated[bool, option(GATES, "--require-verified", help="Refuse smoke_only.")] = False,
-    supersede: Annotated[bool, option(OVERRIDES, "--supersede", help="Take devices from a rollout under way.")] = False,
+    min_frames: Annotated[
+        int | None,
+        option(
+            GATES, help="With --shadow, pause as inconclusive if fewer frames than this could be compared. Default: 50."
+        ),
+    ] = None,
+    require_verified: Annotated[
+        bool,
+        option(GATES, "--require-verified", help="Refuse a version that was pushed without real samples (smoke_only)."),
+    ] = False,
+    supersede: Annotated[
+        bool,
+        option(
+            OVERRIDES,
+            "--supersede",
+            help="Take devices over from another rollout of this model that is still under way.",
+        ),
+    ] = False,
     allow_interface_change: Annotated[
-        bool, option(OVERRIDES, "--allow-interface-change", help="Even if inputs, outputs or labels differ.")
+        bool,
+        option(
+            OVERRIDES,
+            "--allow-interface-change",
+            help="Go ahead even if the inputs, outputs or labels differ from the serving version's.",
+        ),
     ] = False,
     allow_weak_check: Annotated[
-        bool, option(OVERRIDES, "--allow-weak-check", help="Even if the check cannot prove its FP16 or INT8.")
+        bool,
+        option(
+            OVERRIDES,
+            "--allow-weak-check",
+            help="Go ahead even if the output check is too weak to catch FP16 or INT8 errors, as when there are no "
+            "samples.",
+        ),
     ] = False,
-    force: Annotated[bool, option(OVERRIDES, "--force", help="Even where `model check` says no.")] = False,
+    force: Annotated[
+        bool,
+        option(
+            OVERRIDES, "--force", help="Go ahead even if `model check` predicts that TensorRT cannot parse the model."
+        ),
+    ] = False,
     dry_run: DryRun = False,
     wait: Wait = False,
     timeout: WaitLimit = None,
     as_json: AsJson = False,
 ) -> None:
-    """Put a version on devices. Each keeps serving what it has until the new one has passed its check."""
+    """Deploy a model version. Each device serves its current version until the new one passes the output check."""
     if not shadow:
         refuse_unused("without --shadow", min_agreement=min_agreement, min_frames=min_frames)
     quality = {
@@ -236,8 +300,8 @@ def list_rollouts(as_json: AsJson = False) -> None:
 @app.command()
 def show(
     rollout_id: RolloutId,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date until it ends.")] = False,
-    every_device: Annotated[bool, typer.Option("--all", help="List every device, however many.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep refreshing the display until the rollout ends.")] = False,
+    every_device: Annotated[bool, typer.Option("--all", help="List every device, even in a large rollout.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show a rollout's waves, devices, failures and timeline."""
@@ -253,11 +317,13 @@ def show(
 @app.command("wait")
 def wait_for(
     rollout_id: RolloutId,
-    staged: Annotated[bool, typer.Option("--staged", help="Only until it is ready to be activated.")] = False,
+    staged: Annotated[
+        bool, typer.Option("--staged", help="Wait only until a staged rollout is ready for `rollout activate`.")
+    ] = False,
     timeout: WaitLimit = None,
     as_json: AsJson = False,
 ) -> None:
-    """Wait, and exit 0 only if it succeeds."""
+    """Wait for a rollout. The exit status is 0 only if it succeeds."""
     with Api() as api:
         rollout = api.get(RolloutView, "rollouts", rollout_id)
         finish(api, rollout, STAGED if staged else SUCCEEDED, patience_s(True, timeout), as_json)
@@ -282,14 +348,14 @@ for _name, _help in COMMANDS.items():
 
 
 def rebuild(
-    name: Annotated[str | None, typer.Argument(help="Only this model.")] = None,
+    name: Annotated[str | None, typer.Argument(help="Rebuild only this model's engines.")] = None,
     select: Select = None,
     at_once: Annotated[int, typer.Option(min=1, help="How many devices build at the same time.")] = 5,
     wait: Wait = False,
     timeout: WaitLimit = None,
     as_json: AsJson = False,
 ) -> None:
-    """Build engines afresh while the old ones serve. Offline devices do it when they return."""
+    """Rebuild devices' engines while the old ones keep serving. Offline devices rebuild when they reconnect."""
     request = validated(RebuildRequest, {"model": name, "select": select or (), "at_once": at_once}, "Options")
     limit_s = patience_s(wait, timeout)
     with Api() as api:

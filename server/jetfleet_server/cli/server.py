@@ -31,10 +31,10 @@ def init(
         list[str] | None, typer.Option(help="A name or address by which devices reach this machine. May be repeated.")
     ] = None,
     bind: Annotated[str, typer.Option(help="The address to listen on.")] = "0.0.0.0",
-    https_port: Annotated[int, typer.Option(help="For operators and enrolment.")] = 8443,
-    mqtt_port: Annotated[int, typer.Option(help="For devices.")] = 8883,
+    https_port: Annotated[int, typer.Option(help="The HTTPS port, which operators and devices connect to.")] = 8443,
+    mqtt_port: Annotated[int, typer.Option(help="The port of the MQTT broker, which devices connect to.")] = 8883,
 ) -> None:
-    """Make the keys, the database and the first operator's token."""
+    """Set up a new server, with its keys, its database and the first admin token."""
     with needing_server_extra():
         from jetfleet_server.app.initialise import initialise
         from jetfleet_server.store.authority import Authority
@@ -54,7 +54,7 @@ def init(
 
 @app.command()
 def run(folder: ServerFolder) -> None:
-    """Run the server and its broker until SIGINT or SIGTERM."""
+    """Run the server and its MQTT broker until SIGINT or SIGTERM."""
     stop = stop_on_signals()
     with needing_server_extra():
         from jetfleet_server.app.daemon import run_server
@@ -75,8 +75,13 @@ def backup(file: Annotated[Path, typer.Argument(help="The tar file to make.")], 
 
 
 @app.command()
-def restore(file: Annotated[Path, typer.Argument(help="From `server backup`.")], folder: ServerFolder) -> None:
-    """Make a server from a backup, in an empty folder. It starts held, and changes nothing on any device."""
+def restore(
+    file: Annotated[Path, typer.Argument(help="The tar file that `server backup` made.")], folder: ServerFolder
+) -> None:
+    """Restore a server from a backup, into an empty folder.
+
+    The restored server changes nothing on any device until you run `jetfleet recovery adopt` or `override`.
+    """
     with needing_server_extra():
         from jetfleet_server.admin.backup import restore as restore_from
         from jetfleet_server.app.initialise import renew_admin
@@ -91,7 +96,10 @@ def restore(file: Annotated[Path, typer.Argument(help="From `server backup`.")],
 
 @app.command()
 def move(folder: ServerFolder) -> None:
-    """Copy the database to PostgreSQL and the models to a bucket, as server.toml names them. Stop the server first."""
+    """Copy the database to the PostgreSQL server, and the models to the S3 bucket, that server.toml names.
+
+    Stop the server first.
+    """
     with needing_server_extra():
         from jetfleet_server.admin.move import move as move_from
 
@@ -101,7 +109,7 @@ def move(folder: ServerFolder) -> None:
 
 @app.command()
 def admin(folder: ServerFolder) -> None:
-    """Replace the token called admin, as when it is lost or leaked. The server may be running."""
+    """Replace the token called admin, for example if it is lost or leaked. The server may be running."""
     with needing_server_extra():
         from jetfleet_server.app.initialise import renew_admin
 
@@ -112,10 +120,12 @@ def admin(folder: ServerFolder) -> None:
 
 def demo(
     folder: Annotated[
-        Path | None, typer.Option("--dir", help="Keep the fleet here. Default: a temporary folder.")
+        Path | None, typer.Option("--dir", help="Keep the demo's files in this folder. Default: a temporary folder.")
     ] = None,
     devices: Annotated[int, typer.Option(min=1, max=50, help="How many agents to start.")] = 3,
-    exit_after_tour: Annotated[bool, typer.Option("--exit", help="Stop after the tour.")] = False,
+    exit_after_tour: Annotated[
+        bool, typer.Option("--exit", help="Exit when the demo has finished, instead of leaving the fleet running.")
+    ] = False,
 ) -> None:
     """Run a real server, broker and agents on this machine, and roll a classifier out to them."""
     with needing_server_extra():

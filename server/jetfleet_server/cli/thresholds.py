@@ -14,16 +14,26 @@ from jetfleet_server.schemas.settings import SettingView, ThresholdOutcome, Thre
 
 
 def set_thresholds(
-    name: Annotated[str, typer.Argument(help="The model.")],
+    name: Annotated[str, typer.Argument(help="The model's name.")],
     threshold: Annotated[
-        list[str] | None, typer.Option(metavar="[LABEL=]SCORE", help="From 0 to 1, for all classes or for one.")
+        list[str] | None,
+        typer.Option(
+            metavar="[LABEL=]SCORE",
+            help="A confidence threshold from 0 to 1. 0.6 applies to all classes, and person=0.4 to one. Repeat the "
+            "flag for more classes.",
+        ),
     ] = None,
     select: Select = None,
     allow_empty: AllowEmpty = False,
-    clear: Annotated[bool, typer.Option("--clear", help="Take back what was set with this very --select.")] = False,
+    clear: Annotated[
+        bool, typer.Option("--clear", help="Remove the thresholds that were set with exactly the same --select.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Give devices thresholds of their own, which outlive versions. With no flags, list them."""
+    """Override a model's confidence thresholds on devices. With no flags, list the overrides.
+
+    An override needs no rebuild, and stays in force across rollouts and rollbacks.
+    """
     name = checked_name(name, "model name (leave the version out)")
     with Api() as api:
         if not (threshold or clear):

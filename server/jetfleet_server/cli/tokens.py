@@ -12,22 +12,26 @@ from jetfleet_server.core.wording import counted
 from jetfleet_server.devices.rules.selectors import parse_labels
 from jetfleet_server.schemas.devices import GrantView, TokenRequest, TokenView
 
-app = group("Let devices join the fleet.")
+app = group("Manage the enrolment tokens with which devices join the fleet.")
 
 
 @app.command()
 def create(
-    label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="For devices that use it.")] = None,
-    uses: Annotated[
-        int | None, typer.Option(min=1, help="How many devices may use it. Default: one, or all that it replaces.")
+    label: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Give this label to each device that enrols with the token."),
     ] = None,
-    expires: Annotated[float, duration("How long it lasts.", "7d")] = 7 * 86400,
+    uses: Annotated[
+        int | None,
+        typer.Option(min=1, help="How many devices may use the token. Default: 1, or as many as --replace matches."),
+    ] = None,
+    expires: Annotated[float, duration("How long the token is valid.", "7d")] = 7 * 86400,
     replace: Annotated[
         str | None,
         typer.Option(
             metavar="ID|SELECTOR",
-            help="Its user takes this device's id, labels and models. "
-            "With a selector such as site=berlin, each reflashed module takes its own place again.",
+            help="The board that uses the token takes over this device's id, labels and models. "
+            "With a selector such as site=berlin, each reflashed board gets its own id back.",
         ),
     ] = None,
     as_json: AsJson = False,
@@ -59,8 +63,10 @@ def list_tokens(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def revoke(token_id: Annotated[str, typer.Argument(metavar="ID", help="As `token list` shows it.")]) -> None:
-    """End an enrolment token now. Devices that have used it stay."""
+def revoke(
+    token_id: Annotated[str, typer.Argument(metavar="ID", help="The token's id, from `jetfleet token list`.")],
+) -> None:
+    """Revoke an enrolment token. Devices that have already used it stay enrolled."""
     with Api() as api:
         api.send("DELETE", "enrolment-tokens", token_id)
     say(f"Token {token_id} has ended.")

@@ -18,13 +18,17 @@ app = group("Send alerts to Slack, or to a program of your own.")
 @app.command()
 def add(
     name: str,
-    url: Annotated[str, typer.Argument(help="Where notices are posted; - reads it from standard input.")],
+    url: Annotated[
+        str, typer.Argument(help="The URL to post notifications to. Give - to read it from standard input.")
+    ],
     select: Select = None,
     allow_empty: AllowEmpty = False,
-    severity: Annotated[Literal["warning", "error"], typer.Option(help="The least that it is told of.")] = "warning",
+    severity: Annotated[
+        Literal["warning", "error"], typer.Option(help="Send only alerts of at least this severity.")
+    ] = "warning",
     as_json: AsJson = False,
 ) -> None:
-    """Add a webhook, and print the secret that its notices are signed with."""
+    """Add a webhook, and print the secret that its notifications are signed with."""
     values = {"name": checked_name(name, "webhook's name"), "url": sys.stdin.read(4096) if url == "-" else url}
     limits = {"select": select or (), "allow_empty": allow_empty, "severity": severity}
     with Api() as api:
@@ -38,7 +42,7 @@ def add(
 
 @app.command("list")
 def list_webhooks(as_json: AsJson = False) -> None:
-    """List webhooks, with the notices that wait for each."""
+    """List the webhooks, and how many notifications are waiting to be delivered to each."""
     with Api() as api:
         views = api.get(list[WebhookView], "webhooks")
     if as_json:
@@ -53,7 +57,7 @@ def list_webhooks(as_json: AsJson = False) -> None:
 
 @app.command()
 def test(name: str) -> None:
-    """Send a test notice now."""
+    """Send a test notification now."""
     with Api() as api:
         api.send("POST", "webhooks", name, "tests")
     say(f"{name} took the test.")
@@ -61,7 +65,7 @@ def test(name: str) -> None:
 
 @app.command()
 def remove(name: str) -> None:
-    """Remove a webhook, and the notices that wait for it."""
+    """Remove a webhook, and discard its undelivered notifications."""
     with Api() as api:
         api.send("DELETE", "webhooks", name)
     say(f"{name} is removed.")
