@@ -26,6 +26,9 @@ def test_units_verify_and_are_confined(unit, tmp_path):
     assert (verified.returncode, [line for line in verified.stderr.splitlines() if "jetfleet" in line]) == (0, [])
     settings = configparser.ConfigParser(interpolation=None)
     settings.read(unit)
+    if unit.stem == "jetfleet-helper":  # it runs the owner's commands as root, so only root may choose its program
+        assert settings["Service"]["ExecStart"].startswith("/opt/jetfleet/helper/")
+        return
     assert settings["Service"]["User"].startswith("jetfleet")
     assert (settings["Service"]["Type"], settings["Service"]["ProtectSystem"]) == ("notify", "strict")
 

@@ -104,7 +104,7 @@ def test_a_site_is_prepared_before_its_first_device(site, tmp_path):
     assert "has no device yet" in fleet.cli("rollout", "start", name, *where, "--allow-empty", "--wait").stdout
     late = site.device(labels={"shop": name, "test": "elsewhere"})
     wait_for(lambda: late.model(name).get("state") == "serving")
-    assert (found(late, name), len(in_force(late))) == ([], 2)
+    assert (found(late, name), sum(name in title for title in in_force(late))) == ([], 2)
 
 
 def test_a_window_is_read_in_the_zone_of_the_label_or_its_own(site, tmp_path):

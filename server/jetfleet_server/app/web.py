@@ -33,6 +33,7 @@ from jetfleet_server.dashboard import site as dashboard
 from jetfleet_server.dashboard.uploads import limit_for
 
 ROLES = "Unless a route says otherwise, any operator's token may GET, and other methods need the operator role."
+MAX_ENROLMENT_BYTES = 16 << 10
 
 
 class Refusal(BaseModel):
@@ -96,7 +97,8 @@ def create_app(services: Services) -> FastAPI:
         if "transfer-encoding" in request.headers:
             return _refusal(request, 411, "The request does not state its length.", "Send a Content-Length header.")
         path = request.url.path
-        limit = MAX_ATTACHMENT_BYTES if path.startswith("/api/") and path != ENROL_PATH else limit_for(path)
+        api_limit = MAX_ENROLMENT_BYTES if path == ENROL_PATH else MAX_ATTACHMENT_BYTES
+        limit = api_limit if path.startswith("/api/") else limit_for(path)
         if request.method != "PUT" and int(request.headers.get("content-length", 0)) > limit:
             return _refusal(request, 413, f"The request is over {limit >> 10} KiB.", "Send less.")
         return await proceed(request)

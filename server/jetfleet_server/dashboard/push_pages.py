@@ -26,7 +26,7 @@ from jetfleet_server.dashboard.uploads import received
 from jetfleet_server.devices.service import infer
 from jetfleet_server.modelfiles.description import describe_version
 from jetfleet_server.models.gathering import Gathered
-from jetfleet_server.models.service import push_model
+from jetfleet_server.models.service import admit_upload, push_model
 from jetfleet_server.schemas.accuracy import ScoringProgress
 from jetfleet_server.schemas.models import PushRequest
 
@@ -99,7 +99,7 @@ def _request(gathered: Gathered, form: Sent, folder: Path) -> PushRequest:
     }
     paths["samples"] = _only(samples) or (samples if samples.exists() else None)
     name, model, description, _ = describe_version(form.given(*SETTINGS) | paths, None)
-    form.action.to(f"Push a version of {name}", filter(None, [name, description.base])).require("operator")
+    admit_upload(form.action, [name, description.base])
     return gathered.request(name, model, description, form["note"])
 
 

@@ -15,6 +15,7 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_server.api.context import Services, action_of
 from jetfleet_server.dashboard.forms import Sent
 from jetfleet_server.dashboard.sign_in import Visitor, require_own_page
+from jetfleet_server.models.service import admit_upload
 from jetfleet_server.store.files import RESERVED_BYTES
 
 MAX_FORM_BYTES = 32 << 10
@@ -31,7 +32,7 @@ def limit_for(path: str) -> int:
 async def received(request: Request, server: Services, visitor: Visitor) -> AsyncIterator[tuple[Sent, Path]]:
     """Yield the form, and a folder in which each of its file fields has a folder of that name."""
     require_own_page(request)
-    action_of(request, server, visitor.token, "").to("Upload files", ()).require("operator")
+    admit_upload(action_of(request, server, visitor.token, ""))
     with server.files.scratch() as scratch:
         folder, values, count = Path(scratch), dict[str, str](), 0
         if shutil.disk_usage(folder).free < 3 * int(request.headers.get("content-length", 0)) + RESERVED_BYTES:

@@ -1,7 +1,7 @@
 """Operator actions that add model versions."""
 
 import threading
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 from fastapi.concurrency import contextmanager_in_threadpool
 
@@ -13,6 +13,11 @@ from jetfleet_server.models.scores import accuracy_view
 from jetfleet_server.models.views import check_view, version_view
 from jetfleet_server.schemas.accuracy import AccuracyView, ScoringRequest
 from jetfleet_server.schemas.models import PushRequest, PushView
+
+
+def admit_upload(action: Action, models: Iterable[str | None] = ()) -> None:
+    """Refuse at once whoever may not use the files that a browser sends, before they are stored."""
+    action.to("Upload files", filter(None, models)).require("operator")
 
 
 def missing_files(action: Action, digests: Sequence[str]) -> list[str]:

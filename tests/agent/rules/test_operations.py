@@ -14,7 +14,11 @@ UPGRADE = Operation(id="u", kind="upgrade", name="1.10", file=values.file("wheel
 
 
 def model(best_ms, state="serving"):
-    return {"m": ModelStatus(version=1, digest="d", state=state, health=Health(best_ms=best_ms))}
+    return {
+        "m": ModelStatus(
+            version=1, digest="d", state=state, health=Health(requests=0, errors=0, crashes=0, best_ms=best_ms)
+        )
+    }
 
 
 @pytest.mark.parametrize(

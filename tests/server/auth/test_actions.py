@@ -34,13 +34,13 @@ def test_only_an_action_that_succeeds_is_committed_and_wakes_the_controller_but_
     with pytest.raises(Conflict, match="restored from a backup"):
         fleet.act(label_device, "a", {"site": "roof"})
     assert (labels(fleet), len(fleet.wakes)) == ({"site": "lab"}, 1)
-    assert [entry.status for entry in fleet.act(audit_log, "tester", 4)] == [403, 422, 200, 409]
+    assert [entry.status for entry in fleet.act(audit_log, AuditFilter(who="tester", limit=4))] == [403, 422, 200, 409]
 
 
 def test_the_entry_is_committed_before_the_change_is_tried(fleet):
     def look(action):
         with action.audited():
-            return fleet.act(audit_log, "tester", 1)[0].status
+            return fleet.act(audit_log, AuditFilter(who="tester", limit=1))[0].status
 
     assert fleet.act(look) is None
 

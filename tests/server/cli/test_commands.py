@@ -79,7 +79,7 @@ SESSION = [
     ("operator", "model capture s --off", "capture no more"),
     ("viewer", "captures list", "No captures"),
     ("viewer", "captures export {export} --model s", "error: There are no such captures"),
-    ("operator", "captures delete --model s", "Deleted 0 captures"),
+    ("operator+", "captures delete --model s", "Deleted 0 captures"),
     ("operator+", "alerts set hot --threshold 70", "70 °C"),
     ("viewer", "alerts rules", "every device"),
     ("operator+", "alerts reset hot", "The rule is removed"),
