@@ -9,6 +9,7 @@ from jetfleet_server.admin.recovery import hold
 from jetfleet_server.auth.service import audit_log
 from jetfleet_server.core.errors import Conflict, Forbidden
 from jetfleet_server.devices.service import label_device
+from jetfleet_server.schemas.auth import AuditFilter
 from jetfleet_server.store.tables.devices import Device
 from tests.support.needs import ROOT
 
