@@ -21,9 +21,9 @@ from jetfleet_server.results.rules.settings import (
     Choice,
     Key,
     Rule,
+    RuleIndex,
     described,
     in_document,
-    in_force,
     may_overlap,
     surplus_jobs,
 )
@@ -31,7 +31,7 @@ from jetfleet_server.schemas.settings import SettingView
 from jetfleet_server.store.tables.devices import Device
 from jetfleet_server.store.tables.results import Setting
 
-MAX_SETTINGS = 2000  # each is checked against a device whenever its document is made
+MAX_SETTINGS = 2000  # all are read whenever documents are made
 
 
 class StoredSettings:
@@ -41,9 +41,11 @@ class StoredSettings:
         self._session, self._changed = session, list[Rule]()
         self.rows = {row.id: row for row in session.exec(select(Setting).order_by(col(Setting.id)))}
         self.rules = {row.id: _rule(row) for row in self.rows.values()}
+        self._index: RuleIndex | None = None
 
     def on(self, device: Device) -> dict[Key, Choice]:
-        return in_force(self.rules.values(), facts(device))
+        self._index = self._index or RuleIndex(self.rules.values())
+        return self._index.in_force(facts(device))
 
     def put(self, key: Key, spec: str | None, selectors: Sequence[str], who: str, **more: Any) -> Setting:
         """Add a setting, in place of any with the same selector."""
@@ -52,7 +54,7 @@ class StoredSettings:
             raise JetfleetError(f"There may be at most {MAX_SETTINGS} settings.", "Give one to several sites at once.")
         self._session.add(row := Setting(**key._asdict(), selector=joined(selectors), spec_json=spec, who=who, **more))
         self._session.flush()
-        self.rows[row.id], self.rules[row.id] = row, _rule(row)
+        self.rows[row.id], self.rules[row.id], self._index = row, _rule(row), None
         self._changed.append(self.rules[row.id])
         return row
 
@@ -73,6 +75,7 @@ class StoredSettings:
 
     def drop(self, rules: Iterable[Rule]) -> None:
         for rule in list(rules):
+            self._index = None
             self._session.delete(self.rows.pop(rule.id))
             self._changed.append(self.rules.pop(rule.id))
 
@@ -100,8 +103,9 @@ class StoredSettings:
     def holders(self, kinds: Sequence[str]) -> dict[int, list[str]]:
         """List the devices on which each setting of these kinds is in force."""
         found, rules = defaultdict(list), [rule for rule in self.rules.values() if rule.key.kind in kinds]
+        index = RuleIndex(rules)
         for name, known in all_facts(self._session).items() if rules else ():
-            for choice in in_force(rules, known).values():
+            for choice in index.in_force(known).values():
                 found[choice.rule].append(name)
         return found
 

@@ -1,6 +1,7 @@
 """Decide which of several settings is in force on a device: of those that match it, the newest."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from jetfleet_protocol.captures import CAPTURE
 from jetfleet_protocol.jobs import MAX_JOBS, Capturing, Job, Reporting, Thresholds
 from jetfleet_protocol.messages import Desired
 from jetfleet_server.core.wording import lasting
-from jetfleet_server.devices.rules.selectors import RESERVED, Facts, Term, matches
+from jetfleet_server.devices.rules.selectors import PLATFORM_FACTS, RESERVED, Facts, Term, matches
 
 JOB, REPORTING, THRESHOLD = "job", "reporting", "threshold"
 
@@ -38,13 +39,29 @@ class Choice(NamedTuple):
     spec: str
 
 
-def in_force(rules: Iterable[Rule], facts: Facts) -> dict[Key, Choice]:
-    """`rules` come oldest first."""
-    device, chosen = facts["id"], {}
-    for rule in rules:
-        if device in rule.adopted or matches(rule.terms, facts):
-            chosen[rule.key] = (rule.id, rule.adopted.get(device, rule.spec))
-    return {key: Choice(number, spec) for key, (number, spec) in sorted(chosen.items()) if spec is not None}
+class RuleIndex:
+    """Rules by a label or id that they require, so that a device is not checked against those of every other site."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self._rules: dict[tuple[str, str] | None, list[Rule]] = defaultdict(list)
+        for rule in rules:
+            term = next(filter(_is_exact, rule.terms), None)
+            required = [(term.key, value) for value in term.values] if term else [None]
+            for fact in (*required, *(("id", device) for device in rule.adopted)):
+                self._rules[fact].append(rule)
+
+    def in_force(self, facts: Facts) -> dict[Key, Choice]:
+        near = {rule.id: rule for fact in (None, *facts.items()) for rule in self._rules.get(fact, ())}
+        device, chosen = facts["id"], {}
+        for _, rule in sorted(near.items()):
+            if device in rule.adopted or matches(rule.terms, facts):
+                chosen[rule.key] = (rule.id, rule.adopted.get(device, rule.spec))
+        return {key: Choice(number, spec) for key, (number, spec) in sorted(chosen.items()) if spec is not None}
+
+
+def _is_exact(term: Term) -> bool:
+    is_pattern = term.key == "id" and any(set(value) & set("*?[") for value in term.values)
+    return term.relation == "=" and term.key not in PLATFORM_FACTS and not is_pattern
 
 
 def may_overlap(one: Sequence[Term], other: Sequence[Term]) -> bool:
