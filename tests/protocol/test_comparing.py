@@ -59,7 +59,7 @@ def trial_of(make, task, folder, **flags):
 
 @pytest.fixture(scope="module")
 def resnet(tmp_path_factory):
-    # The limits were chosen on stretched pictures. docs/checking.md says what INT8's limits do on cropped ones.
+    # The limits were chosen on stretched pictures. docs/benchmarks.md says what INT8's limits do on cropped ones.
     return trial_of(examples.pretrained, "classification", tmp_path_factory.mktemp("resnet"), resize="stretch")
 
 

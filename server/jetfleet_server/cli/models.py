@@ -197,7 +197,7 @@ def _await_removal(api: Api, name: str, select: list[str] | None, limit_s: float
         with suppress(ServerUnreachable):
             left = api.get(list[Holder], "models", name, "holders", select=select)
     if left:
-        lines = by_reason("Not there", ((holder.device, holder.why) for holder in left))
+        lines = by_reason("Not changed", ((holder.device, holder.why) for holder in left))
         code = "timeout" if any(holder.expected_to_go for holder in left) else "failed"
         headline = f"{name} may still be serving on {counted(len(left), 'device')}."
         raise JetfleetError("\n".join([headline, *lines]), code=code)

@@ -93,7 +93,7 @@ def left_out(view: ProgressView) -> list[str]:
 
 
 def _shortfalls(view: ProgressView) -> list[str]:
-    return by_reason("Not there", ((target.device, target.shortfall) for target in view.devices))
+    return by_reason("Not changed", ((target.device, target.shortfall) for target in view.devices))
 
 
 def count_states(view: ProgressView) -> str:
