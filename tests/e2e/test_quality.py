@@ -56,6 +56,27 @@ def test_a_version_that_scores_lower_is_refused_and_compared(site, tmp_path):
     assert site.serving() == [2, 2]
 
 
+def test_pushing_again_restores_a_lost_model_file_or_test_set(fleet, tmp_path):
+    def lose(chosen):
+        for path in filter(chosen, list((fleet.home / "files").iterdir())):
+            path.unlink()
+
+    with fleet.site(tmp_path) as site:
+        device, test_set = site.device(), testsets.coco(tmp_path / "set")
+        first_version(site, tmp_path)
+        model = spotter(tmp_path, factor=1.01)
+        before = set((fleet.home / "files").iterdir())
+        next_version(site, model, "--test-set", test_set)
+        stored = set((fleet.home / "files").iterdir())
+        lose(lambda path: path not in before)
+        next_version(site, model, "--test-set", test_set)
+        lose(lambda path: path.read_bytes() == model.read_bytes())
+        next_version(site, model)
+        assert set((fleet.home / "files").iterdir()) == stored
+        site.roll_out(f"{site.name}:2")
+        assert device.model(site.name)["accuracy"] == {"mAP50": 1, "mAP50-95": 1}
+
+
 def test_an_engine_that_loses_accuracy_on_the_canary_never_answers(site, tmp_path):
     """Its FP16 engine loses the scores near 0.9. The check's sample has none, and the file is as good as ever."""
     (jetson := SimulatedJetson(tmp_path, "8.6.1")).misbehave("lossy")

@@ -24,7 +24,7 @@ def test_a_card_on_another_module_serves_stays_away_and_is_named_with_the_remedy
     site.deploy(models.scaler(tmp_path))
     clone, alert = clone_of(site, original, host_root=boards.write(tmp_path / "two", {SERIAL: "1420000000002"}))
     assert alert["device"] == original.id
-    assert "serial 1420000000002. There, run `jetfleet-agent enroll TOKEN --force`" in alert["message"]
+    assert "serial 1420000000002. There, run `sudo systemd/install --token TOKEN --force`" in alert["message"]
     assert f"copy of {original.id}'s" in clone.cli("doctor", status=1).stdout
     assert "Disconnected" not in original.log
     assert "Connected" not in clone.log

@@ -36,7 +36,7 @@ MAX_CONTENTS_BYTES = 64 << 20
 def back_up(home: Home, destination: Path) -> int:
     """Write a backup, and return its size. The file appears only when it is whole, and only its owner can read it."""
     config = load_config(home)
-    if destination.is_dir() or destination.exists():
+    if destination.exists():
         raise JetfleetError(f"{destination} exists.", "Name a new file, as in fleet-backup.tar.")
     if not destination.parent.is_dir():
         raise JetfleetError(f"There is no folder {destination.parent}.", "Create it, or name another.")

@@ -106,7 +106,7 @@ def run_server(home: Home, stop: threading.Event) -> None:
         _serve(stack, app, https, listener)
         if config.http_port:
             _serve(stack, app, stack.enter_context(_listen("127.0.0.1", config.http_port, "http_port")), None)
-        # A pass over a large fleet makes objects by the hundred thousand, each a cue for the collector.
+        # A pass over a large fleet allocates very many objects, so the garbage collector is run less often.
         gc.freeze()
         gc.set_threshold(50_000, 10, 10)
         log.info("Ready at %s, with MQTT at %s", config.url, config.endpoints[0])

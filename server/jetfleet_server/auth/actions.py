@@ -77,7 +77,9 @@ class Action:
         if ROLES.index(self.token.role) < ROLES.index(role):
             raise Forbidden(f"This needs the role {role}, and {self.who} has {self.token.role}.", "Ask an admin.")
         if (own := self.token.models) and (self._models is None or not self._models <= set(own)):
-            raise Forbidden(f"{self.who}'s token is limited to {some(own)}, and this goes beyond.", "Ask an admin.")
+            raise Forbidden(
+                f"{self.who}'s token is limited to {some(own)}, and this request concerns more.", "Ask an admin."
+            )
 
     @contextmanager
     def transaction(self, role: Role = "operator", while_held: bool = False) -> Iterator[Session]:
@@ -130,7 +132,7 @@ def on(selectors: Iterable[str]) -> str:
 def require_not_held(session: Session) -> None:
     if session.get_one(Fleet, 1).held:
         raise Conflict(
-            "The server was restored from a backup, and changes nothing until it is told whom to believe.",
+            "The server was restored from a backup, and refuses changes until an admin ends the hold.",
             "Run `jetfleet recovery show`.",
         )
 

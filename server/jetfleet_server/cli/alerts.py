@@ -165,7 +165,7 @@ def silences(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def unsilence(number: Annotated[int, typer.Argument(metavar="ID", min=0)]) -> None:
+def unsilence(number: Annotated[int, typer.Argument(metavar="ID", min=0, help="The silence's number.")]) -> None:
     """End a silence now."""
     with Api() as api:
         api.send("DELETE", "silences", number)

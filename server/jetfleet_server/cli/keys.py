@@ -18,7 +18,9 @@ app = group("Replace the signing key or the CA, without visiting a device.")
 
 
 @app.command()
-def rotate(which: Annotated[Literal["signing", "ca"], typer.Argument()], folder: ServerFolder) -> None:
+def rotate(
+    which: Annotated[Literal["signing", "ca"], typer.Argument(help="The key to replace.")], folder: ServerFolder
+) -> None:
     """Make a new signing key or CA. The old one stays in use for devices that have not received the new one."""
     config = load_config(home := Home(folder))
     (add_authority if which == "ca" else add_signing_key)(home)

@@ -86,7 +86,7 @@ def list_operators(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def revoke(name: str) -> None:
+def revoke(name: Annotated[str, typer.Argument(help="The operator's name.")]) -> None:
     """Revoke an operator's token at once, and sign out the browsers that used it for the dashboard."""
     with Api() as api:
         api.send("DELETE", "operators", name)

@@ -14,10 +14,12 @@ from jetfleet_server.schemas.health import WebhookRequest, WebhookView
 
 app = group("Send alerts to Slack, or to a program of your own.")
 
+Webhook = Annotated[str, typer.Argument(help="The webhook's name.")]
+
 
 @app.command()
 def add(
-    name: str,
+    name: Webhook,
     url: Annotated[
         str, typer.Argument(help="The URL to post notifications to. Give - to read it from standard input.")
     ],
@@ -56,7 +58,7 @@ def list_webhooks(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def test(name: str) -> None:
+def test(name: Webhook) -> None:
     """Send a test notification now."""
     with Api() as api:
         api.send("POST", "webhooks", name, "tests")
@@ -64,7 +66,7 @@ def test(name: str) -> None:
 
 
 @app.command()
-def remove(name: str) -> None:
+def remove(name: Webhook) -> None:
     """Remove a webhook, and discard its undelivered notifications."""
     with Api() as api:
         api.send("DELETE", "webhooks", name)

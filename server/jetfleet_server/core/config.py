@@ -26,7 +26,7 @@ class Config(Settings):
     http_port: Port | None = None  # on loopback only, for a proxy or a tunnel
     dashboard_url: str | None = Field(default=None, pattern=r"^https?://[^\s/?#]+/?$")
     also_at: tuple[str, ...] = ()  # where else devices look for the broker, as before a move
-    public_url: str | None = Field(default=None, pattern=r"^https://[^\s/?#@]+/?$")  # before replicas
+    public_url: str | None = Field(default=None, pattern=r"^https://[^\s/?#@]+/?$")  # the replicas' load balancer
     database: str | None = None
     s3_url: str | None = Field(default=None, pattern=r"^s3://[^\s/]+")
     s3_endpoint: str | None = Field(default=None, pattern=r"^https?://[^\s/]+/?$")

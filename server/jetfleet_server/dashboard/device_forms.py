@@ -79,6 +79,8 @@ def revoke_form(form: Form) -> Response:
 @router.post("/settings/threshold", status_code=303)
 @once
 def threshold_form(form: Form) -> Response:
+    if re.search(r"(^|[=,])\s*0,\d+\s*(,|$)", form["threshold"]):
+        raise JetfleetError("A comma separates thresholds here.", "Write a score with a decimal point, as in 0.1.")
     # A comma ends a threshold only after its score: ImageNet's labels have commas.
     typed = re.findall(r"\s*([\d.]+\s*(?=,|$)|[^=]*=[^,]*|[^=]+),?", form["threshold"])
     values = form.selection | form.given("clear") | parse_thresholds(filter(str.strip, typed))

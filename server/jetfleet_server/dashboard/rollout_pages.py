@@ -8,6 +8,7 @@ from sqlmodel import select
 
 from jetfleet_protocol.textfiles import validated
 from jetfleet_server.api.context import RowId, Server, Services
+from jetfleet_server.auth.actions import require_not_held
 from jetfleet_server.core.errors import Conflict
 from jetfleet_server.core.shares import share_in
 from jetfleet_server.core.times import length_s
@@ -78,8 +79,10 @@ def command_form(form: Form, rollout_id: RowId, command: Command) -> Response:
         service.command_rollout(form.action, rollout_id, command, wave)
     except Conflict:
         with form.server.database.read() as session:
+            require_not_held(session)
             run = get_rollout(session, rollout_id).run()
-        if not (wave <= run.wave + 1 if wave else run.state in GOALS.get(command, GOING)):
+        is_done = run.state in GOALS.get(command, GOING) and (command != "activate" or run.activated)
+        if not (wave <= run.wave + 1 if wave else is_done):
             raise
         notice = f"Wave {wave} was already open." if wave else "That had already been done."
     return form.done(notice, f"/rollouts/{rollout_id}")

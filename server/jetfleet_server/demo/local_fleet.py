@@ -46,8 +46,8 @@ class LocalFleet:
                 https_port=https,
                 mqtt_port=mqtt,
                 http_port=http,
-                dashboard_url=f"http://127.0.0.1:{http}",
-                telemetry_interval_s=5,  # no browser knows the demo's CA
+                dashboard_url=f"http://127.0.0.1:{http}",  # plain HTTP, because no browser trusts the demo's CA
+                telemetry_interval_s=5,
             )
             initialise(self._home, config)
         self.api = Api(read_settings(self._home.operator, OperatorConfig))
@@ -89,10 +89,8 @@ class LocalFleet:
     def require_alive(self) -> None:
         for name, child in self._children.items():
             if child.poll() is not None:
-                last_log_line = (self._folder / f"{name}.log").read_text(errors="replace").strip().splitlines()[-5:]
-                raise JetfleetError(
-                    f"The demo's {name} ended with status {child.returncode}:", "\n".join(last_log_line)
-                )
+                last_lines = (self._folder / f"{name}.log").read_text(errors="replace").strip().splitlines()[-5:]
+                raise JetfleetError(f"The demo's {name} ended with status {child.returncode}:", "\n".join(last_lines))
 
     def _answers(self) -> bool:
         try:

@@ -76,8 +76,9 @@ def signer_of(session: Session, device_id: str, signed: bytes, signature: str) -
 
 def note_clone(database: Database, device_id: str, serial: str) -> None:
     text = (
-        f"A copy of its card runs on the module with serial {serial}. There, run `jetfleet-agent enroll TOKEN "
-        f"--force`; if the card was moved, with a token from `jetfleet token create --replace {device_id}`."
+        f"A copy of its card runs on the module with serial {serial}. There, run `sudo systemd/install "
+        "--token TOKEN --force`; "
+        f"if the card was moved, with a token from `jetfleet token create --replace {device_id}`."
     )
     with database.write() as session:
         get_device(session, device_id).note_fault("cloned", text)
@@ -89,7 +90,7 @@ def enrol_device(
     """Give a device its certificate, and disconnect the one whose place it takes."""
     with server.database.write() as session:
         device, replaced = enrol(session, server.authority, request)
-        detail = f"with token {find_grant(session, request.secret).id}" + ", in place of its earlier self" * replaced
+        detail = f"with token {find_grant(session, request.secret).id}" + ", replacing the earlier board" * replaced
         entry = AuditEntry(who=device.id, address=address, action=f"POST {ENROL_PATH}", detail=detail, status=200)
         entry.summary, entry.subjects = f"Enrol {device.id} {detail}", subjects_text([device.id], ())
         session.add(entry)

@@ -38,7 +38,7 @@ class RevocationSender:
             self._count, self._behind = count, None
         digests, now, room = {key: short_digest(each) for key, each in signed.items()}, time.monotonic(), BYTES_A_TURN
         newest = digests[public_key_text(self._authority.signing_key)]
-        # An agent that keeps no list reports none, and SQL's NULL differs from nothing.
+        # An agent that is too old to keep the list reports NULL, which NOT IN never matches.
         differs = col(Device.revocations).not_in([newest] if count else [newest, ""])
         query = select(Device.id, Device.session, Device.trusted_keys, Device.revocations).where(ONLINE, differs)
         rows = session.exec(query.where(among(Device.id, self._behind))).all()

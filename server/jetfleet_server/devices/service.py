@@ -51,10 +51,9 @@ def label_device(action: Action, device_id: str, changes: Mapping[str, str | Non
 
 def label_devices(action: Action, request: LabelsRequest) -> list[DeviceView]:
     with action.to(f"Set the labels {_described(request.labels)} {on(request.select)}").transaction() as session:
-        action.reaches(device.id for device in select_devices(session, request.select))
-        return [
-            _label(session, device, request.labels, action.who) for device in select_devices(session, request.select)
-        ]
+        devices = select_devices(session, request.select)
+        action.reaches(device.id for device in devices)
+        return [_label(session, device, request.labels, action.who) for device in devices]
 
 
 def _label(session: Session, device: Device, changes: Mapping[str, str | None], who: str) -> DeviceView:
@@ -81,7 +80,7 @@ def revoke_devices(
             for device in devices:
                 if not device.revoked_at:
                     revocation.revoke_device(session, device, action.who)
-        if online:  # if they are the whole fleet, no other device could hand the list back
+        if online:  # they get the new list first, since after a restore they may be the only devices that hold it
             with action.server.database.read() as session:
                 for device in online:
                     revocations.send_now(session, device)

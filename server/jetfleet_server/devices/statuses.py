@@ -11,7 +11,7 @@ from jetfleet_server.store.tables.base import now
 from jetfleet_server.store.tables.devices import Device
 
 MAX_EPOCH = 1 << 32  # whatever a device claims, a document must be able to name the next
-SHARED_IDENTITY = "Another machine connects with its identity, and is told to stand back. Enrol that one again."
+SHARED_IDENTITY = "Another machine connects with its identity, and its reports are ignored. Enrol that one again."
 
 
 def store_status(session: Session, device: Device, status: Status) -> bool:

@@ -95,7 +95,7 @@ class WebhookSender:
             if found and found[0].due_at <= now():
                 try:
                     _deliver(self._database, *found)
-                except OperationalError:  # its being taken cannot be recorded, so it would be posted every second
+                except OperationalError:  # the delivery cannot be recorded, so it would be repeated every second
                     time.sleep(LONGEST_DELAY_S)
 
 

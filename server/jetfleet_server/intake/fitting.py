@@ -11,9 +11,8 @@ from jetfleet_client.vision.tasks import CLASSIFICATION, RAW, TASKS, decoder_of,
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.manifest import Activation, BoxLimits, Decoding, Preprocessing, Task, format_shape
 from jetfleet_protocol.tensors import Array, Tensors
-from jetfleet_server.modelfiles.version_settings import VersionSettings
+from jetfleet_server.modelfiles.version_settings import BY_NUMBER, NEVER, VersionSettings
 
-NEVER = 2.0  # a threshold that no box reaches
 BACKGROUND = "background"
 
 
@@ -159,9 +158,9 @@ def _numbered(kind: str, fit: Fit, labels: list[str], from_one: bool) -> tuple[l
 
 def _decoding(settings: VersionSettings, kind: str, labels: Sequence[str]) -> Decoding:
     def index_of(name: str, setting: str) -> int:
-        if name not in labels and not name.isdecimal():
+        if name not in labels and not name.removeprefix(BY_NUMBER).isdecimal():
             raise JetfleetError(f"{setting} names {name!r}, which is no label.", "Use a label, or its number.")
-        return labels.index(name) if name in labels else int(name)
+        return labels.index(name) if name in labels else int(name.removeprefix(BY_NUMBER))
 
     thresholds = {index_of(name, "class_thresholds"): value for name, value in settings.class_thresholds.items()}
     box_limits, class_box_limits = None, {}

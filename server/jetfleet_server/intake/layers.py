@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jetfleet_client.vision.tasks import RAW, TASKS, kinds_for
+from jetfleet_client.vision.tasks import RAW, TASKS, finds_boxes, kinds_for
 from jetfleet_protocol.manifest import Manifest, format_shape
 from jetfleet_server.modelfiles.metadata import Metadata
 from jetfleet_server.modelfiles.shapes import Input
-from jetfleet_server.modelfiles.version_settings import VersionSettings
+from jetfleet_server.modelfiles.version_settings import BY_NUMBER, NEVER, VersionSettings
 from jetfleet_server.schemas.models import PushRequest
 
 
@@ -75,7 +75,9 @@ def _inherited(
     values = _build_settings(manifest)
     if "task" not in changed and manifest.task.kind in kinds_for(given.get("task") or manifest.task.kind):
         # A class keeps its own settings by its name, or by its number if it is being renamed.
-        values |= _task_settings(manifest, () if "labels" in given else base.labels)
+        values |= _task_settings(manifest, _kept_names(base.labels, given.get("labels", base.labels)))
+        if excluded := values.pop("exclude_classes", None):
+            values["exclude_classes"] = [name for name in excluded if name not in given.get("class_thresholds", ())]
     if base.labels:
         values["labels"] = list(base.labels)
     same_inputs = [each.spec for each in inputs] == list(manifest.inputs)
@@ -101,10 +103,17 @@ def _build_settings(manifest: Manifest) -> dict[str, Any]:
     return values | {key: value for key, value in {"shape": shapes, "fp32_retry": manifest.fp32_retry}.items() if value}
 
 
+def _kept_names(old: Sequence[str], new: Sequence[str]) -> Sequence[str]:
+    """Give the old labels, or none if the new ones only rename classes and leave each in its place."""
+    renamed = [before for before, after in zip(old, new, strict=False) if before != after]
+    return () if renamed and set(renamed).isdisjoint(new) else old
+
+
 def _task_settings(manifest: Manifest, labels: Sequence[str]) -> dict[str, Any]:
     def named(by_class: Mapping[int, Any]) -> dict[str, Any]:
         return {
-            labels[i] if i < len(labels) and labels.count(labels[i]) == 1 else str(i): v for i, v in by_class.items()
+            labels[i] if i < len(labels) and labels.count(labels[i]) == 1 else f"{BY_NUMBER}{i}": value
+            for i, value in by_class.items()
         }
 
     task = manifest.task
@@ -116,6 +125,10 @@ def _task_settings(manifest: Manifest, labels: Sequence[str]) -> dict[str, Any]:
         decoding = task.decoding.model_dump(exclude_none=True)
         heads = decoding.pop("heads")
         decoding |= {key: named(decoding[key]) for key in ("class_thresholds", "class_box_limits")}
+        if finds_boxes(task.kind):
+            own = decoding["class_thresholds"]
+            decoding["exclude_classes"] = [name for name in own if own[name] == NEVER]
+            decoding["class_thresholds"] = {name: value for name, value in own.items() if value != NEVER}
         if task.kind == "classification":
             decoding["head"] = list(heads) or [manifest.outputs[0].name]
         if len(set(heads.values())) > 1 or (task.decoding.activation == "none" and task.kind != "classification"):

@@ -74,7 +74,7 @@ class Intake:
             variants.add_fp16(verify)
         return Outcome(
             manifest=manifest.model_copy(update={"variants": tuple(variants.graphs)}),
-            survey=Survey(graphs=variants.censuses, runs_on_cpu=found.computed is not None),
+            survey=Survey(graphs=variants.usage_by_purpose, runs_on_cpu=found.computed is not None),
             warnings=(*self._warnings, *variants.warnings),
             sources=self._layers.sources,
         )

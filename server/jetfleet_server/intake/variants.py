@@ -28,7 +28,7 @@ TEN: Release = (10, 0)
 class Variants:
     def __init__(self, workspace: Workspace, path: Path, original: Graph, operator_usage: OperatorUsage) -> None:
         self.graphs: list[Graph] = []
-        self.censuses = {original.purpose: operator_usage}
+        self.usage_by_purpose = {original.purpose: operator_usage}
         self.warnings: list[str] = []
         self._workspace, self._original, self._paths = workspace, original, {original.purpose: path}
 
@@ -36,7 +36,7 @@ class Variants:
         """Add a graph with constants folded, and newer operators written out in older ones.
 
         It shares the original's weight files."""
-        operator_usage, source = self.censuses[self._original.purpose], self._paths[self._original.purpose]
+        operator_usage, source = self.usage_by_purpose[self._original.purpose], self._paths[self._original.purpose]
         if all(use.since == OLDEST for use in operator_usage.uses):
             return
         path = source.with_name(f"{self._original.files[0].sha256[:12]}.rewritten.onnx")
@@ -66,7 +66,7 @@ class Variants:
             "keep_fp32": keep_fp32,
         }
         self.graphs.append(self._original.model_copy(update=changes))
-        self.censuses[REWRITTEN], self._paths[REWRITTEN] = after, path
+        self.usage_by_purpose[REWRITTEN], self._paths[REWRITTEN] = after, path
 
     def add_fp16(self, verify: Verify) -> None:
         source = next((graph for graph in self.graphs if graph.is_meant_for(ELEVEN)), self._original)
@@ -83,7 +83,7 @@ class Variants:
             return
         files = tuple(map(self._workspace.add, sorted(folder.iterdir())))
         self.graphs.insert(0, Graph(purpose=FP16, files=files, precision="fp16", since=ELEVEN))
-        self.censuses[FP16] = self.censuses[source.purpose]
+        self.usage_by_purpose[FP16] = self.usage_by_purpose[source.purpose]
 
 
 def rewrite(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.textfiles import read_text
+from jetfleet_server.modelfiles.version_settings import BY_NUMBER
 from jetfleet_server.modelfiles.yamlfiles import load_yaml
 
 T = TypeVar("T")
@@ -214,7 +215,11 @@ def _detector(entries: _Entries, parser: str) -> dict[str, Any]:
     task = next(named, None) if parser else "detectnet-v2"
     if task is None:
         entries.require(f"It decodes with {parser}, whose layout is unknown here.", "task")
-    groups = {found[1]: group for group, _ in entries.values if (found := re.fullmatch(r"class-attrs-(\d+)", group))}
+    groups = {
+        BY_NUMBER + found[1]: group
+        for group, _ in entries.values
+        if (found := re.fullmatch(r"class-attrs-(\d+)", group))
+    }
     clustered = _clustering(entries, [ALL_CLASSES, *groups.values()]) != NO_CLUSTERING
     threshold = _threshold(entries, ALL_CLASSES, {"pre": 0.2, "post": 0.0})
     limits = _box_limits(entries, ALL_CLASSES, {})
@@ -292,7 +297,7 @@ def _numbers(text: str) -> list[float]:
 
 
 def _class_numbers(text: str) -> list[str]:
-    return [str(int(part)) for part in re.split("[;,]", text.strip("[]"))]
+    return [f"{BY_NUMBER}{int(part)}" for part in re.split("[;,]", text.strip("[]"))]
 
 
 def _size(text: str) -> str:

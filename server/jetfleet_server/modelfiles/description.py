@@ -54,7 +54,7 @@ def describe_version(flags: dict[str, Any], config: Path | None) -> tuple[str, P
     source = "Options"
     if nvinfer := values.get("deepstream_config"):
         imported, ignored = read_deepstream(nvinfer, values)
-        if values.get("precision", "int8") != "int8":
+        if str(values.get("precision", "int8")).strip().lower() != "int8":
             imported.pop("calibration_cache", None)
         values, source = imported | values, f"Options and {nvinfer}"
     description = validated(Description, values, source)

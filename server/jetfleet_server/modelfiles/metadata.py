@@ -66,7 +66,7 @@ def in_onnx(model: Path) -> Metadata | None:
 
 def beside(model: Path) -> Metadata | None:
     """Read Hugging Face's two files. Its hub keeps ONNX files in a folder named onnx, one below them."""
-    folders = [model.parent, *[model.absolute().parents[1]] * (model.absolute().parent.name == "onnx")]
+    folders = [model.parent, *[model.absolute().parent.parent] * (model.absolute().parent.name == "onnx")]
     names = ("config.json", "preprocessor_config.json")
     folder = next((each for each in folders if all((each / name).is_file() for name in names)), None)
     if folder is None:

@@ -10,6 +10,8 @@ from jetfleet_protocol.manifest import Activation, BoxLimits, Color, Filter, Lay
 from jetfleet_protocol.textfiles import Settings
 
 MAX_SIDE = 16384
+NEVER = 2.0  # the threshold of an excluded class, which no box reaches
+BY_NUMBER = "id:"  # before a class's number, so that it is not taken for a label that is a number
 
 
 def _lower(value: Any) -> Any:

@@ -7,7 +7,7 @@ from sqlmodel import Session
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.quality import gated
 from jetfleet_server.core.errors import Conflict
-from jetfleet_server.models.scores import current_set, evaluation_of, set_digest
+from jetfleet_server.models.scores import evaluation_of, not_scored, require_set, set_digest
 from jetfleet_server.models.storage import find_version
 from jetfleet_server.schemas.accuracy import Change, ComparisonView, Evaluation
 from jetfleet_server.store.tables.models import ModelVersion, PictureScores, TestSet
@@ -35,19 +35,6 @@ def compare_versions(session: Session, before: str, after: str) -> ComparisonVie
         classes=_worst_first(_changes(*classes)),
         worse_pictures=_worst_first([change for change in pictures if change.after < change.before]),
         better_pictures=sum(change.after > change.before for change in pictures),
-    )
-
-
-def require_set(session: Session, model: str) -> TestSet:
-    if test_set := current_set(session, model):
-        return test_set
-    raise Conflict(f"{model} has no test set.", f"Give it one with `jetfleet model score {model} --test-set DIR`.")
-
-
-def not_scored(version: ModelVersion) -> Conflict:
-    reference = f"{version.name}:{version.version}"
-    return Conflict(
-        f"{reference} has no score on the model's present test set.", f"Run `jetfleet model score {reference}`."
     )
 
 

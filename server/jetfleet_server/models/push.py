@@ -12,9 +12,8 @@ from jetfleet_protocol.storage import link_or_copy
 from jetfleet_server.core.config import Config
 from jetfleet_server.core.errors import ClientGone, Conflict, TooMany
 from jetfleet_server.intake.workspace import Job, Outcome, ScoringOutcome, Workspace
-from jetfleet_server.models.comparison import require_set
 from jetfleet_server.models.intake_process import POLL_S, run_intake
-from jetfleet_server.models.scores import scoring_job, store_scores
+from jetfleet_server.models.scores import require_set, scoring_job, store_scores
 from jetfleet_server.models.storage import add_version, complete_version, find_version, list_versions
 from jetfleet_server.schemas.accuracy import ScoringProgress, SetUpload
 from jetfleet_server.schemas.models import NOT_UPLOADED, PushRequest
@@ -152,7 +151,7 @@ class Push:
     def _scores(self, manifest: Manifest, upload: SetUpload | None, workspace: Workspace) -> ScoringOutcome | None:
         """Score what needs it, and keep the set's files."""
         with self._database.read() as session:
-            job = scoring_job(session, manifest, upload)
+            job = scoring_job(session, self._files, manifest, upload)
         if job is None:
             return None
         needed = [file for each in job.manifests for file in (*each.original.files, each.task.labels) if file]

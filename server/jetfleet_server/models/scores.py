@@ -7,9 +7,11 @@ from sqlmodel import Session, col, delete, select
 from jetfleet_protocol.encoding import digest_of
 from jetfleet_protocol.manifest import File, Manifest
 from jetfleet_protocol.messages import SHORT
+from jetfleet_server.core.errors import Conflict
 from jetfleet_server.intake.workspace import ScoringJob, ScoringOutcome
 from jetfleet_server.models.storage import list_versions
 from jetfleet_server.schemas.accuracy import AccuracyView, Evaluation, SetFacts, SetUpload
+from jetfleet_server.store.files import Files
 from jetfleet_server.store.tables.devices import ENROLLED, Device
 from jetfleet_server.store.tables.models import ModelFile, ModelVersion, PictureScores, Score, TestSet
 from jetfleet_server.store.tables.rollouts import Assignment
@@ -17,6 +19,19 @@ from jetfleet_server.store.tables.rollouts import Assignment
 
 def current_set(session: Session, model: str) -> TestSet | None:
     return session.exec(select(TestSet).where(TestSet.model == model, TestSet.current)).first()
+
+
+def require_set(session: Session, model: str) -> TestSet:
+    if test_set := current_set(session, model):
+        return test_set
+    raise Conflict(f"{model} has no test set.", f"Give it one with `jetfleet model score {model} --test-set DIR`.")
+
+
+def not_scored(version: ModelVersion) -> Conflict:
+    reference = f"{version.name}:{version.version}"
+    return Conflict(
+        f"{reference} has no score on the model's present test set.", f"Run `jetfleet model score {reference}`."
+    )
 
 
 def models_with_sets(session: Session) -> set[str]:
@@ -42,11 +57,13 @@ def accuracy_view(session: Session, version: ModelVersion) -> AccuracyView | Non
     )
 
 
-def scoring_job(session: Session, manifest: Manifest, upload: SetUpload | None) -> ScoringJob | None:
+def scoring_job(session: Session, files: Files, manifest: Manifest, upload: SetUpload | None) -> ScoringJob | None:
     """Say what must be scored: this version, and those that it may be compared with. None is nothing."""
     test_set = _stored(session, manifest.name, upload) if upload else current_set(session, manifest.name)
     if not (upload or test_set):
         return None
+    if upload and test_set and not all(files.has(f.sha256) for f in (test_set.facts().file, test_set.facts().part)):
+        upload, test_set = upload.model_copy(update={"classes": test_set.facts().classes}), None  # store it again
     versions = [version for version in list_versions(session, manifest.name) if version.has_files]
     scored = {version.digest for version in versions if test_set and evaluation_of(session, test_set, version.id)}
     assigned = set(session.exec(select(Assignment.version_id).where(Assignment.model == manifest.name).distinct()))

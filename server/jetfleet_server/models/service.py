@@ -7,9 +7,8 @@ from fastapi.concurrency import contextmanager_in_threadpool
 
 from jetfleet_server.auth.actions import Action
 from jetfleet_server.devices.storage import all_reports, offline_ids
-from jetfleet_server.models.comparison import not_scored
 from jetfleet_server.models.push import Push, PushQueue
-from jetfleet_server.models.scores import accuracy_view
+from jetfleet_server.models.scores import accuracy_view, not_scored
 from jetfleet_server.models.views import check_view, version_view
 from jetfleet_server.schemas.accuracy import AccuracyView, ScoringRequest
 from jetfleet_server.schemas.models import PushRequest, PushView

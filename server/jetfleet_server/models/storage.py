@@ -74,8 +74,9 @@ def complete_version(
 ) -> ModelVersion:
     """Complete an adopted version whose files have been pushed again."""
     version = session.get_one(ModelVersion, number)
+    before = col(ModelFile.sha256).in_({file.sha256 for file in (*version.manifest().files, *draft.files)})
     version.manifest_json = draft.model_copy(update={"version": version.version}).model_dump_json()
     version.survey_json, version.warnings, version.has_files = survey.model_dump_json(), warnings, True
-    session.exec(delete(ModelFile).where(col(ModelFile.version_id) == number))
+    session.exec(delete(ModelFile).where(col(ModelFile.version_id) == number, before))  # not the test set's
     session.add_all(ModelFile(sha256=sha256, version_id=number) for sha256 in {file.sha256 for file in draft.files})
     return version

@@ -8,8 +8,7 @@ from sqlmodel import Session
 from jetfleet_protocol.quality import Scoring, worst_drop
 from jetfleet_server.core.errors import Conflict
 from jetfleet_server.core.wording import some
-from jetfleet_server.models.comparison import not_scored
-from jetfleet_server.models.scores import current_set, evaluation_of
+from jetfleet_server.models.scores import current_set, evaluation_of, not_scored
 from jetfleet_server.schemas.accuracy import Evaluation
 from jetfleet_server.store.tables.models import ModelVersion
 

@@ -11,7 +11,7 @@ from jetfleet_protocol.status import Failure
 from jetfleet_server.core.errors import NotFound
 from jetfleet_server.rollouts.descriptions import waiting_for
 from jetfleet_server.rollouts.operation_parts import RebuildPart, reported
-from jetfleet_server.rollouts.operations import EVERY_MODEL
+from jetfleet_server.rollouts.operations import ALL_MODELS_NAME
 from jetfleet_server.rollouts.rules.operations import REBUILD, overall
 from jetfleet_server.schemas.rollout_state import BACK, PENDING, QUEUED, SKIPPED
 from jetfleet_server.schemas.rollouts import ProgressView, TargetView
@@ -22,7 +22,7 @@ from jetfleet_server.store.tables.rollouts import Rollout, Target
 def subject_of(rollout: Rollout, operation: Operation) -> str:
     if operation.kind != REBUILD:
         return str(operation)
-    return f"rebuild {rollout.rebuild}" + f" ({operation.name})" * (operation.name != EVERY_MODEL)
+    return f"rebuild {rollout.rebuild}" + f" ({operation.name})" * (operation.name != ALL_MODELS_NAME)
 
 
 def target_view(device: Device, model: str, state: str, failure: Failure | None) -> TargetView:

@@ -33,7 +33,7 @@ from jetfleet_server.store.tables.rollouts import Assignment, Rollout, Target
 
 MAX_REBUILD = 1 << 31
 REBOOT_GRACE_S = 600
-EVERY_MODEL = "all"
+ALL_MODELS_NAME = "all"
 SKIP = "To go on without them, add --skip-unable."
 
 
@@ -48,8 +48,9 @@ class Proposal:
             release = find_release(session, request.version)
             self._operation = _new(UPGRADE, release.version, file=release.file(), downgrade=request.allow_downgrade)
         self._devices = select_devices(session, request.select)
-        obstacles = list(_obstacles(self._operation, self._devices))
-        left_out = pinned_devices(session) | {device for _, devices in obstacles for device in devices}
+        pinned = pinned_devices(session)
+        obstacles = list(_obstacles(self._operation, [device for device in self._devices if device.id not in pinned]))
+        left_out = pinned | {device for _, devices in obstacles for device in devices}
         self._policy = _for_operation(request, len({device.id for device in self._devices} - left_out))
         self._turn = _first_turn(self._policy, self._devices, left_out)
         is_empty = not any(member.open for member in self._turn.members)
@@ -110,7 +111,7 @@ def start_rebuild(session: Session, request: RebuildRequest, who: str) -> Rollou
     turn = _first_turn(policy, devices, set())
     turn = turn._replace(members=[member.but(engines=engines[member.device]) for member in turn.members])
     more = {"rebuild": _latest_rebuild(session, devices) + 1, **columns(joined(request.select), policy, turn)}
-    return _begin(session, _new(REBUILD, request.model or EVERY_MODEL), turn, who, more)
+    return _begin(session, _new(REBUILD, request.model or ALL_MODELS_NAME), turn, who, more)
 
 
 def _open_upgrades(session: Session) -> list[Rollout]:

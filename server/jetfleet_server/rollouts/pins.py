@@ -6,15 +6,13 @@ from sqlmodel import Session, select
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_server.models.storage import find_version
-from jetfleet_server.results.thresholds import lost_classes
 from jetfleet_server.rollouts import preflight
-from jetfleet_server.rollouts.accuracy import accuracy_drops
 from jetfleet_server.rollouts.assignments import EVERY_MODEL, Assignments
 from jetfleet_server.rollouts.rules import commands, waves
 from jetfleet_server.rollouts.runner import begin
 from jetfleet_server.rollouts.storage import StoredRollout, get_rollout
 from jetfleet_server.schemas.rollout_policy import Policy, Quality
-from jetfleet_server.schemas.rollouts import PinRequest
+from jetfleet_server.schemas.rollouts import PinRequest, RolloutRequest
 from jetfleet_server.store.files import Files
 from jetfleet_server.store.tables.devices import Device
 from jetfleet_server.store.tables.rollouts import Pin
@@ -22,24 +20,16 @@ from jetfleet_server.store.tables.rollouts import Pin
 
 def pin(session: Session, files: Files, device: Device, request: PinRequest, who: str) -> int | None:
     """Keep rollouts off a device, or off one of its models. With a version, returns the rollout that puts it there."""
-    name, colon, _ = request.model.partition(":")
+    name, colon, _ = request.model.strip().partition(":")
     version, rollout = find_version(session, request.model) if name else None, None
     if version and colon:
-        if not version.has_files:
-            raise preflight.lacks_files(version)
-        refusals = [*preflight.unparsable(version, [device]), *preflight.outdated_agents(version, [device])]
-        if not request.allow_weak_check:
-            refusals += preflight.weak_check(version)
-        replaced = preflight.replaced_versions(session, version, [device])
         quality = Quality(**request.model_dump(include={"max_accuracy_drop"}, exclude_none=True))
-        refusals += accuracy_drops(session, version, replaced, quality.max_accuracy_drop)
-        if not request.allow_interface_change:
-            refusals += lost_classes(session, files, version, [device])
-            refusals += preflight.interface_changes(session, files, version, replaced)
-        if refusals:
+        policy = Policy(max_error_rate=request.max_error_rate, max_slowdown=request.max_slowdown, quality=quality)
+        allowed = request.model_dump(include={"allow_weak_check", "allow_interface_change"})
+        as_rollout = RolloutRequest(model=request.model, policy=policy, supersede=True, **allowed)
+        if refusals := preflight.version_refusals(session, files, as_rollout, version, [device]):
             raise refusals[0]
         seen = Assignments(session, name).seen(device)._replace(pinned=False)
-        policy = Policy(max_error_rate=request.max_error_rate, max_slowdown=request.max_slowdown, quality=quality)
         turn = waves.first_turn(policy, {device.id: seen}, set(), time.time())
         rollout = begin(session, [version], f"id={device.id}", policy, turn, who, is_pin=True).id
     row = session.get(Pin, (device.id, name)) or Pin(device_id=device.id, model=name)

@@ -40,7 +40,7 @@ def refusals(
         found.append(Conflict("With no device, there is nothing to stage.", "Leave --stage out."))
     found += zone_refusals(request.policy, devices)
     for version in versions:
-        found += _of_version(session, files, request, version, devices)
+        found += version_refusals(session, files, request, version, devices)
     if request.policy.quality.shadow_s:
         first = {member.device for member in turn.members if member.wave == 0}
         replaces = any(replaced_versions(session, version, devices) for version in versions)
@@ -48,7 +48,7 @@ def refusals(
     return found
 
 
-def _of_version(
+def version_refusals(
     session: Session, files: Files, request: RolloutRequest, version: ModelVersion, devices: Sequence[Device]
 ) -> list[Conflict]:
     taken, found = {device.id for device in devices}, []

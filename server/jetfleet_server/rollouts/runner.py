@@ -11,6 +11,7 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.status import FAILED
 from jetfleet_server.core.errors import Conflict
 from jetfleet_server.core.wording import some
+from jetfleet_server.devices.history import ROLLBACK_NOTE
 from jetfleet_server.devices.rules.selectors import joined, parse
 from jetfleet_server.devices.storage import select_devices
 from jetfleet_server.models.storage import find_version
@@ -40,7 +41,15 @@ from jetfleet_server.store.tables.devices import ONLINE, Device
 from jetfleet_server.store.tables.models import ModelVersion
 from jetfleet_server.store.tables.rollouts import LEADS, Rollout, Target
 
-DONE = {"pause": "Paused", "resume": "Resumed", "approve": "Approved", "activate": "Activated", "cancel": "Cancelled"}
+# `devices/history.py` reads stored notes by their wording: the last two of these, and that of `take_over`.
+DONE = {
+    "pause": "Paused.",
+    "resume": "Resumed.",
+    "approve": "Approved.",
+    "activate": "Activated.",
+    "cancel": "Cancelled.",
+    "rollback": ROLLBACK_NOTE,
+}
 
 
 def start_rollout(session: Session, files: Files, request: RolloutRequest, who: str) -> tuple[Rollout, bool]:
@@ -175,7 +184,7 @@ def command_rollout(session: Session, rollout_id: int, name: Command, who: str, 
         raise Conflict(error.cause, error.remedy) from None
     session.get_one(Fleet, 1).last_turn = time.time()
     untouched = stored.turn.run.state not in UNDER_WAY and turn.members == stored.turn.members
-    stored.save(turn, who, f"{DONE.get(name, 'Asked for a rollback')}.")
+    stored.save(turn, who, DONE[name])
     if name == "rollback":
         settle_devices(session)
         stored = StoredRollout(session, stored.rollout)

@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from sqlmodel import select
+from sqlmodel import col, select
 
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.operations import UPGRADE
 from jetfleet_server.auth.actions import Action, on
 from jetfleet_server.devices.storage import get_device, select_devices
 from jetfleet_server.models.push import PushQueue
 from jetfleet_server.models.storage import find_version
-from jetfleet_server.rollouts import operations, pins, releases, removal, runner
-from jetfleet_server.rollouts.assignments import partners_of, parts_of
+from jetfleet_server.rollouts import operations, pins, pruning, releases, removal, runner
+from jetfleet_server.rollouts.assignments import EVERY_MODEL, partners_of, parts_of
 from jetfleet_server.rollouts.operation_views import rebuild_view
+from jetfleet_server.rollouts.rules.operations import REBUILD
 from jetfleet_server.rollouts.views import plan_view, rollout_view
 from jetfleet_server.schemas.auth import Role
 from jetfleet_server.schemas.operations import ActionRequest, ReleaseRequest, ReleaseView, UpgradeRequest
@@ -35,6 +37,8 @@ from jetfleet_server.store.tables.rollouts import Pin, Rollout
 
 View = TypeVar("View", bound=ProgressView)
 
+ADVANCING = ("approve", "activate", "resume")
+
 
 def plan_rollout(action: Action, request: RolloutRequest) -> PlanView:
     with _about(action, "Preview a rollout of", request).audited(), action.server.database.read() as session:
@@ -54,8 +58,14 @@ def command_rollout(action: Action, rollout_id: int, command: Command, wave: int
         rollout = session.get(Rollout, rollout_id)
         parts = parts_of(session, rollout) if rollout else ()
         models = [session.get_one(ModelVersion, part.version_id).name for part in parts if part.version_id]
+        operation = rollout.operation() if rollout else None
+    if operation and operation.kind == REBUILD and operation.name != operations.ALL_MODELS_NAME:
+        models = [operation.name]
+    # Any operator may stop an upgrade, but only an admin may take it to more devices.
+    role: Role = "admin" if operation and operation.kind == UPGRADE and command in ADVANCING else "operator"
     verb = "Roll back" if command == "rollback" else command.capitalize()
-    with action.to(f"{verb} rollout {rollout_id}", None if parts and not models else models).transaction() as session:
+    action.to(f"{verb} rollout {rollout_id}", None if parts and not models else models)
+    with action.transaction(role) as session:
         return _reaching(
             action, rollout_view(session, runner.command_rollout(session, rollout_id, command, action.who, wave))
         )
@@ -125,7 +135,8 @@ def set_pins(action: Action, selectors: Sequence[str], model: str, pinned: bool)
     action.to(f"{'Pin' if pinned else 'Unpin'} {model or 'every model'} {on(selectors)}", [model] if model else None)
     with action.transaction() as session:
         action.also_affects(partners_of(session, model.partition(":")[0], only_under_way=True) if pinned else ())
-        holders = set(session.exec(select(Pin.device_id)))
+        of_model = [col(Pin.model).in_([model, EVERY_MODEL])] if model else []
+        holders = set(session.exec(select(Pin.device_id).where(*of_model)))
         if not (devices := [d for d in select_devices(session, selectors) if pinned or d.id in holders]):
             raise JetfleetError("None of these devices is pinned.")
         action.reaches(device.id for device in devices)
@@ -150,6 +161,6 @@ def prune_versions(action: Action, pushes: PushQueue, request: PruneRequest) -> 
     what = f"{'Preview pruning' if request.dry_run else 'Prune'} {request.model or 'every model'}"
     with action.to(what, [request.model] if request.model else None).audited(), pushes.place(), pushes.turn():
         with action.server.database.write() as session:
-            view, orphans = removal.prune(session, request)
+            view, orphans = pruning.prune(session, request)
         action.server.files.drop(orphans)
     return view

@@ -14,6 +14,7 @@ from jetfleet_server.schemas.rollout_state import (
     CANCELLED,
     ROLLING_BACK,
     SUCCEEDED,
+    SUPERSEDED,
     UNDER_WAY,
     Member,
     Observation,
@@ -66,6 +67,8 @@ class StoredRollout:
                     failed.append(new)
                     device.unsettled = True  # if it has no model, an older rollout may have one for it
                 device.unsettled |= new.state == CANCELLED and old.phase is None  # it may be owed an older version
+                # A later rollout or an undeploy took only some of these models, and it is still owed the others.
+                device.unsettled |= new.state == SUPERSEDED and len(self.models) > 1 and turn.run.state == SUCCEEDED
             members.append(new)
         self._note_failures(failed)
         if turn.run != self.turn.run:

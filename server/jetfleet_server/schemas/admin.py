@@ -4,10 +4,11 @@ from pydantic import Field
 
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.textfiles import Settings
+from jetfleet_server.schemas.common import Selectors
 
 
 class RecoveryRequest(Settings):
-    select: tuple[str, ...] = Field(default=(), max_length=64)
+    select: Selectors = ()
 
 
 class AheadDevice(Value):

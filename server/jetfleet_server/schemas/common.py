@@ -7,9 +7,8 @@ from pydantic import AfterValidator, AwareDatetime, Field, StringConstraints, mo
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.program import one_line, printable
 
-Selectors = Annotated[
-    tuple[Annotated[str, StringConstraints(min_length=0)], ...], Field(max_length=64)
-]  # so, valid Unicode
+# Any constraint makes pydantic refuse text that is not valid Unicode.
+Selectors = Annotated[tuple[Annotated[str, StringConstraints(min_length=0)], ...], Field(max_length=64)]
 Note = Annotated[str, StringConstraints(max_length=500), AfterValidator(lambda text: printable(one_line(text)))]
 
 

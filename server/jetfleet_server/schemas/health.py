@@ -8,6 +8,7 @@ from pydantic import Field
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.names import Name
 from jetfleet_protocol.textfiles import Settings
+from jetfleet_server.schemas.common import Selectors
 from jetfleet_server.schemas.rollout_policy import YEAR_S
 from jetfleet_server.schemas.rollouts import RolloutView
 from jetfleet_server.schemas.settings import Selection
@@ -44,7 +45,7 @@ class AlertGroup(Value):
 
 
 class RuleRequest(Settings):
-    select: tuple[str, ...] = Field(default=(), max_length=64)
+    select: Selectors = ()
     threshold: float | None = Field(default=None, lt=1e12)
     after_s: float | None = Field(default=None, ge=0, le=YEAR_S)
     off: bool = False
@@ -61,7 +62,7 @@ class RuleView(Value):
 
 class SilenceRequest(Settings):
     kind: str | None = None
-    select: tuple[str, ...] = Field(default=(), max_length=64)
+    select: Selectors = ()
     for_s: float = Field(gt=0, le=YEAR_S)
     reason: str = Field(default="", max_length=500)
 

@@ -29,7 +29,7 @@ class PruneView(Value):
 
 
 class UndeployRequest(Settings):
-    select: tuple[str, ...] = Field(default=(), max_length=64)
+    select: Selectors = ()
     dry_run: bool = False
 
 
@@ -124,7 +124,7 @@ class PlanView(Value):
 
 class RebuildRequest(Settings):
     model: Name | None = None
-    select: tuple[str, ...] = Field(default=(), max_length=64)
+    select: Selectors = ()
     at_once: int = Field(default=5, ge=1, le=100_000)
 
 

@@ -1,4 +1,4 @@
-"""Model files in a bucket. This machine's disk holds copies of those that it has used lately."""
+"""Model files in a bucket. This machine's disk holds copies of those that it has fetched or stored lately."""
 
 import threading
 import time

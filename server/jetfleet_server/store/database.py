@@ -55,7 +55,7 @@ class Database:
     def write(self, only_records: bool = False) -> Iterator[Session]:
         """Open a write transaction, in which what is read stays true.
 
-        With `only_records`, it locks only the devices' rows.
+        With `only_records`, replicas write at the same time, and the caller must lock its devices' rows.
         """
         with self._writer, NotingSession(self._for_writing, expire_on_commit=False) as session:
             with session.begin():

@@ -27,7 +27,11 @@ def share(database: Database, device: Device, cache: TimingCache, replaces: str)
         require_assigned(session, device, cache.model)
         present = shared_digest(session, cache.fingerprint, cache.model)
         if cache.fingerprint != device.fingerprint or replaces != present:
-            raise Conflict("That is for another platform, or another device was first.", "Keep it to yourself.")
+            raise Conflict(
+                "That is for another platform, or another device was first.", "Keep using the local timing cache."
+            )
         if session.exec(select(func.count()).where(TimingCache.device_id == device.id)).one() >= MAX_FROM_ONE_DEVICE:
-            raise Conflict(f"A device may share {MAX_FROM_ONE_DEVICE} timing caches.", "Keep it to yourself.")
+            raise Conflict(
+                f"A device may share {MAX_FROM_ONE_DEVICE} timing caches.", "Keep using the local timing cache."
+            )
         session.merge(cache)

@@ -280,6 +280,19 @@ def test_from_keeps_what_is_not_given_and_takes_what_a_retraining_changed(tmp_pa
     assert changed.sources["the model's metadata"] == ["labels", "size"]
 
 
+def test_from_keeps_each_classs_settings_with_that_class(tmp_path):
+    def pushed(**given):
+        return Pushed(None, base=first, scratch=tmp_path, **given).manifest.task.decoding.class_thresholds
+
+    model = ultralytics(models.answering(tmp_path, EVERY_FAMILY["yolov8"]), "detect", LABELS, (64, 64))
+    first = Pushed(model, exclude_classes=[LABELS[0]], class_thresholds={LABELS[1]: 0.7})
+    assert pushed(labels=(*LABELS[1:], LABELS[0])) == {2: 2.0, 0: 0.7}
+    assert pushed(class_thresholds={LABELS[2]: 0.5}) == {0: 2.0, 2: 0.5}
+    assert pushed(class_thresholds={LABELS[0]: 0.5}) == {0: 0.5}
+    assert pushed(exclude_classes=[]) == {1: 0.7}
+    assert pushed(labels=("1", "2", "3")) == {0: 2.0, 1: 0.7}
+
+
 def test_another_models_calibration_cache_is_refused(tmp_path):
     model, cache = models.scaler(tmp_path), tmp_path / "int8.cache"
     cache.write_text(

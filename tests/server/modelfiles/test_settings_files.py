@@ -173,7 +173,7 @@ def test_deepstream(saved, text, tmp_path):
         "std": (1,),
         "classes": 3,
         "threshold": 0.4,
-        "class_thresholds": {"2": 0.6},
+        "class_thresholds": {"id:2": 0.6},
         "overlap": 0.5,
         "max_per_class": 20,
     }

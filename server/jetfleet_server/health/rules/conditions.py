@@ -50,7 +50,7 @@ class Observed(NamedTuple):
 
 class Verdict(NamedTuple):
     found: dict[Key, str]
-    unknown: set[str]  # kinds that cannot be judged. No news is not good news, so their alerts stay as they are.
+    unknown: set[str]  # kinds with no current evidence, whose alerts neither fire nor clear
 
 
 def examine(device: Observed, limits: Mapping[str, Limit], firing: Set[Key], now: float) -> Verdict:

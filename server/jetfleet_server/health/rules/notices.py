@@ -18,7 +18,7 @@ Labels = Mapping[str, Mapping[str, str]]  # by device
 def is_due(times: Sequence[float], quiet_s: float, now: float) -> bool:
     """Say whether to send a notice now.
 
-    The broker notices dead devices one by one, so it waits until no more join it.
+    The broker notices dead devices one by one, so a notice waits until no new alert joins it.
     """
     return now - max(times) >= quiet_s or now - min(times) >= LONGEST_WAIT_FACTOR * quiet_s
 

@@ -77,7 +77,7 @@ def command(name: Command, turn: Turn, seen: Mapping[str, Observation], now: flo
 
 
 def give_up(turn: Turn, devices: Set[str], now: float) -> Turn:
-    """Withdraw these devices, for a later rollout or an undeploy.
+    """Withdraw these devices, for a later rollout, an undeploy or an unpin.
 
     Those still on trial go back to their last good version.
     """
@@ -85,7 +85,7 @@ def give_up(turn: Turn, devices: Set[str], now: float) -> Turn:
         withdrawn(m, SUPERSEDED, now) if m.device in devices and m.state in UNDECIDED else m for m in turn.members
     ]
     if turn.run.state in UNDER_WAY and all(m.device in devices or m.state in (SKIPPED, SUPERSEDED) for m in members):
-        return Turn(turn.run.become(SUPERSEDED, now, "A later rollout took its devices."), members)
+        return Turn(turn.run.become(SUPERSEDED, now, "It has no devices left."), members)
     return Turn(turn.run, members)
 
 

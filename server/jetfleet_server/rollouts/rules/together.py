@@ -18,7 +18,7 @@ class Seen(NamedTuple):
 
 
 def as_one(gates: Gates, digest: str, parts: Sequence[Seen]) -> Observation:
-    """The rules know the rollout by `digest`, so the status has that exactly if its own model has the new version."""
+    """Merge the models' observations. The status has `digest` only if the deciding model has its new version."""
     every = [part.observation for part in parts]
     if len(parts) == 1 and parts[0].digest == digest:
         return every[0]

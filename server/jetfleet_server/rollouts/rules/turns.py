@@ -109,7 +109,9 @@ def _steer(policy: Policy, run: Run, members: list[Member], seen: Mapping[str, O
         if any(member.wave <= run.wave for member in awaited):
             return Turn(run.become(RUNNING, now, BACK_ONLINE), members)
     if run.state in (STAGED, AWAITING_APPROVAL) and now - run.since > OPERATOR_PATIENCE_S:
-        return Turn(run.become(PAUSED, now, f"Nobody gave the word in {OPERATOR_PATIENCE_S // 86400} days."), members)
+        return Turn(
+            run.become(PAUSED, now, f"Nobody approved or activated it in {OPERATOR_PATIENCE_S // 86400} days."), members
+        )
     if run.state != RUNNING:
         return Turn(run, members)
     if not run.shadowed:
@@ -176,7 +178,7 @@ def _with_no_success(policy: Policy, run: Run, members: list[Member], now: float
     if any(member.state == FAILED for member in members) and not waits:
         return stop(run, members, now, FAILED, "It worked on no device.")
     if now - run.since > policy.deadline_s:
-        run = run.become(PAUSED, now, "No device is getting anywhere. It goes on when one comes online.", wakes=True)
+        run = run.become(PAUSED, now, "No device made progress in time. It resumes when one comes online.", wakes=True)
     return Turn(run, members)
 
 

@@ -107,7 +107,7 @@ def with_canaries(
     return result
 
 
-MOVING = (RUNNING, AWAITING_APPROVAL, STAGED, SUCCEEDED)
+MAY_PROCEED = (RUNNING, AWAITING_APPROVAL, STAGED, SUCCEEDED)
 
 
 def permit(
@@ -122,8 +122,8 @@ def permit(
     builds = (policy.max_builds or len(members)) - sum(m.phase != DOWNLOAD and not m.built for m in busy)
     changed, scored = {}, {(m.platform, m.replaces) for m in members if m.scored and m.state in (SOAKING, SUCCEEDED)}
     for member in sorted((m for m in members if m.state in (QUEUED, PENDING)), key=lambda member: member.wave):
-        in_wave = run.state in MOVING and member.wave <= run.wave
-        may_start = seen[member.device].online and (in_wave or (run.state in MOVING and policy.builds_ahead))
+        in_wave = run.state in MAY_PROCEED and member.wave <= run.wave
+        may_start = seen[member.device].online and (in_wave or (run.state in MAY_PROCEED and policy.builds_ahead))
         farthest = (TRIAL if policy.has_trial(member.wave) else SERVE) if in_wave and run.activated else BUILD
         if in_wave and (not run.shadowed or (member.shadows and not member.shadow)):
             farthest = SHADOW
