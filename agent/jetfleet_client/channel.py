@@ -128,7 +128,7 @@ class Channel:
             self.socket.send(packet, _NO_SIGNAL)
 
     def receive(self) -> memoryview:
-        """Receive a frame, which is valid until the next call. Raise EOFError once the other end is gone."""
+        """Receive a packet, which is valid until the next call. Raise EOFError once the other end is gone."""
         size, rights, flags, _ = self.socket.recvmsg_into([self._packet], _DESCRIPTOR_BYTES, _CLOSE_ON_EXEC)
         for _, _, data in rights:
             first, *more = array.array("i", data)

@@ -89,7 +89,8 @@ class Client:
         self.close()
 
     def __del__(self) -> None:
-        self.close()
+        if hasattr(self, "_idle"):  # it has none if its arguments were wrong
+            self.close()
 
     def predict(self, model: str, frame: Any, color: str = "bgr", threshold: Optional[float] = None) -> Answer:
         """Find labels or boxes in a frame, by the settings of the version that answers.

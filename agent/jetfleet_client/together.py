@@ -1,7 +1,7 @@
 """Keep the requests of one block to the versions that were active when it began.
 
-The block holds a shared lock, which the agent takes for each switch. The agent first takes a second lock, the door, so
-that overlapping blocks cannot keep it out. It waits only so long, so each answer's version is checked as well.
+The block holds a shared lock, which the agent takes for each switch. The agent first takes an entry lock, which stops
+new blocks from starting. It waits only so long for those that have, so each answer's version is checked as well.
 """
 
 import fcntl
@@ -29,20 +29,20 @@ _blocks = _Blocks()
 
 @contextmanager
 def together(state_dir: str) -> Iterator[None]:
-    if state_dir in _blocks.versions:  # inside another, where waiting at the door would wait for itself
+    if state_dir in _blocks.versions:  # inside another, where waiting for the entry lock would wait for itself
         yield
         return
-    door, room = together_locks(state_dir)
-    lock, holder = _open(room), os.getpid()
+    entry_path, block_path = together_locks(state_dir)
+    lock, holder = _open(block_path), os.getpid()
     try:
-        passage = _open(door)
+        entry = _open(entry_path)
         try:
             deadline = time.monotonic() + 2 * LONGEST_BLOCK_S
-            _share(passage, deadline)
+            _share(entry, deadline)
             _share(lock, deadline)
         finally:
-            fcntl.flock(passage, fcntl.LOCK_UN)
-            os.close(passage)
+            fcntl.flock(entry, fcntl.LOCK_UN)
+            os.close(entry)
         _blocks.versions[state_dir] = _read_versions(state_dir)
         yield
     finally:

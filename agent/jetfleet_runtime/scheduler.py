@@ -37,7 +37,7 @@ class Copying(NamedTuple):
 
 
 class Scheduler:
-    """Requests start in order of arrival. One is passed only by those for other models, while its own are all busy."""
+    """Requests start in order of arrival. While all of a model's runners are busy, other models' may start first."""
 
     def __init__(
         self,
@@ -111,8 +111,10 @@ class Scheduler:
             self._marker.seal(hung)
         return bool(hung)
 
-    def abandon_copy(self) -> None:
+    def abandon_all(self) -> None:
         """Call this before a clean exit, which the next process must not take for a crash."""
+        for running in self.running.values():
+            self._marker.leave(running.slot)
         if self._copying:
             self._marker.leave(self._copying.slot)
 

@@ -1,4 +1,7 @@
-"""The serving process. Its main thread reads and answers every request, and never waits for an engine."""
+"""The serving process. Its main thread reads and answers every request.
+
+It waits for an engine only to load an active one that the agent has not prepared, as at the start.
+"""
 
 import fcntl
 import os
@@ -9,7 +12,7 @@ import sys
 import time
 from contextlib import suppress
 from functools import partial
-from typing import Any, Callable, Dict, Optional
+from typing import Any, Callable, Dict, List, Optional
 
 from jetfleet_client import locations, wire
 from jetfleet_runtime import faults
@@ -35,6 +38,7 @@ KEPT_CALLS = 32
 LOAD_DEADLINE_S = 240
 LAST_ANSWERS_S = WATCHDOG_INTERVAL_S = 5
 ALREADY_RUNNING = 3
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Server:
@@ -71,7 +75,7 @@ class Server:
         deadline = clock() + LAST_ANSWERS_S
         while self._scheduler.running and not self._models.crash_marker.sealed and clock() < deadline:
             self._turn()
-        self._scheduler.abandon_copy()
+        self._scheduler.abandon_all()
 
     def _turn(self) -> None:
         pause = self._scheduler.poll()
@@ -291,9 +295,15 @@ def serve(settings: Settings, state_dir: str) -> int:
         lock.truncate(0)
         print(os.getpid(), file=lock, flush=True)  # for the agent, should this process hang
         sys.setswitchinterval(0.0002)  # so that a worker's Python holds no request up for the usual 5 ms
+        # Dying in the middle of a load would mark that engine as fatal, so an early signal is kept for afterwards.
+        early: List[int] = []
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda number, _: early.append(number))
         server = Server(settings, state_dir)
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in STOP_SIGNALS:
             signal.signal(number, server.stop)
+        if early:
+            server.stop()
         server.run()
     return 0
 

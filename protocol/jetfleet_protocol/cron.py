@@ -63,6 +63,7 @@ def _fields(line: str) -> list[str]:
     """Split a line, with numbers in the place of names."""
     if len(fields := line.lower().split()) != len(FIELDS):
         raise ValueError("cron has five fields: minute, hour, day, month and weekday, as in '*/5 8-18 * * mon-fri'")
+    fields[4] = re.sub("(?<!sun)-sun", "-7", fields[4])  # so that sat-sun goes upwards
     for index, names in ((3, MONTHS), (4, WEEKDAYS)):
         for name in filter(None, names):
             fields[index] = fields[index].replace(name, str(names.index(name)))

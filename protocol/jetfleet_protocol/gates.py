@@ -24,7 +24,7 @@ def unfit(gates: Gates, health: Health | None, final: bool) -> Failure | None:
         return Failure.of(
             kind="crashed",
             cause="The serving process died or hung while running it.",
-            remedy="`jetfleet device logs` has the serving process's last words.",
+            remedy="`jetfleet device logs` shows what the serving process logged before it ended.",
         )
     return too_many_errors(gates, health, final) or (too_slow(gates, health) if final else None)
 

@@ -31,7 +31,7 @@ def reaching(url: str) -> Iterator[None]:
                 "Use one of the names under `hosts` in the server's server.toml, and that server's CA.",
             ) from None
         raise ServerUnreachable(
-            f"Cannot reach the server at {url}: {error or type(error).__name__}.",
+            f"Cannot reach the server at {url}: {str(error) or type(error).__name__}.",
             "Check that `jetfleet server run` is running there and that its port is open.",
         ) from None
 

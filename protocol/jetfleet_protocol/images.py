@@ -15,6 +15,9 @@ from jetfleet_protocol.tensors import Array
 FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM")
 ARRAYS_OR_PICTURES = f"Use .npy, .npz, or one of {', '.join(FORMATS)}."
 
+# Pillow warns of odd EXIF data and large sizes. `catch_warnings` would not do, as it is not thread-safe.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
 
 def open_image(source: IO[bytes], what: str, remedy: str | None = None) -> Array:
     """Decode to what a viewer shows: upright 8-bit RGB, with white behind anything transparent."""
@@ -41,12 +44,10 @@ def require_image(source: IO[bytes], what: str) -> None:
 @contextmanager
 def _opened(source: IO[bytes], what: str, remedy: str | None) -> Iterator[Image.Image]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about odd EXIF data and large sizes
-            image: Image.Image = Image.open(source, formats=FORMATS)
-            if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
-                raise ValueError(f"it has over {MAX_PIXELS // 10**6} million pixels, or over {MAX_SIDE} on a side")
-            yield image
+        image: Image.Image = Image.open(source, formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+            raise ValueError(f"it has over {MAX_PIXELS // 10**6} million pixels, or over {MAX_SIDE} on a side")
+        yield image
     except Exception as error:  # each of Pillow's decoders has its own
         reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else str(error)
         raise JetfleetError(f"{what} cannot be read as an image: {reason}.", remedy or ARRAYS_OR_PICTURES) from None

@@ -61,7 +61,7 @@ class Thresholds(Value):
 
     model: Name
     threshold: Score | None = None
-    by_class: dict[str, Score] = Field(default_factory=dict)  # by label, since versions may number their classes apart
+    by_class: dict[str, Score] = Field(default_factory=dict)  # by label, since a class's number can change
 
 
 class JobStatus(Value):

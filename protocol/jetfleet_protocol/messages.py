@@ -190,7 +190,7 @@ class Report(Bounded):
     zone: str | None = Field(default=None, max_length=64)  # its time zone
     local_url: str | None = None
     trusted_keys: tuple[Name, ...] = Field(default=(), max_length=8)  # the start of each
-    trust: str | None = None  # the start of the digest of the last that it has put in place
+    trust: str | None = None  # the start of the digest of the last `Trust` that it applied
     revocations: str | None = Field(default=None, max_length=SHORT)  # the signed list's short digest; empty for none
 
 

@@ -46,7 +46,7 @@ class Pull:
             and self._requested - self.received < self.window
             and now >= self._paid_until
         ):
-            if self._requested == self.received:  # waiting to ask is no silence
+            if self._requested == self.received:  # nothing was in flight, so the timeout starts now
                 self._last_progress = now
             length = min(self.window // CHUNKS_PER_WINDOW, self._file.size - self._requested)
             fetches.append(Fetch(sha256=self._file.sha256, offset=self._requested, length=length))

@@ -33,7 +33,7 @@ trt = {}
 
 
 def misbehaves(how):
-    """kill, segfault, hang, noisy, overflow, unloadable, load_segfault; or a fault on the input 13."""
+    """kill, segfault, hang, noisy, overflow, unloadable, load_segfault, load_terminated; or a fault on the input 13."""
     try:
         with open(os.path.join(trt["root"], "misbehave")) as file:
             return file.read() == how
@@ -301,6 +301,8 @@ class Runtime(Strict):
         assert trt["plugins_registered"]
         if misbehaves("load_segfault"):
             os.kill(os.getpid(), signal.SIGSEGV)
+        if misbehaves("load_terminated"):
+            os.kill(os.getpid(), signal.SIGTERM)
         header, _, model = plan.partition(b"\n")
         header = json.loads(header.decode())
         if header["version"] != trt["__version__"] or misbehaves("unloadable"):

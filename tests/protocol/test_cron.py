@@ -32,6 +32,7 @@ def runs(line, start, count, form):
     [
         ("0 8 * * */2", "%a", "Sat Sun Tue Thu"),
         ("0 8 * * 5-7", "%a", "Fri Sat Sun Fri"),
+        ("0 8 * * sat-sun", "%a", "Sat Sun Sat Sun"),
         ("0 8 * * mon-fri/2", "%a", "Fri Mon Wed Fri"),
         ("0 8 */10 * *", "%d", "01 11 21 31"),
         ("0 8 1 jan-jun/2 *", "%b", "Jan Mar May Jan"),

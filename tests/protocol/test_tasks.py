@@ -41,6 +41,21 @@ def test_every_family_gives_the_same_boxes_in_source_pixels(kind):
     assert found(kind) == [("person", 0.9, (80, 40, 240, 240)), ("car", 0.8, (320, 80, 600, 280))]
 
 
+def test_lists_whose_class_numbers_could_be_scores_or_a_count():
+    lists = ([[[0.1, 0.1, 0.5, 0.5], [0.3, 0.6, 0.6, 0.9]]], [[0, 1]], [[0.9, 0.8]], [2])
+    names = [f"TFLite_Detection_PostProcess{suffix}" for suffix in ("", ":1", ":2", ":3")]
+    tflite = {name: np.array(values, "f") for name, values in zip(names, lists, strict=True)}
+    assert [each[:2] for each in found("boxes-tensorflow", tflite)] == [("person", 0.9), ("bicycle", 0.8)]
+
+    one_object = {
+        "boxes": np.array([[8, 20, 24, 40]], "f"),
+        "labels": np.array([2]),
+        "scores": np.array([0.9], "f"),
+        "masks": np.zeros((1, 1, 64, 64), "f"),
+    }
+    assert [each[:2] for each in found("boxes", one_object)] == [("car", 0.9)]
+
+
 def test_every_item_of_a_batch_of_arrays_is_decoded():
     task = Task(kind="classification", decoding=Decoding(max_results=1))
     assert [item.labels(LABELS) for item in decode(task.plain(), {"y": np.eye(3)[1:]}, (), None)] == [

@@ -1,6 +1,7 @@
 """Requests that run side by side: their order, their memory, and who is blamed for a crash."""
 
 import select
+import subprocess
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -165,6 +166,20 @@ def test_a_copy_that_is_stuck_delays_no_switch_and_a_clean_stop_is_no_crash(tmp_
         served.process.terminate()
         served.restart()
         assert served.crashes() == {"m": 0, "other": 0}
+
+
+def test_a_stop_during_a_long_request_or_a_load_is_held_against_no_model(tmp_path):
+    with board(tmp_path) as served:
+        served.add("m", "wait_on_13")
+        served.send("m", THIRTEEN)
+        wait_for(lambda: b"model-" in (served.folder / "run/engines").read_bytes(), "the request to start")
+        served.process.terminate()
+        served.process.wait()
+        served.jetson.misbehave("load_terminated")
+        assert subprocess.run(served.process.args, check=False).returncode == 0
+        served.jetson.misbehave("")
+        served.restart()
+        assert (served.crashes(), served.client.models()["m"]["state"]) == ({"m": 0}, "serving")
 
 
 def test_busy_copies_give_their_memory_to_a_build(tmp_path):

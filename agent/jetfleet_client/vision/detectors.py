@@ -37,19 +37,27 @@ def read_lists(task: Task, item: Item) -> Reading:
     """Find boxes, scores, class numbers and perhaps a count, in any order. Names decide where the values cannot."""
     left = dict(item.outputs)
 
-    def take(pattern: str, fits: Callable[[Array], bool]) -> Optional[str]:
+    def take(
+        pattern: str, fits: Callable[[Array], bool], unlikely: Callable[[Array], bool] = lambda _: False
+    ) -> Optional[str]:
         names = [name for name, array in left.items() if fits(array)]
-        name = min(names, key=lambda name: (not re.search(pattern, name, re.I), len(name)), default=None)
+        name = min(names, key=lambda n: (not re.search(pattern, n, re.I), unlikely(left[n]), len(n)), default=None)
         if name:
             del left[name]
         return name
 
     boxes = take("box", lambda array: array.ndim == 2 and array.shape[1] == 4 and array.dtype.kind == "f")
     shape = (len(item.outputs[boxes]),) if boxes else None
-    count = take("num|count", lambda a: a.size == 1 and are_class_numbers(a) and (a.shape != shape or len(left) > 2))
+    spare = sum(array.shape == shape for array in left.values()) > 2  # one box's score and class look like a count
+    count = take("num|count", lambda a: a.size == 1 and are_class_numbers(a) and (a.shape != shape or spare))
     found = slice(int(item.outputs[count].item()) if count else None)
     classes = take("label|class", lambda array: array.shape == shape and array.dtype.kind in "iu")
-    scores = take("score|conf", lambda a: a.shape == shape and a.dtype.kind == "f" and are_scores(a[found]))
+    # The class numbers 0 and 1 could be scores too, so unless names decide, a list with fractions comes first.
+    scores = take(
+        "score|conf",
+        lambda array: array.shape == shape and array.dtype.kind == "f" and are_scores(array[found]),
+        lambda array: are_class_numbers(array[found]),
+    )
     classes = classes or take("label|class", lambda array: array.shape == shape and are_class_numbers(array[found]))
     if not (boxes and scores and classes):
         raise OutputMismatch("three outputs: boxes as N x boxes x 4, scores from 0 to 1, and class numbers")
