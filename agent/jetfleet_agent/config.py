@@ -5,10 +5,10 @@ import re
 import shlex
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from jetfleet_protocol.enrolment import KEEPALIVE_S, Endpoint
 from jetfleet_protocol.names import Name
@@ -17,26 +17,23 @@ from jetfleet_protocol.program import has_control_characters
 from jetfleet_protocol.textfiles import Settings, read_settings
 
 
+def _words(command: Any) -> Any:
+    return shlex.split(command) if isinstance(command, str) else command
+
+
+Command = Annotated[tuple[str, ...], BeforeValidator(_words)]
+
+
 class ModelConfig(Settings):
     build_only: bool = False
-    hook: tuple[str, ...] = ()
+    hook: Command = ()
     hook_deadline_s: float = Field(default=60, gt=0, le=240)
-
-    @field_validator("hook", mode="before")
-    @classmethod
-    def _words(cls, hook: Any) -> Any:
-        return shlex.split(hook) if isinstance(hook, str) else hook
 
 
 class ActionConfig(Settings):
-    command: tuple[str, ...] = ()
+    command: Command = ()
     reboot: bool = False  # once the command has succeeded
     deadline_s: float = Field(default=600, gt=0)
-
-    @field_validator("command", mode="before")
-    @classmethod
-    def _words(cls, command: Any) -> Any:
-        return shlex.split(command) if isinstance(command, str) else command
 
     @model_validator(mode="after")
     def _does_something(self) -> "ActionConfig":

@@ -110,6 +110,18 @@ def test_a_stable_path_a_hook_that_can_refuse_and_build_only(site, tmp_path):
     assert (tmp_path / "calls").read_text().splitlines() == ["1 red", "2 rot", "1 red", "2 rot"]
 
 
+def test_a_switch_that_cannot_be_recorded_takes_the_link_and_the_hook_back(site, tmp_path):
+    device = site.device(models={site.name: {"hook": [hook := tmp_path / "hook"]}})
+    hook.write_text(
+        f'#!/bin/sh\necho "$JETFLEET_VERSION" >>{tmp_path}/calls\ncd {device.state}\n'
+        '[ "$JETFLEET_VERSION" = 1 ] || { rm -f active.json; mkdir -p active.json; }\n'
+    )
+    hook.chmod(0o755)
+    site.deploy(models.scaler(tmp_path, 2))
+    site.fleet.cli("rollout", "start", site.push(models.scaler(tmp_path, 3)))
+    wait_for(lambda: (tmp_path / "calls").read_text().split()[:3] == ["1", "2", "1"], "the old version's hook")
+
+
 @pytest.fixture
 def camera():
     """Answers slowly with a green picture, to the right password."""

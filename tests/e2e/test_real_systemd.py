@@ -56,6 +56,8 @@ def test_the_life_of_a_device(site, shared, tmp_path):
         assert "Nothing is wrong." in install(f"{first} {site.token()}")
         site.deploy(models.scaler(tmp_path, 2))
         assert answer() == "8.0"
+        assert "could not enrol" in install(f"{first} {spent['token']} --force", 1)
+        assert answer() == "8.0"
 
         machine.shut_down()
         machine.boot(read_only=[STATE])

@@ -38,7 +38,7 @@ class Asked(NamedTuple):
     shape: tuple[int, ...]
     size: Size | None = None  # of the picture
     threshold: float | None = None
-    table: Table | None = None  # whose candidates came in its place
+    table: Table | None = None  # the output that the GPU replaced with its candidates
 
 
 def asked_in(notes: Mapping[str, Any] | None, shape: Sequence[int]) -> Asked:

@@ -1,1 +1,1 @@
-"""The root helper, which runs actions and upgrades. It believes nothing that the agent's user can write."""
+"""The root helper, which runs actions and upgrades. It acts only on the signed document and root's agent.toml."""

@@ -35,7 +35,7 @@ class Upgrade:
     def __init__(self, journal: Journal, layout: Layout, name: str) -> None:
         self._journal, self._layout, self._name = journal, layout, name
 
-    def install(self, operation: Operation) -> Progress:
+    def install(self, operation: Operation) -> None:
         assert operation.file
         progress = self._record(Progress(state="installing"))
         try:
@@ -43,8 +43,9 @@ class Upgrade:
         except (UpgradeFailed, OSError) as error:
             failure = operation_failure("not_installed", f"It could not be installed. {error}", NEEDS_BUNDLE)
             releases.remove_unused()
-            return self._record(progress.but(FAILED, failure=failure))
-        return self._record(progress.but("installed", new_release=str(release)))
+            self._record(progress.but(FAILED, failure=failure))
+        else:
+            self._record(progress.but("installed", new_release=str(release)))
 
     def try_out(self, operation: Operation, progress: Progress, models: Collection[str], deadline_s: float) -> None:
         old, new = releases.linked("current"), Path(progress.new_release)
@@ -67,7 +68,8 @@ class Upgrade:
                 output = f"The serving process was replaced, and served again within {time.monotonic() - began:.1f} s."
             self._await(operation.name, models, deadline, STEADY_S)
         except (UpgradeFailed, OSError) as error:
-            self._go_back(progress, f"Agent {operation.name} {error}", replaced)
+            verb = "could not be tried: " * isinstance(error, OSError)
+            self._go_back(progress, f"Agent {operation.name} {verb}{error}", replaced)
             return
         self._finish(self._record(progress.but("confirming", output=output)))
 
@@ -90,7 +92,7 @@ class Upgrade:
         if progress.state != "going_back":
             said = run_command(["journalctl", "-qn8", "-ocat", "-u", AGENT], ENVIRONMENT, STOP_DEADLINE_S, LAST_BYTES)
             failure = operation_failure(
-                "went_back", f"{cause} The device went back.", "Its output has the new agent's last words."
+                "went_back", f"{cause} The device went back.", "Its output has the end of the new agent's log."
             )
             progress = self._record(progress.but("going_back", failure=failure, output=said.output))
         _stop_agent()
@@ -146,6 +148,8 @@ class Upgrade:
         try:
             releases.run("runuser", "-u", "jetfleet", "--", *command)
         except UpgradeFailed as error:
+            if step == "restore":
+                raise
             raise UpgradeFailed(f"was not tried, since the state folder could not be copied. {error}") from None
 
     def _record(self, progress: Progress) -> Progress:

@@ -136,7 +136,7 @@ class Folder(Source):
         return Frame(decoded, _text(entry.name), done)
 
     def _is_repeat(self, done: Done, not_a_frame: bool) -> bool:
-        """True for a file that was only moved between subfolders, and for a log that has had its error and grown."""
+        """True for a file that only moved between subfolders, or a non-picture that changed after its error."""
         if not_a_frame and (earlier := self._progress.find({done.name}).get(done.name)) and not earlier.frames:
             return True
         return any(not os.path.lexists(self._root + other.name) for other in self._progress.copies_of(done))

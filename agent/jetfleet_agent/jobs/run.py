@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 KEEP_OPEN_BELOW_S = 10
 CRASHES_BEFORE_ERROR = 3
+DEVICE_FAULTS = ("out_of_memory", "gpu_fault", "build_only", "damaged")
 PAUSE_PER_INFERENCE = 3  # beside an application, a backlog takes at most a quarter of the model's time
 LEAST_SHOWN_BACKLOG = 100
 
@@ -149,7 +150,7 @@ class Run:
             single = filtered(record, self.job.min_score) if random.random() < self.job.sample else None
             self._store(frame, single)
         except (JetfleetError, InferenceError) as error:
-            if isinstance(error, Unavailable | UnknownModel) and not self._keeps_crashing(frame, error):
+            if isinstance(error, InferenceError) and _is_the_devices(error) and not self._keeps_crashing(frame, error):
                 self._counts["skipped"] += frame.done is None
                 raise
             self._require_model()
@@ -180,7 +181,8 @@ class Run:
 
     def _keeps_crashing(self, frame: Frame, error: InferenceError) -> bool:
         """Say whether this file has ended the serving process too often. It must not hold up the files behind it."""
-        self._crashes = Counter({frame.name: self._crashes[frame.name] + (str(error) == ENDED_DURING_REQUEST)})
+        crashed = str(error) == ENDED_DURING_REQUEST or error.kind == "gpu_fault"
+        self._crashes = Counter({frame.name: self._crashes[frame.name] + crashed})
         return frame.done is not None and self._crashes[frame.name] >= CRASHES_BEFORE_ERROR
 
     def _heading(self, kind: str) -> dict[str, Any]:
@@ -195,3 +197,8 @@ class Run:
         if status != self._status:
             log.warning("Job %s: %s", self.job.name, status.problem)
         self._status = status
+
+
+def _is_the_devices(error: InferenceError) -> bool:
+    """Say whether a fault lies with the device, so that the same frame can succeed later."""
+    return isinstance(error, Unavailable | UnknownModel) or error.kind in DEVICE_FAULTS

@@ -1,4 +1,7 @@
-"""The files through which the agent and the root helper talk. Releases meet here, so fields are only added."""
+"""The files through which the agent and the root helper talk.
+
+The two may be of different releases, so fields may be added, but never changed or removed.
+"""
 
 from pathlib import Path
 

@@ -113,7 +113,10 @@ def _of_host(facts: Facts) -> Iterator[tuple[str, str, str, str]]:
         )
     if facts.clone_of:
         cause = f"This card is a copy of {facts.clone_of}'s. Its models serve, but it stays away from the server."
-        remedy = "Stop the agent, and run `jetfleet-agent enroll TOKEN --force` as its user, for a new identity."
+        remedy = (
+            "For a new identity, run `sudo systemd/install --token TOKEN --force`. Without the installer, stop the "
+            "agent and run `jetfleet-agent enroll TOKEN --force`."
+        )
         yield "error", "cloned", cause, remedy
     if facts.newer_database:
         cause = "agent.db is from a newer agent, and is left as it is. Results wait in memory, and jobs on files wait."

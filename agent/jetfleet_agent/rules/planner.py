@@ -59,7 +59,7 @@ def plan(desired: Desired | None, observed: Observed) -> list[Step]:
 
 
 def assignments(desired: Desired | None, observed: Observed) -> dict[str, Assignment]:
-    """Return what the device should run. It keeps what it has for want of a document or a readable assignment."""
+    """Return what the device should run. With no document, or an unreadable assignment, a model stays as it is."""
     kept = observed.slots.keys() & {each.name for each in desired.unreadable} if desired else observed.slots.keys()
     wanted = {assignment.manifest.name: assignment for assignment in desired.models} if desired else {}
     return wanted | {name: Assignment(manifest=slot.manifest) for name, slot in observed.slots.items() if name in kept}
@@ -79,7 +79,7 @@ def _revert(slot: Slot, assignment: Assignment, failure: Failure, observed: Obse
         return []
     rollout = assignment.rollout if assignment.manifest == slot.manifest else -1
     reversion = Reversion(digest=slot.manifest.digest, rollout=rollout, failure=failure)
-    # The lock protects a model that works.
+    # The switch lock is ignored, because the version that it holds in place is failing.
     steps = _towards_serving(
         Assignment(manifest=slot.last_good, rollback=True), Need.RESTORE, replace(observed, switch_held=False)
     )

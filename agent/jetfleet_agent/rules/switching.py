@@ -3,6 +3,7 @@
 from datetime import datetime
 from zoneinfo import ZoneInfoNotFoundError
 
+from jetfleet_agent.rules.diagnosis import EARLIEST_POSSIBLE_TIME
 from jetfleet_agent.rules.engines import Baseline, Slot
 from jetfleet_agent.rules.failures import failure
 from jetfleet_agent.rules.steps import Activate, Loaded, Observed
@@ -13,7 +14,6 @@ from jetfleet_protocol.operations import Operation
 from jetfleet_protocol.status import REVERTED, Failure, Health, Past
 from jetfleet_protocol.window import Window
 
-EARLIEST_TRUE_YEAR = 2025
 CRASHES_BEFORE_REVERTING = 3
 FAILURES_BEFORE_REVERTING = 10
 HELD = "The application holds the switch lock."
@@ -35,7 +35,7 @@ def not_yet(change: Assignment | Operation, clock: datetime) -> str | None:
         return "Waiting for the rollout."
     if not change.window:
         return None
-    if clock.year < EARLIEST_TRUE_YEAR:
+    if clock.timestamp() < EARLIEST_POSSIBLE_TIME:
         return "Waiting for the clock to be set, which the maintenance window needs."
     window = Window.from_text(change.window)._replace(zone=change.zone)
     try:

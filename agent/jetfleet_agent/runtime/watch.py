@@ -81,7 +81,7 @@ class PlatformWatch:
             changes = upgrades.differences(old.platform, new.platform)
             self._outbox.event("platform_changed", f"The platform changed: {changes}.")
         self.adopted = self._last = new
-        with suppress(OSError):  # it only spares the next start a probe
+        with suppress(OSError):  # without this file, serving starts only after a probe
             write_atomically(self._layout.platform, new.model_dump_json().encode())
 
     def blocker(self, building: bool) -> str | None:

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 RESERVED_BYTES = 64 << 20  # so that the agent can still record and report
 SHOWN = {"precision", "size", "built_at", "fingerprint"}
+MOST_HASHED_BYTES = 1 << 20
 SHOWN_ENGINES = 12
 
 
@@ -159,7 +160,7 @@ class Cache:
             self._contents, self._failures = None, self._database.failures
             files = {path.name: path.stat().st_size for path in self._layout.files.glob("[0-9a-f]" * 64)}
             for sha256, size in session.exec(select(FileRow.sha256, FileRow.size)):
-                if files.get(sha256, size) != size:  # torn, so it is downloaded again
+                if sha256 in files and not self._is_intact(sha256, size, files[sha256]):  # it is downloaded again
                     del files[sha256]
                     with suppress(OSError):
                         (self._layout.files / sha256).unlink()
@@ -173,6 +174,10 @@ class Cache:
             for plan in self._layout.plans.iterdir():
                 if all(engine.plan != plan.name for engine in engines.values()):
                     shutil.rmtree(plan, ignore_errors=True)
+
+    def _is_intact(self, sha256: str, size: int, found_size: int) -> bool:
+        """Large files are hashed when they are used. Labels are small, and the serving process reads them unchecked."""
+        return size == found_size and (size > MOST_HASHED_BYTES or sha256_of(self._layout.files / sha256) == sha256)
 
     def _whole_engines(self) -> Iterable[Engine]:
         for sidecar in list(self._layout.engines.iterdir()):

@@ -45,7 +45,7 @@ class Documents:
     def save(self) -> bool:
         """Write a newly accepted document, and return whether there was one.
 
-        It holds only then, or a reboot would undo its work.
+        It takes effect only once it is on disk, or a reboot would bring the previous one back.
         """
         with self._lock:
             if self._unsaved is None:

@@ -73,7 +73,7 @@ class Slots:
     def in_force(self, manifest: Manifest) -> Manifest:
         """Return the version with this device's thresholds, for decoding its answers."""
         if own := self.thresholds.get(manifest.name):
-            with suppress(OSError):  # the serving process refuses a model whose labels are lost
+            with suppress(OSError, UnicodeError):  # the serving process refuses a model whose labels are lost
                 labels = manifest.task.labels
                 return with_thresholds(manifest, own, lines_of(self._layout.files / labels.sha256) if labels else ())
         return manifest

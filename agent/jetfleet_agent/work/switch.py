@@ -69,8 +69,12 @@ class Switch:
                     _call(
                         connection, {"op": "prepare", "model": each.manifest.name, "entry": entry}, self._warm_up(each)
                     )
-            self._show(step.activations)
-            self._slots.activate(step)
+            try:
+                self._show(step.activations)
+                self._slots.activate(step)
+            except OSError:
+                self._show_old(step.activations)
+                raise
             with self._blocks.between_blocks():
                 _call(connection, {"op": "sync"})
         for each in step.activations:
@@ -123,11 +127,14 @@ class Switch:
                 if step.going_back or step.need is Need.RESTORE:
                     log.error("%s", failed)
                     continue
-                self._slots.mirror()
-                for old in filter(None, (self._slots.current.get(each.manifest.name) for each in steps[:done])):
-                    with suppress(Failed):
-                        self._run_hook(old.manifest)
+                self._show_old(steps[:done])
                 raise ActivationFailed(step, failed) from None
+
+    def _show_old(self, steps: list[Activate]) -> None:
+        self._slots.mirror()
+        for old in filter(None, (self._slots.current.get(each.manifest.name) for each in steps)):
+            with suppress(Failed):
+                self._run_hook(old.manifest)
 
     def _run_hook(self, manifest: Manifest) -> None:
         if (settings := self._config.for_model(manifest.name)).hook:

@@ -20,6 +20,7 @@ from jetfleet_agent.state.database import Database
 from jetfleet_agent.state.outbox import Outbox
 from jetfleet_client import BadInput, Rebuilding, Unavailable
 from jetfleet_client.connection import ENDED_DURING_REQUEST
+from jetfleet_client.errors import error_for
 from jetfleet_protocol.jobs import Job
 from tests.support.fleet import wait_for
 from tests.support.values import manifest
@@ -195,10 +196,20 @@ def test_files_wait_out_a_rebuild_and_a_bad_one_shows_until_a_good_one_comes(age
     assert states == ["failing", "running", "failing", "failing", "running"]
 
 
-def test_a_file_that_keeps_crashing_the_model_gets_an_error(agent):
+@pytest.mark.parametrize("kind", ["out_of_memory", "gpu_fault", "build_only", "damaged"])
+def test_files_wait_out_a_fault_of_the_device(agent, kind):
+    expected = [(agent.drop(f"{red}.png", red).name, red) for red in (1, 2, 3)]
+    agent.model.error = error_for(kind, "Not now.")
+    assert (agent.turn(2), agent.run.status.state) == ([], "failing")
+    agent.model.error = None
+    assert agent.turn() == expected
+
+
+@pytest.mark.parametrize("error", [Unavailable(ENDED_DURING_REQUEST), error_for("gpu_fault", "Illegal address.")])
+def test_a_file_that_keeps_crashing_the_model_gets_an_error(agent, error):
     agent.drop("a.png")
-    agent.model.error = Unavailable(ENDED_DURING_REQUEST)
-    assert (agent.turn(2), agent.turn()) == ([], [("a.png", ENDED_DURING_REQUEST)])
+    agent.model.error = error
+    assert (agent.turn(2), agent.turn()) == ([], [("a.png", str(error))])
 
 
 def test_files_wait_while_the_outbox_is_full_and_telemetry_pushes_none_out(agent):

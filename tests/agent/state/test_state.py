@@ -1,3 +1,4 @@
+import hashlib
 import os
 from contextlib import closing
 
@@ -112,12 +113,14 @@ def test_a_power_cut_after_a_shortage_of_memory_is_not_the_last_attempt(database
     assert not attempts.fail("work", "interrupted", "").lasting
 
 
-def test_a_file_that_has_lost_its_end_is_no_longer_held(database, tmp_path):
+@pytest.mark.parametrize("damaged", ["cat\n", "bat\ndog\n"])
+def test_a_labels_file_that_is_damaged_is_no_longer_held(database, damaged, tmp_path):
     (layout := Layout(tmp_path)).create()
-    (path := layout.files / ("a" * 64)).write_text("cat\ndog\n")
+    (path := layout.files / hashlib.sha256(b"cat\ndog\n").hexdigest()).write_text("cat\ndog\n")
     cache = Cache(layout, database)
+    cache.repair()
     assert cache.contents()[0] == {path.name}
-    path.write_text("cat\n")
+    path.write_text(damaged)
     cache.repair()
     assert (cache.contents()[0], path.exists()) == (frozenset(), False)
 
