@@ -25,7 +25,7 @@ from paho.mqtt.client import Client, MQTTv5
 from paho.mqtt.enums import CallbackAPIVersion
 
 from jetfleet_agent.remote.enrol import signing_request
-from jetfleet_agent.remote.uplink import Repeater
+from jetfleet_agent.remote.repeater import Repeater
 from jetfleet_protocol import topics
 from jetfleet_protocol.encoding import Message, decode, encode
 from jetfleet_protocol.enrolment import KEEPALIVE_S, EnrolmentResponse, EnrolmentToken

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_json
 
-from jetfleet_agent.answers.local_inference import found_in, labels_of
+from jetfleet_agent.answers.records import found_in, labels_of
 from jetfleet_agent.answers.request_samples import RequestSamples, Sample
 from jetfleet_agent.config import Config
 from jetfleet_agent.rules.capturing import Spent, has_budget, in_band, last_day

@@ -1,22 +1,19 @@
-"""Run the agent's own requests on its models, and turn answers into records."""
+"""Run the agent's own requests on its models."""
 
 import io
 import math
-from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jetfleet_agent.answers.pictures import decode_picture
+from jetfleet_agent.answers.records import Asked, Record, found_in, labels_of, predicted, record_of
 from jetfleet_agent.rules.engines import Slot
 from jetfleet_agent.state.cache import Cache
-from jetfleet_agent.state.slots import Slots, lines_of
-from jetfleet_client import Answer, Client, Result, wire
-from jetfleet_client.answer import decode
+from jetfleet_agent.state.slots import Slots
+from jetfleet_client import Client, Result, wire
 from jetfleet_client.locations import control_socket
-from jetfleet_client.vision.decoder import Found
-from jetfleet_client.vision.geometry import Size, frame_size, input_size, place
+from jetfleet_client.vision.geometry import Size, frame_size
 from jetfleet_client.vision.preprocessing import feed, normalise, to_pixels
-from jetfleet_client.vision.settings import Table
 from jetfleet_client.vision.tasks import RAW
 from jetfleet_protocol import tensors
 from jetfleet_protocol.errors import JetfleetError
@@ -24,39 +21,10 @@ from jetfleet_protocol.jobs import MAX_RAW_VALUES
 from jetfleet_protocol.manifest import Manifest, format_shape
 from jetfleet_protocol.tensors import Array, Tensors
 
-Record = dict[str, Any]
-
 
 class Pixels(NamedTuple):
     array: Array
     color: str
-
-
-class Asked(NamedTuple):
-    """What a request was, as far as decoding its answer needs. For arrays there is only the first input's shape."""
-
-    shape: tuple[int, ...]
-    size: Size | None = None  # of the picture
-    threshold: float | None = None
-    table: Table | None = None  # the output that the GPU replaced with its candidates
-
-
-def asked_in(notes: Mapping[str, Any] | None, shape: Sequence[int]) -> Asked:
-    """Read the notes that the serving process keeps with a copy of an answer."""
-    asked = Asked(tuple(shape), **notes or {})
-    return asked._replace(size=asked.size and (asked.size[0], asked.size[1]), table=asked.table and Table(*asked.table))
-
-
-def found_in(manifest: Manifest, outputs: Tensors, asked: Asked, infinite: Container[str] | None = None) -> list[Found]:
-    task = manifest.task.plain().with_threshold(asked.threshold)
-    settings = task.preprocessing
-    placement = place(asked.size, settings) if asked.size and settings else None
-    size = input_size(asked.shape, settings) if settings and not placement else None
-    return decode(task, outputs, infinite, placement, asked.table, size)
-
-
-def labels_of(manifest: Manifest, cache: Cache) -> list[str]:
-    return lines_of(cache.path(manifest.task.labels)) if manifest.task.labels else []
 
 
 class OwnClient(Client):
@@ -99,8 +67,8 @@ class LocalInference:
         if manifest.task.kind != RAW:
             picked = (s for s in manifest.outputs if asked.table and s.name not in result)
             layout += [(spec.name, spec.dtype, spec.shape or ()) for spec in picked]
-            return _record(result, layout, self._predictions(manifest, result, asked))
-        record, room = _record(result, layout, None), MAX_RAW_VALUES
+            return record_of(result, layout, self._predictions(manifest, result, asked))
+        record, room = record_of(result, layout, None), MAX_RAW_VALUES
         for name in sorted(result, key=lambda name: result[name].size):
             if (room := room - result[name].size) >= 0:
                 record["outputs"][name]["values"] = result[name].ravel().tolist()
@@ -115,31 +83,6 @@ class LocalInference:
             for number, found in enumerate(items)
             for prediction in found.predictions(labels)
         ]
-
-
-def predicted(answer: Answer) -> Record:
-    times = {"before_ms": round(answer.before_ms, 3), "after_ms": round(answer.after_ms, 3)}
-    return _record(answer, answer.output_layout, answer.to_dict()["predictions"]) | times
-
-
-def _record(answer: Answer | Result, layout: wire.Layout, predictions: list[Record] | None) -> Record:
-    return {
-        "type": "inference",
-        "model": answer.model,
-        "version": answer.version,
-        "engine": answer.engine,
-        "latency_ms": round(answer.latency_ms, 3),
-        "predictions": predictions,
-        "outputs": {name: {"dtype": dtype, "shape": shape} for name, dtype, shape in layout},
-    }
-
-
-def filtered(record: Record, min_score: float | None) -> Record | None:
-    """Drop predictions under the score, and return None if none is left. Raw tensors have no score, and always pass."""
-    if min_score is None or record["predictions"] is None:
-        return record
-    kept = [prediction for prediction in record["predictions"] if prediction["score"] >= min_score]
-    return record | {"predictions": kept} if kept else None
 
 
 def picture_from(content: bytes, what: str) -> Pixels:

@@ -4,7 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from jetfleet_agent.answers.local_inference import Asked, Pixels, asked_in
+from jetfleet_agent.answers.local_inference import Pixels
+from jetfleet_agent.answers.records import Asked, asked_in
 from jetfleet_client import InferenceError, wire
 from jetfleet_client.connection import Connection
 from jetfleet_client.locations import control_socket

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from jetfleet_agent.answers.local_inference import LocalInference, asked_in, filtered
+from jetfleet_agent.answers.local_inference import LocalInference
+from jetfleet_agent.answers.records import asked_in, filtered
 from jetfleet_agent.rules.cameras import camera_faults
 from jetfleet_agent.runtime.serving import ServingProcess
 from jetfleet_agent.state.outbox import Outbox

@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 
 from jetfleet_agent.config import ActionConfig
-from jetfleet_agent.host.commands import Ended, run_command
+from jetfleet_agent.helper.commands import ENVIRONMENT, LAST_BYTES, systemctl
+from jetfleet_agent.host.commands import run_command
 from jetfleet_agent.host.system import boot_id
 from jetfleet_agent.operations.exchange import Journal
 from jetfleet_agent.rules.operations import Progress
@@ -14,14 +15,7 @@ from jetfleet_protocol.status import FAILED
 
 log = logging.getLogger(__name__)
 
-LAST_BYTES = 2000
-SYSTEMCTL_DEADLINE_S = 120
-ENVIRONMENT = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"}
 REMEDY = "Read its output. Then run it again, if it is safe to repeat."
-
-
-def systemctl(*words: str, deadline_s: float = SYSTEMCTL_DEADLINE_S) -> Ended:
-    return run_command(["systemctl", *words], ENVIRONMENT, deadline_s, LAST_BYTES)
 
 
 def run_action(journal: Journal, operation: Operation, action: ActionConfig) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from jetfleet_agent.helper import untrusted
-from jetfleet_agent.helper.actions import ENVIRONMENT, LAST_BYTES, systemctl
+from jetfleet_agent.helper.commands import ENVIRONMENT, LAST_BYTES, systemctl
 from jetfleet_agent.host.commands import run_command
 from jetfleet_protocol.manifest import File
 from jetfleet_protocol.storage import BLOCK_BYTES, write_atomically

@@ -13,7 +13,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from jetfleet_agent.helper import releases, untrusted
-from jetfleet_agent.helper.actions import ENVIRONMENT, LAST_BYTES, systemctl
+from jetfleet_agent.helper.commands import ENVIRONMENT, LAST_BYTES, systemctl
 from jetfleet_agent.helper.releases import AGENT, RUNTIME, UpgradeFailed
 from jetfleet_agent.host.commands import run_command
 from jetfleet_agent.operations.exchange import Heartbeat, Journal

@@ -18,8 +18,8 @@ from urllib.parse import parse_qsl
 
 from pydantic_core import to_json
 
-from jetfleet_agent.answers.local_inference import predicted
 from jetfleet_agent.answers.pictures import decode_picture
+from jetfleet_agent.answers.records import predicted
 from jetfleet_agent.http import bodies
 from jetfleet_agent.http.peers import Address, refusal_for
 from jetfleet_client import BadInput, Client, InferenceError, UnknownModel

@@ -11,7 +11,8 @@ from typing import Any
 
 from sqlalchemy.exc import OperationalError
 
-from jetfleet_agent.answers.local_inference import LocalInference, filtered
+from jetfleet_agent.answers.local_inference import LocalInference
+from jetfleet_agent.answers.records import filtered
 from jetfleet_agent.jobs.folder import Folder
 from jetfleet_agent.jobs.progress import CANNOT_STORE, Progress, Waiting
 from jetfleet_agent.jobs.sources import Ended, Frame, NotAFrame, Source

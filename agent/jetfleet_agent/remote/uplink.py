@@ -1,7 +1,6 @@
 """The device's end of the MQTT link. It repeats its status and its records until the server acknowledges them."""
 
 import logging
-import queue
 import random
 import secrets
 import threading
@@ -13,6 +12,8 @@ from functools import partial
 from sqlalchemy.exc import OperationalError
 
 from jetfleet_agent.config import Config
+from jetfleet_agent.remote.inbox import Inbox
+from jetfleet_agent.remote.repeater import LONGEST_PATIENCE_S, NEVER, Repeater
 from jetfleet_agent.state.credentials import Credentials
 from jetfleet_agent.state.documents import Documents
 from jetfleet_agent.state.outbox import Outbox
@@ -27,71 +28,8 @@ from jetfleet_protocol.program import Rarely
 
 log = logging.getLogger(__name__)
 
-FIRST_PATIENCE_S = 3.0
-LONGEST_PATIENCE_S = 300.0
 STAND_BACK_S = 3600
-NEVER = float("inf")
-MAX_WAITING_BYTES = 32 << 20
 ENTRY_BYTES = 300
-
-
-class Inbox:
-    """Runs callbacks in order on its own thread, so that a slow disk never delays the link's keep-alives."""
-
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[tuple[Callable[[], None], int] | None] = queue.SimpleQueue()
-        self._put_bytes = self._done_bytes = 0  # one thread writes each
-        self._thread = threading.Thread(target=self._work, name="inbox", daemon=True)
-
-    def __enter__(self) -> "Inbox":
-        self._thread.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._queue.put(None)
-        self._thread.join()
-
-    def put(self, callback: Callable[[], None], size: int = 0) -> None:
-        """Drop a message that does not fit, since the server repeats it. A callback without a size always fits."""
-        if not size or self._put_bytes - self._done_bytes < MAX_WAITING_BYTES:
-            self._put_bytes += size
-            self._queue.put((callback, size))
-
-    def _work(self) -> None:
-        while entry := self._queue.get():
-            try:
-                entry[0]()
-            except Exception:
-                log.exception("Cannot handle a message from the server")
-            self._done_bytes += entry[1]
-
-
-class Repeater:
-    """A timer for sending something again. Each unanswered try doubles the wait."""
-
-    def __init__(self) -> None:
-        self.due = NEVER
-        self._patience_s, self._tries = FIRST_PATIENCE_S, 0
-
-    def soon(self, delay_s: float = 0) -> None:
-        self.due = min(self.due, time.monotonic() + delay_s)
-
-    def answered(self) -> None:
-        """Stop repeating. The wait shrinks only slowly, or a link that is always slow would carry everything twice."""
-        self._patience_s = max(FIRST_PATIENCE_S, 0.9 * self._patience_s) if self._tries < 2 else self._patience_s
-        self.due, self._tries = NEVER, 0
-
-    def restart(self, delay_s: float = 0) -> None:
-        self._patience_s, self._tries = FIRST_PATIENCE_S, 0
-        self.soon(delay_s)
-
-    def take(self) -> bool:
-        if time.monotonic() < self.due:
-            return False
-        if self._tries:
-            self._patience_s = min(LONGEST_PATIENCE_S, 2 * self._patience_s)
-        self.due, self._tries = time.monotonic() + self._patience_s, self._tries + 1
-        return True
 
 
 class Uplink:

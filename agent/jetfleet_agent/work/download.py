@@ -9,7 +9,8 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO, Protocol
 
-from jetfleet_agent.remote.uplink import Repeater, Uplink
+from jetfleet_agent.remote.repeater import Repeater
+from jetfleet_agent.remote.uplink import Uplink
 from jetfleet_agent.rules.failures import Failed
 from jetfleet_agent.state.cache import Cache
 from jetfleet_agent.work.worker import RunningStep

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, closing
 from functools import partial
 
 from jetfleet_agent.answers.captures import Captures
-from jetfleet_agent.answers.local_inference import labels_of
+from jetfleet_agent.answers.records import labels_of
 from jetfleet_agent.answers.request_samples import RequestSamples
 from jetfleet_agent.config import Config
 from jetfleet_agent.host.system import available_memory_mb

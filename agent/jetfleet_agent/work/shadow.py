@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jetfleet_agent.answers.local_inference import found_in
+from jetfleet_agent.answers.records import found_in
 from jetfleet_agent.answers.request_samples import RequestSamples, Sample
 from jetfleet_agent.runtime.engine_process import EngineProcess, Refused
 from jetfleet_client import InferenceError

@@ -16,7 +16,7 @@ from jetfleet_protocol.messages import Report
 from jetfleet_protocol.program import installed_version
 from jetfleet_protocol.status import SERVING
 from jetfleet_protocol.telemetry import Telemetry
-from jetfleet_server.health.monitor import fresh_until
+from jetfleet_server.health.storage import fresh_until
 from jetfleet_server.health.views import firing_alerts, fleet_totals, list_webhooks
 from jetfleet_server.mqtt.gateway import Gateway
 from jetfleet_server.store.changes import Detail, Ids, among
