@@ -25,7 +25,7 @@ class Counts:
         return [dict(counts.summary(), model=key[0], version=key[1], engine=key[2]) for key, counts in usage.items()]
 
     def add_answer(self, call: Call, around_ms: Sequence[float], thumbnail: Optional[bytes]) -> None:
-        """Call this once the caller is on its way. Only this process writes to the outputs."""
+        """The caller may already have its answer. Only this process writes to the outputs."""
         assert call.runner
         model, outputs, usage = call.model, call.bound[call.runner].outputs, self._usage[call.model.identity]
         self.from_applications += not call.peer.trusted

@@ -22,6 +22,10 @@ class FiniteCheck:
         self._due = 0.0
         self._suspect = 0
 
+    @property
+    def found_lately(self) -> bool:
+        return self._suspect > 0
+
     def bad_output(self, outputs: Tensors, infinite: Optional[Container[str]]) -> Optional[str]:
         """Name an output that is not finite.
 

@@ -125,6 +125,8 @@ class Scheduler:
 
     def _start(self, call: Call, pool: Pool, runner: Runner) -> None:
         call.runner = runner
+        if runner not in call.bound:  # runners are loaded and freed for as long as a connection lasts
+            call.bound = {each: bound for each, bound in call.bound.items() if each in pool.runners}
         self.running[call] = Running(pool, runner, self._marker.enter(call.model.mark), time.perf_counter())
         work: Callable[[], None]
         try:

@@ -224,8 +224,13 @@ class Server:
         around_ms = wire.TIMES_FORMAT.unpack(call.times.data) if call.times else ()
         thumbnail = call.thumbnail and bytes(call.thumbnail.data)
         wanted = call.model.identity[0] in self._samples.wanted
+        # Counting can wait until the caller is on its way, unless its inputs are needed to tell whose fault a NaN is.
+        count_first = call.model.finite.found_lately
+        if count_first:
+            self._counts.add_answer(call, around_ms, thumbnail)
         peer.send(call.answer.asking_for_frame() if wanted and not call.sample else call.answer.packet, call.latency_ms)
-        self._counts.add_answer(call, around_ms, thumbnail)
+        if not count_first:
+            self._counts.add_answer(call, around_ms, thumbnail)
         if wanted:
             self._samples.copy_answer(call)
         if len(peer.calls) >= KEPT_CALLS:
