@@ -10,6 +10,7 @@ import psycopg
 import tomli
 
 from jetfleet_client import Client, InferenceError
+from jetfleet_protocol.messages import CAPTURES_STREAM
 from tests.support import models
 from tests.support.fleet import wait_for
 from tests.support.models import X
@@ -138,8 +139,9 @@ class ResultCounts:
         stored = Counter(self.ask("SELECT device_id, stream, sequence FROM storedrecord"))
         assert max(stored.values()) == 1
         assert may_drop or self.committed <= stored.keys()
-        unaccounted = """SELECT id FROM device
-            WHERE (SELECT coalesce(sum(sequence), 0) FROM stream WHERE device_id = device.id)
+        # Captured frames go to a table of their own, from which other tests of this fleet delete them.
+        unaccounted = f"""SELECT id FROM device WHERE (SELECT coalesce(sum(sequence), 0) FROM stream
+            WHERE device_id = device.id AND stream.id NOT LIKE '%{CAPTURES_STREAM}')
             != records_dropped + (SELECT count(*) FROM storedrecord WHERE device_id = device.id)"""
         assert self.ask(unaccounted) == []
 

@@ -12,7 +12,7 @@ from jetfleet_server.devices.storage import select_devices
 from jetfleet_server.rollouts import service
 from jetfleet_server.rollouts.assignments import Assignments
 from jetfleet_server.rollouts.progress import RolloutProgress
-from jetfleet_server.rollouts.removal import prune
+from jetfleet_server.rollouts.pruning import prune
 from jetfleet_server.rollouts.views import holders
 from jetfleet_server.schemas.rollouts import PruneRequest, UndeployRequest
 from tests.support.values import manifest

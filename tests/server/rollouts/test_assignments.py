@@ -3,7 +3,8 @@
 import pytest
 
 from jetfleet_server.core.errors import Conflict
-from jetfleet_server.rollouts.removal import prune, undeploy
+from jetfleet_server.rollouts.pruning import prune
+from jetfleet_server.rollouts.removal import undeploy
 from jetfleet_server.schemas.rollouts import PruneRequest
 
 
