@@ -121,6 +121,7 @@ def run(
     from jetfleet_agent.state.credentials import Credentials
 
     spare_memory()
+    os.environ.pop("PYTHONOPTIMIZE", None)  # the unit sets it for the agent, and a hook must keep its asserts
     claim_systemd_socket()
     layout = Layout(state_dir)
     Credentials(layout).identity()

@@ -44,6 +44,15 @@ def test_agent_and_runtime_say_ready_and_alive_and_the_agent_leaves_serving_alon
             runtime.stop()
 
 
+def test_the_agent_works_in_its_units_python_mode_and_a_hook_does_not_inherit_it(site, tmp_path):
+    mode = re.search(r"PYTHONOPTIMIZE=(\d)", (ROOT / "systemd/jetfleet-agent.service").read_text())[1]
+    device = site.enrolled_device(models={site.name: {"hook": [sys.executable, "-c", "exit(not __debug__)"]}})
+    device.variables["PYTHONOPTIMIZE"] = mode
+    device.start()
+    site.deploy(models.scaler(tmp_path))
+    assert device.infer(site.name, models.X).version == 1
+
+
 def test_the_watchdog_is_reset_between_the_waits_of_one_activation(site, tmp_path, monkeypatch):
     """A refused switch runs the hook twice. With the load before them, their deadlines add up past the watchdog's."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener, ThreadPoolExecutor() as pool:
