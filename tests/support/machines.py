@@ -1,5 +1,6 @@
 """Throwaway Debian 12 machines with real systemd as PID 1. Each has its own namespaces, but the host's network."""
 
+import fcntl
 import os
 import platform
 import secrets
@@ -44,10 +45,12 @@ def cgroups():
 
 def kept(name, make):
     """Return a folder that is made once, and kept between runs."""
-    if not (folder := KEPT / name).exists():
-        KEPT.mkdir(exist_ok=True)
-        make(draft := KEPT / f"{name}.{os.getpid()}")
-        draft.rename(folder)
+    KEPT.mkdir(exist_ok=True)
+    with (KEPT / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # another worker may be making it
+        if not (folder := KEPT / name).exists():
+            make(draft := KEPT / f"{name}.{os.getpid()}")
+            draft.rename(folder)
     return folder
 
 
