@@ -44,7 +44,8 @@ def main() -> None:
         device, peaks = site.device(), []
         for megabytes in SIZES_MB:
             model, started = write_model(folder, megabytes), time.monotonic()
-            site.deploy(model, "--samples", models.npz(folder, x=models.normal(2, WIDTH)))
+            version = site.push(model, "--samples", models.npz(folder, x=models.normal(2, WIDTH)))
+            site.roll_out(version, "--max-slowdown", 1000)  # the large model is meant to be slower
             seconds = time.monotonic() - started
             assert np.isfinite(device.infer(site.name, {"x": models.normal(1, WIDTH)})["y"]).all()
             peaks.append((peak_mb(fleet.process.pid), peak_mb(device.process.pid)))
