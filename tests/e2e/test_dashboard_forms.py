@@ -2,14 +2,17 @@
 
 import csv
 import re
+from urllib.request import urlopen
 
 import cv2
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 from jetfleet_protocol.program import installed_version
 from tests.support import models, testsets
 from tests.support.browser import PHONE, browser_page, button, command_of, fill, look, press
+from tests.support.detectors import EVERY_FAMILY
 from tests.support.fleet import wait_for
 from tests.support.frames import LABELS, scene, spotter
 from tests.support.operations import Helper, wheel
@@ -225,3 +228,17 @@ def test_an_approval_is_for_the_wave_that_was_shown_and_a_confirmation_is_in_vie
     look(page, "confirm")
     fleet.cli("rollout", "rollback", rollout)
     press(page, "Yes, roll back", "already been done")
+
+
+@pytest.mark.parametrize(("task", "marked"), [("yolo-seg", (120, 150)), ("yolo-pose", (100, 60))])
+def test_a_tried_picture_shows_masks_and_keypoints(own_site, page, task, marked, tmp_path):
+    device = own_site.device()
+    own_site.deploy(models.answering(tmp_path, EVERY_FAMILY[task]), "--task", task)
+    Image.new("RGB", (640, 320)).save(picture := tmp_path / "black.png")
+    page.goto(f"/devices/{device.id}")
+    fill(page, Picture=picture)
+    button(page, "Try it").click()
+    with urlopen(page.locator("#answer img").get_attribute("src")) as data, Image.open(data) as drawn:
+        inside_the_box = drawn.getpixel((200, 150))
+        assert (max(drawn.getpixel(marked)) > 60, max(inside_the_box) < 20) == (True, True)
+    look(page, task)
