@@ -52,10 +52,10 @@ class Upgrade:
         replaces_serving, replaced = not releases.serve_alike(old, new), False
         progress = progress.but("trying", old_release=str(old))
         try:
-            self._as_agent(old, "drop")
+            self._prepare_state(old, "drop")
             self._record(progress)
             _stop_agent()
-            self._as_agent(old, "keep")
+            self._prepare_state(old, "keep")
             releases.use(new)
             systemctl("start", "--no-block", AGENT)
             deadline, output = time.monotonic() + deadline_s, "Serving was not interrupted."
@@ -145,11 +145,12 @@ class Upgrade:
     def _as_agent(self, release: Path, step: str) -> None:
         """Root writes nothing in the state folder."""
         command = [f"{release}/bin/jetfleet-agent", "before-upgrade", step, "--state-dir", str(self._layout.root)]
+        releases.run("runuser", "-u", "jetfleet", "--", *command)
+
+    def _prepare_state(self, release: Path, step: str) -> None:
         try:
-            releases.run("runuser", "-u", "jetfleet", "--", *command)
+            self._as_agent(release, step)
         except UpgradeFailed as error:
-            if step == "restore":
-                raise
             raise UpgradeFailed(f"was not tried, since the state folder could not be copied. {error}") from None
 
     def _record(self, progress: Progress) -> Progress:

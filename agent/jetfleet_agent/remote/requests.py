@@ -88,8 +88,10 @@ class Requests:
         return record, tensors.pack(outputs) if request.with_tensors else b""
 
     def _logs(self, request: Request, _: bytes) -> Answer:
-        newest_first = sorted(self._layout.logs.glob("*.log"), key=lambda path: -path.stat().st_mtime)
-        paths = [self._layout.build_log(request.model)] if request.model else newest_first
+        if request.model:
+            paths = [self._layout.build_log(request.model)]
+        else:
+            paths = sorted(self._layout.logs.glob("*.log"), key=lambda path: -path.stat().st_mtime)
         files = {f"build of {path.stem}": path for path in paths[:6]}
         logs = {}
         if not request.model:

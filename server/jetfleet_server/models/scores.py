@@ -62,8 +62,9 @@ def scoring_job(session: Session, files: Files, manifest: Manifest, upload: SetU
     test_set = _stored(session, manifest.name, upload) if upload else current_set(session, manifest.name)
     if not (upload or test_set):
         return None
-    if upload and test_set and not all(files.has(f.sha256) for f in (test_set.facts().file, test_set.facts().part)):
-        upload, test_set = upload.model_copy(update={"classes": test_set.facts().classes}), None  # store it again
+    facts = test_set.facts() if test_set else None
+    if upload and facts and not (files.has(facts.file.sha256) and files.has(facts.part.sha256)):
+        upload, test_set, facts = upload.model_copy(update={"classes": facts.classes}), None, None  # store it again
     versions = [version for version in list_versions(session, manifest.name) if version.has_files]
     scored = {version.digest for version in versions if test_set and evaluation_of(session, test_set, version.id)}
     assigned = set(session.exec(select(Assignment.version_id).where(Assignment.model == manifest.name).distinct()))
@@ -75,7 +76,7 @@ def scoring_job(session: Session, files: Files, manifest: Manifest, upload: SetU
     if not manifests + rivals:
         return None
     given = upload if manifests else None
-    return ScoringJob(manifests=(*manifests, *rivals), upload=given, facts=test_set.facts() if test_set else None)
+    return ScoringJob(manifests=(*manifests, *rivals), upload=given, facts=facts)
 
 
 def store_scores(session: Session, model: str, outcome: ScoringOutcome) -> None:
