@@ -93,11 +93,15 @@ def test_nothing_is_lost_or_doubled_when_the_leader_dies_in_mid_rollout(cluster,
         assert all(stored[name] >= count for name, count in recorded.items())
 
     capture = score_and_capture(leader, newcomer, tmp_path)
+    leader.cli("model", "set", "squares", "--threshold", 0.6, "--select", f"id={newcomer.id}")
     for replica, threshold in ((leader, 0.3), (second, 0.4)):
         url, body = f"https://127.0.0.1:{replica.https_port}/api/v1", {"name": "squares", "base": "squares:1"}
         assert replica.http.get(f"{url}/captures/{capture['id']}/picture").content.startswith(b"\xff\xd8")
         pushed = replica.http.post(f"{url}/models", json=body | {"settings": {"threshold": threshold}}).json()
         assert pushed["accuracy"]["figures"]["mAP50"] == 1
+        (setting,) = replica.http.get(f"{url}/thresholds/squares").json()
+        assert setting["select"] == f"id={newcomer.id}"
+        assert "threshold" in replica.http.get(f"{url}/devices/{newcomer.id}/changes").text.lower()
     _the_rules_hold(site, ports)
 
 

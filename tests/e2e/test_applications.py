@@ -118,7 +118,7 @@ def test_a_switch_that_cannot_be_recorded_takes_the_link_and_the_hook_back(site,
     )
     hook.chmod(0o755)
     site.deploy(models.scaler(tmp_path, 2))
-    site.fleet.cli("rollout", "start", site.push(models.scaler(tmp_path, 3)))
+    site.fleet.cli("rollout", "start", site.push(models.scaler(tmp_path, 3)), *site.select)
     wait_for(lambda: (tmp_path / "calls").read_text().split()[:3] == ["1", "2", "1"], "the old version's hook")
 
 
