@@ -40,14 +40,15 @@ def test_one_hang_of_a_new_version_is_enough(site, tmp_path):
     device = site.device(request_deadline_s=3, **jetson.settings)
     site.deploy(models.scaler(tmp_path, 1))
     jetson.misbehave("hang_on_13")
-    site.deploy(models.scaler(tmp_path, 2))
+    site.reach(rollout := site.assign(site.push(models.scaler(tmp_path, 2))), "succeeded")
 
     def version_for_unlucky():
         with suppress(InferenceError):
             return device.infer(site.name, {"x": np.full((1, 4), 13, "f")}).version
 
     assert wait_for(version_for_unlucky) == 1
-    assert "It hung" in wait_for(lambda: device.update(site.name).get("failure"))["cause"]
+    # The device's own status shows the failure only until the server assigns it the old version again.
+    assert "It hung" in wait_for(lambda: site.fleet.get(f"rollouts/{rollout}")["devices"][0]["failure"])["cause"]
     assert (device.state / "run/serving.log").read_text().count("does not finish running") == 1
 
 
