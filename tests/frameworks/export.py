@@ -41,6 +41,19 @@ def enliven(model, run):
     model.eval()
 
 
+def steady(model, scorer):
+    """Make a random DETR as indifferent to rounding as a trained one. `scorer` is the layer that gives its logits."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            layer.reset_parameters()  # Transformers starts them so small that the norms' epsilon drowns the picture
+        elif isinstance(layer, torch.nn.BatchNorm2d):
+            layer.bias.data.fill_(1)  # most values then pass the activation unbent
+        elif isinstance(layer, torch.nn.Linear) and "bbox" in name and not layer.weight.any():
+            torch.nn.init.normal_(layer.weight, std=0.02)  # or every box would be its anchor
+        elif name.endswith("enc_score_head"):
+            layer.weight.data[...] = scorer.weight.data  # the queries that rounding can swap are then background
+
+
 def blur_first_layer(model):
     """Trained weights hardly notice the rounding of pixels to bytes, and random ones would."""
     first = next(layer for layer in model.modules() if isinstance(layer, torch.nn.Conv2d))
@@ -77,6 +90,8 @@ def ultralytics(folder, architecture, **options):
     model.names, model.task, model.args, head = NAMES, wrapper.task, DEFAULT_CFG_DICT | {"imgsz": size}, model.model[-1]
     if options:
         model.end2end = True
+    if kind is RTDETR:
+        steady(model, head.dec_score_head[-1])
     fit = LetterBox(size, scale_fill=kind is RTDETR or wrapper.task == "classify")
     pixels = torch.from_numpy(np.stack([fit(image=rgb) for rgb in PHOTOS.values()])).permute(0, 3, 1, 2) / 255
     enliven(model, run := lambda: model(pixels))
@@ -106,20 +121,20 @@ def hugging_face(folder, family):
     processor_name = {"DFine": "RTDetrImageProcessorPil", "RfDetr": "RfDetrImageProcessor"}.get(family)
     side = 224 if family == "RfDetr" else 320
     processor = getattr(hf, processor_name or f"{family}ImageProcessorPil")(size={"height": side, "width": side})
-    options = {"num_queries": 100} if family != "Segformer" else {}
+    options = {"num_queries": 100, "freeze_backbone_batch_norms": False} if family != "Segformer" else {}
     config = getattr(hf, f"{family}Config")(id2label=NAMES, **options)
     model = getattr(hf, family + ("ForSemanticSegmentation" if family == "Segformer" else "ForObjectDetection"))(config)
     pixels = [processor(Image.fromarray(rgb), return_tensors="pt")["pixel_values"] for rgb in PHOTOS.values()]
-    for name, layer in model.named_modules():
-        if isinstance(layer, torch.nn.Linear) and "bbox" in name and not layer.weight.any():
-            torch.nn.init.normal_(layer.weight, std=0.02)
+    if family != "Segformer":
+        steady(model, scorer := model.class_embed if family == "RfDetr" else model.model.decoder.class_embed[-1])
+    for layer in model.modules():
         if family == "RfDetr" and isinstance(layer, torch.nn.Embedding):  # these go by rank, which rounding changes
             layer.weight.data.zero_()
     blur_first_layer(model)
     enliven(model, run := lambda: model(pixel_values=torch.cat(pixels)))
     outputs = ["logits"] if family == "Segformer" else ["logits", "pred_boxes"]
     if family != "Segformer":
-        spread([model.class_embed if family == "RfDetr" else model.model.decoder.class_embed[-1]], run, FOUND / 500)
+        spread([scorer], run, FOUND / 500)
 
     class Plain(torch.nn.Module):
         def __init__(self):

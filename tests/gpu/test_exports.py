@@ -11,9 +11,7 @@ from tests.support.fleet import wait_for
 
 
 @pytest.mark.parametrize("name", ["rtdetr-l", "DFine", "yolo11n-seg", "yolo11n-pose"])
-def test_it_builds_passes_and_finds_the_frameworks_best_box(name, site, gpu_device, tmp_path, monkeypatch):
-    # Under TF32's rounding, these random weights choose other queries. Pretrained DETR passes even in FP16.
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+def test_it_builds_passes_and_finds_the_frameworks_best_box(name, site, gpu_device, tmp_path):
     folder, device = exported(name, tmp_path), gpu_device()
     site.deploy(folder / "model.onnx", "--samples", folder / "photos")
     model = device.model(site.name)
