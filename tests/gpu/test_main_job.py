@@ -9,6 +9,7 @@ from jetfleet_client import Client, Rebuilding
 from jetfleet_server.demo import examples
 from tests.support import models
 from tests.support.fleet import run, wait_for
+from tests.support.interpreters import DEADLINE_S
 from tests.support.needs import downloaded
 
 
@@ -93,7 +94,7 @@ def test_a_changed_fingerprint_rebuilds_offline_without_pycuda_or_numpy(fleet, t
         device.launch()
         with pytest.raises(Rebuilding):
             device.infer(site.name, inputs)
-        wait_for(lambda: "rebuilt engine" in device.log, "the rebuild", timeout=200)
+        wait_for(lambda: "rebuilt engine" in device.log, "the rebuild", DEADLINE_S)
         assert models.relative_error(device.infer(site.name, inputs)["y"], models.reference(model, inputs)["y"]) < 0.01
         fleet.start()
         assert "l4t 35.3.1 -> 35.4.1" in wait_for(lambda: device.events("platform_changed"))[0]["message"]
@@ -130,7 +131,7 @@ def test_a_second_device_builds_with_the_firsts_timing_cache(site, gpu_device, t
     )
     wait_for(lambda: "Shared the timing cache" in first.log)
     second = gpu_device()
-    wait_for(lambda: second.model(site.name).get("state") == "serving", timeout=600)
+    wait_for(lambda: second.model(site.name).get("state") == "serving", timeout=DEADLINE_S)
     cold, warm = (wait_for(lambda each=each: each.events("built"))[0]["seconds"] for each in (first, second))
     print(f"FIGURE a second device builds in {warm} s, the first in {cold} s: {warm / cold:.2f}")
     assert "timing cache of its platform" in second.log
