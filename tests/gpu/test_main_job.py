@@ -42,6 +42,7 @@ def test_resnet_is_built_in_fp16_names_a_photo_and_comes_back_from_the_cache(fle
         assert device.log.count("was built") == 1
 
 
+@pytest.mark.alone  # TensorRT takes FP16 kernels only if it times them as faster
 def test_overflow_in_fp16_is_rejected_and_the_previous_version_keeps_answering(site, gpu_device, tmp_path):
     device, inputs = gpu_device(), {"x": models.normal(1, 3, 32, 32)}
     flags = ("--precision", "fp16", "--samples", models.npz(tmp_path, x=models.normal(8, 3, 32, 32)))
@@ -67,14 +68,16 @@ def test_overflow_in_fp16_is_rejected_and_the_previous_version_keeps_answering(s
     assert (model["version"], model["precision"], model["retried_in_fp32"]) == (3, "fp32", True)
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("python", ["tensorrt_python", "bare_python"])
 def test_overflow_that_only_real_requests_cause_sends_the_device_back(site, gpu_device, tmp_path, python, request):
-    device, model = gpu_device(request.getfixturevalue(python)), models.convolutions(tmp_path)
+    device, model = gpu_device(request.getfixturevalue(python)), models.overflowing(tmp_path)
+    small, large = 0.001 * models.normal(8, 3, 32, 32), {"x": models.normal(1, 3, 32, 32)}
     site.deploy(model)
-    site.deploy(model, "--precision", "fp16", "--samples", models.npz(tmp_path, x=models.normal(8, 3, 32, 32)))
-    large = {"x": 1e6 * models.normal(1, 3, 32, 32)}
+    site.deploy(model, "--precision", "fp16", "--samples", models.npz(tmp_path, x=small))
     with Client(device.state) as client:
-        assert not np.isfinite(client.infer(site.name, large)["y"]).all()
+        answer = client.infer(site.name, large)
+        assert (answer.version, np.isfinite(answer["y"]).all()) == (2, False)
         wait_for(lambda: client.infer(site.name, large).version == 1, "the device to go back")
         assert np.isfinite(client.infer(site.name, large)["y"]).all()
 
