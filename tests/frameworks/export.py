@@ -41,8 +41,8 @@ def enliven(model, run):
     model.eval()
 
 
-def steady(model, scorer):
-    """Make a random DETR as indifferent to rounding as a trained one. `scorer` is the layer that gives its logits."""
+def steady(model, scorer=None):
+    """Make random weights as indifferent to TF32's rounding as trained ones. `scorer` gives a DETR's logits."""
     for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.Conv2d):
             layer.reset_parameters()  # Transformers starts them so small that the norms' epsilon drowns the picture
@@ -92,6 +92,8 @@ def ultralytics(folder, architecture, **options):
         model.end2end = True
     if kind is RTDETR:
         steady(model, head.dec_score_head[-1])
+    elif wrapper.task == "pose":
+        steady(model.model[:-1])  # the head has a convolution with fixed weights
     fit = LetterBox(size, scale_fill=kind is RTDETR or wrapper.task == "classify")
     pixels = torch.from_numpy(np.stack([fit(image=rgb) for rgb in PHOTOS.values()])).permute(0, 3, 1, 2) / 255
     enliven(model, run := lambda: model(pixels))
@@ -99,7 +101,7 @@ def ultralytics(folder, architecture, **options):
     layers = [branch[-1] for branch in branches] or [*getattr(head, "dec_score_head", ())[-1:]]
     spread(layers or [head.linear], run, 0.01 if layers else 0.3, shift=1.1)
     for branch in getattr(head, "cv4", None) or () if wrapper.task in ("pose", "obb") else ():
-        getattr(branch[-1], "weight", torch.zeros(1)).data *= 20
+        getattr(branch[-1], "weight", torch.zeros(1)).data *= 20 if wrapper.task == "obb" else 5
     Path(wrapper.export(format="onnx", imgsz=size, **options)).rename(folder / "model.onnx")
     exported = kind(folder / "model.onnx", **({} if kind is RTDETR else {"task": wrapper.task}))
     for rgb in PHOTOS.values():
