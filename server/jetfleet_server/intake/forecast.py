@@ -68,7 +68,7 @@ def _obstacle(use: Use, release: Release, has_plugins: bool) -> Obstacle | None:
     since, operator = use.since, use.operator
     if (since and since <= release) or (operator in operator_table.STOCK_PLUGINS and release < (11, 0)):
         return None
-    lack = f"needs TensorRT {since[0]}.{since[1]}" if since else "is in no TensorRT release"
+    lack = f"needs TensorRT {since[0]}.{since[1]}" if since else "has no known support in TensorRT"
     if use.form:
         limit = LIMITS[use.form]
         certain = limit.is_certain(release)

@@ -70,7 +70,7 @@ def errors_text(status: ModelStatus | None) -> str:
 
 
 def forecast_lines(check: CheckView) -> list[str]:
-    """Describe each obstacle once, with the platforms that have it.
+    """Describe each obstacle once, with the platforms that have it. A remedy follows the last obstacle that it is for.
 
     While the fleet has no TensorRT, those are JetPacks.
     """
@@ -81,8 +81,9 @@ def forecast_lines(check: CheckView) -> list[str]:
         for obstacle in forecast.obstacles[:3]:
             verb = "will not" if forecast.parses == NO and obstacle.certain else "may not"
             places[verb, obstacle.cause, obstacle.remedy].append(place)
+    last = {remedy: (verb, cause) for verb, cause, remedy in places}
     return [
-        f"It {verb} parse on {_joined(where, check)}: {cause} {remedy}"
+        f"It {verb} parse on {_joined(where, check)}: {cause}" + f" {remedy}" * (last[remedy] == (verb, cause))
         for (verb, cause, remedy), where in places.items()
     ]
 

@@ -7,6 +7,8 @@ from onnx.reference import ReferenceEvaluator
 
 from jetfleet_server.intake import proof, rewrites
 from jetfleet_server.intake.forecast import forecasts, forecasts_by_jetpack
+from jetfleet_server.models.descriptions import forecast_lines
+from jetfleet_server.schemas.models import CheckView
 from tests.support import alterations, models, values
 from tests.support.intake import Pushed
 from tests.support.models import node, normal
@@ -168,13 +170,19 @@ def parses(pushed):
     return {version: on(pushed, version).parses for version in ("8.0.1", "8.5.2", "10.3.0")}
 
 
-def test_a_k_past_tensorrts_limit_is_named(tmp_path):
+def test_a_k_past_tensorrts_limit_is_named_and_its_remedy_is_given_once(tmp_path):
     def top(k):
         nodes = [models.node("TopK", ["x", "k"], ["best", "places"], "rank")]
         return Pushed(models.save(tmp_path, nodes, {"x": [1, 4000]}, {"best": [1, k]}, {"k": np.int64([k])}))
 
     assert (set(parses(top(3840)).values()), set(parses(top(3841)).values())) == ({"yes"}, {"no"})
     assert "TopK ('rank') with a K over 3840" in on(top(3841), "8.5.2").obstacles[0].cause
+
+    pushed = top(3841)
+    check = CheckView(model="m:1", fleet=[], jetpacks=forecasts_by_jetpack(pushed.manifest, pushed.survey))
+    certain, doubtful = forecast_lines(check)
+    assert certain.endswith("10.3 or older: TopK ('rank') with a K over 3840 has no known support in TensorRT.")
+    assert doubtful.endswith("perhaps in this one too. Export the model with a K of 3840 or less.")
 
 
 @pytest.mark.parametrize(("middle", "verdict"), [(1, "yes"), ("steps", "no")])
