@@ -23,6 +23,7 @@ from jetfleet_agent.rules.steps import (
     Download,
     Observed,
     RestartServing,
+    Retime,
     Score,
     Shadow,
     Step,
@@ -108,7 +109,7 @@ class Reconciler:
             self._serving.start(self._watch.adopted.runtime)
         self._downloads.follow([step for step in steps if isinstance(step, Download)])
         was_building = self._builds.running is not None
-        self._builds.follow([step for step in steps if isinstance(step, Build | Check | Score)])
+        self._builds.follow([step for step in steps if isinstance(step, Build | Check | Retime | Score)])
         self._shadowing.follow([step for step in steps if isinstance(step, Shadow)])
         if self._builds.running and not was_building and observed.serving:
             self._serving.observe(building=True)
@@ -177,8 +178,8 @@ class Reconciler:
                 self._restarted = {step.fingerprint: time.monotonic() + RESTART_INTERVAL_S}
                 self._reporter.summarise_usage()
                 self._serving.end(step.pid)
-            case Download() | Build() | Check() | Score() | Shadow() | Wait():  # the workers take all but the last
-                return False
+            case Download() | Build() | Check() | Retime() | Score() | Shadow() | Wait():
+                return False  # the workers take all but the last
             case _:
                 assert_never(step)
         return True

@@ -15,6 +15,9 @@ class Gates(Value):
     max_error_rate: float = Field(ge=0, le=1)
     max_slowdown: float = Field(ge=1)
 
+    def is_too_slow(self, before_ms: float, after_ms: float) -> bool:
+        return after_ms > before_ms * self.max_slowdown and after_ms - before_ms > LEAST_SLOWDOWN_MS
+
 
 def unfit(gates: Gates, health: Health | None, final: bool) -> Failure | None:
     """The verdict during a soak, or at its end."""
@@ -44,7 +47,7 @@ def too_many_errors(gates: Gates, health: Health, final: bool) -> Failure | None
 def too_slow(gates: Gates, health: Health) -> Failure | None:
     if times := health.latencies:
         before, after, source = times
-        if after > before * gates.max_slowdown and after - before > LEAST_SLOWDOWN_MS:
+        if gates.is_too_slow(before, after):
             return Failure.of(
                 kind="slow",
                 cause=f"It takes {after:.3g} ms {source}{health.around}, "

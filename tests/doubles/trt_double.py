@@ -33,7 +33,7 @@ trt = {}
 
 
 def misbehaves(how):
-    """kill, segfault, hang, noisy, overflow, unloadable, load_segfault, load_terminated; or a fault on the input 13."""
+    """kill, segfault, hang, noisy, busy, overflow, unloadable, load_segfault, load_terminated; or a fault on 13."""
     try:
         with open(os.path.join(trt["root"], "misbehave")) as file:
             return file.read() == how
@@ -416,6 +416,8 @@ class IExecutionContext(Strict):
         return self._run(stream)
 
     def _run(self, stream):
+        if misbehaves("busy"):
+            time.sleep(0.05)
         feed = {}
         for tensor in self._engine._inputs:
             shape = self._shapes.get(tensor.name, tensor.shape)

@@ -184,9 +184,6 @@ def test_on_pretrained_weights_three_common_mistakes_are_stopped_and_a_harmless_
     next_version(site, "--color", "bgr")
     next_version(site, "--mean", "0", "--std", "1")
     next_version(site, altered(lambda weights: weights * random.normal(1, 0.01, weights.shape)))
-    # The first version was timed with no application running, so the slowdown gate needs the last one timed so too.
-    site.reach(staged := site.assign(f"{name}:5", stage=True), "staged")
-    site.fleet.post(f"rollouts/{staged}/cancel")
     shadow, stream = ("--shadow", "8s", "--min-frames", 2), itertools.cycle(frames)
     with application(lambda: client.predict(name, next(stream))) as versions:
         for version in (2, 3, 4):

@@ -68,6 +68,26 @@ def test_bad_versions_stop_at_the_canaries_and_a_good_one_survives_a_dead_server
         )
 
 
+def test_a_version_that_is_checked_on_a_busier_gpu_is_not_taken_for_slower(site, tmp_path):
+    jetson = SimulatedJetson(tmp_path, "10.3.0")
+    device = site.device(**jetson.settings)
+    site.deploy(models.scaler(tmp_path, 1))
+    jetson.misbehave("busy")
+    site.deploy(models.scaler(tmp_path, 2))
+    assert device.infer(site.name, X).version == 2
+
+
+def test_the_checks_times_stand_if_the_active_engine_cannot_be_timed_again(site, tmp_path):
+    jetson = SimulatedJetson(tmp_path, "10.3.0")
+    device = site.device(**jetson.settings)
+    site.deploy(models.scaler(tmp_path, 1))
+    for file in (device.state / "plans").glob("*/*"):
+        file.unlink()
+    jetson.misbehave("busy")
+    assert "--max-slowdown" in site.roll_out(site.push(models.scaler(tmp_path, 2)), status=1).stderr
+    assert "cannot be timed again" in device.log
+
+
 def test_staging_a_window_and_the_applications_lock_each_hold_a_switch(site, tmp_path, monkeypatch):
     monkeypatch.setenv("TZ", "FAR-11")
     fleet, device = site.fleet, site.device()

@@ -15,6 +15,7 @@ class PassedCheck(Value):
     errors: dict[str, float]
     latency_ms: float
     best_ms: float
+    active_ms: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it); the active version's, by the Retime's work
 
 
 class Engine(Value):
@@ -28,7 +29,7 @@ class Engine(Value):
     precision: str
     notes: tuple[str, ...] = ()
     built_at: datetime
-    passed: dict[str, PassedCheck] = {}  # noqa: RUF012 (pydantic copies it); by proof_key
+    passed: dict[str, PassedCheck] = {}  # noqa: RUF012 (likewise); by proof_key
 
     accuracy: dict[str, dict[str, float]] = {}  # noqa: RUF012 (likewise); by score_key
 

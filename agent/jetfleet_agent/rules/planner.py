@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Set
 from dataclasses import replace
 
-from jetfleet_agent.rules import quality, switching, together
+from jetfleet_agent.rules import quality, switching, timing, together
 from jetfleet_agent.rules.engines import Engine, Reversion, Route, Slot, proof_key, retry_routes, routes
 from jetfleet_agent.rules.failures import GONE_AFTER_REBOOT, MENDED_BY_FP32, NOT_PARSED
 from jetfleet_agent.rules.steps import (
@@ -15,6 +15,7 @@ from jetfleet_agent.rules.steps import (
     Need,
     Observed,
     RestartServing,
+    Retime,
     Score,
     Step,
     Wait,
@@ -108,7 +109,7 @@ def _towards_serving(assignment: Assignment, need: Need, observed: Observed) -> 
         return [trial, *steps]
     if waiting := switching.reason_to_wait(assignment, observed):
         return [Wait(manifest, "staged", waiting), *steps]
-    before = switching.baseline(observed.slots.get(manifest.name), observed)
+    before = timing.baseline(assignment, engine, observed)
     work = _work(manifest, engine.key, engine.rebuild)
     activate = Activate(manifest, work, engine, before, assignment.rollback, gates=assignment.gates, need=need)
     return [_unless_backing_off(activate, observed), *steps]
@@ -119,12 +120,14 @@ def _before_switch(assignment: Assignment, engine: Engine, observed: Observed) -
     if slot and slot.manifest == assignment.manifest:
         return None
     active = (slot.manifest, own) if slot and (own := ready_engine(slot.manifest, observed)) else None
-    step = quality.next_for_accuracy(assignment, engine, active, observed) or quality.next_for_shadow(
-        assignment, engine, observed
+    step = (
+        timing.next_for_timing(assignment, engine, observed)
+        or quality.next_for_accuracy(assignment, engine, active, observed)
+        or quality.next_for_shadow(assignment, engine, observed)
     )
     if step is None or isinstance(step, Wait):
         return step
-    if observed.blocker and isinstance(step, Score):
+    if observed.blocker and isinstance(step, Retime | Score):
         return Wait(assignment.manifest, "blocked", observed.blocker)
     return _unless_backing_off(step, observed)
 

@@ -97,6 +97,13 @@ class Check(_Attempted):
 
 
 @dataclass(frozen=True)
+class Retime(_Attempted):
+    engine: Engine
+    active: Slot
+    gates: Gates
+
+
+@dataclass(frozen=True)
 class Score(_Attempted):
     scoring: Scoring
     engines: Sequence[tuple[Manifest, Engine]]  # this version's and the active one's, unless they have their scores
@@ -144,5 +151,5 @@ class Wait:
     failure: Failure | None = None
 
 
-Work = Download | Build | Check | Score | Shadow | Activate
+Work = Download | Build | Check | Retime | Score | Shadow | Activate
 Step = Work | Deactivate | RestartServing | Wait

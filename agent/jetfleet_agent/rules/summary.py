@@ -9,7 +9,19 @@ from jetfleet_agent.rules.engines import Slot, latest_accuracy, retry_routes
 from jetfleet_agent.rules.failures import failure
 from jetfleet_agent.rules.planner import assignments
 from jetfleet_agent.rules.quality import shadow_report
-from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Observed, Score, Shadow, Step, Wait, Work
+from jetfleet_agent.rules.steps import (
+    Activate,
+    Build,
+    Check,
+    Download,
+    Observed,
+    Retime,
+    Score,
+    Shadow,
+    Step,
+    Wait,
+    Work,
+)
 from jetfleet_agent.rules.switching import HELD, health
 from jetfleet_protocol.manifest import Manifest
 from jetfleet_protocol.messages import Desired
@@ -112,7 +124,7 @@ def _state_during(step: Work) -> str:
             return "downloading"
         case Build():
             return "building"
-        case Check():
+        case Check() | Retime():
             return "checking"
         case Score():
             return "scoring"

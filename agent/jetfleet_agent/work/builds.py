@@ -1,9 +1,11 @@
 """Building an engine, and checking it in a second process that loads it as the serving process will."""
 
 import json
+import logging
 import secrets
 import shutil
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
@@ -16,7 +18,7 @@ from jetfleet_agent.config import Config
 from jetfleet_agent.host.system import available_memory_mb, is_jetson
 from jetfleet_agent.rules.engines import Engine, PassedCheck, proof_key
 from jetfleet_agent.rules.failures import Failed
-from jetfleet_agent.rules.steps import Build, Check
+from jetfleet_agent.rules.steps import Build, Check, Retime
 from jetfleet_agent.runtime.bounded_log import BoundedLog
 from jetfleet_agent.runtime.child import Event, run_child
 from jetfleet_agent.runtime.discovery import Discovery
@@ -34,7 +36,10 @@ from jetfleet_protocol.status import SMOKE_ONLY, VERIFIED
 from jetfleet_protocol.storage import link_or_copy
 from jetfleet_protocol.tensors import read_series
 
+logger = logging.getLogger(__name__)
+
 CHECK_DEADLINE_S = 900
+TIMING_ROUNDS = 3  # other load comes and goes, so one slow round proves little
 LOG_INTERVAL_S = 2
 MAX_WORKSPACE_BYTES = 2 << 30
 LEAST_TACTIC_MB = 256
@@ -92,14 +97,7 @@ class Builder:
         if not folder.exists() or plan_digest(folder)[0] != engine.plan:
             raise Failed("damaged", "The plan is missing or damaged.")
         with self._scratch() as scratch:
-            request = {
-                "folder": folder,
-                "interface": interface_of(manifest),
-                "samples": self._sample_frames(manifest, scratch),
-                "count": proof.count,
-                "answers": scratch / "answers",
-            }
-            times = self._run("run", request, CHECK_DEADLINE_S, running, found)
+            times = self._run("run", self._run_request(manifest, engine, scratch), CHECK_DEADLINE_S, running, found)
             answers = (
                 {name: wire.to_array(tensor) for name, tensor in tensors.items()}
                 for _, tensors in wire.read_frames(str(scratch / "answers"))
@@ -117,6 +115,39 @@ class Builder:
         )
         self._cache.save_engine(engine.model_copy(update={"passed": engine.passed | {proof_key(manifest): passed}}))
         self._timings.share(manifest.name, engine.fingerprint)
+
+    def retime(self, step: Retime, running: RunningStep, found: Discovery) -> None:
+        """Time the active engine and then the new one, until a round is within the gate, and keep the last round."""
+        pairs = ((step.active.manifest, step.active.engine), (step.manifest, step.engine))
+        active, new = (engine.passed[proof_key(manifest)] for manifest, engine in pairs)
+        active_ms, new_ms = active.best_ms, new.best_ms
+        try:
+            for _ in range(TIMING_ROUNDS):
+                active_ms, new_ms = (self._best_ms(manifest, engine, running, found) for manifest, engine in pairs)
+                if not step.gates.is_too_slow(active_ms, new_ms):
+                    break
+        except Failed as failed:  # it may be the active engine's fault, which must not keep its successor out
+            logger.warning("%s cannot be timed again, so the earlier times stand: %s", step.manifest.reference, failed)
+        timed = new.model_copy(update={"best_ms": new_ms, "active_ms": {step.work: active_ms}})
+        passed = step.engine.passed | {proof_key(step.manifest): timed}
+        self._cache.save_engine(step.engine.model_copy(update={"passed": passed}))
+
+    def _best_ms(self, manifest: Manifest, engine: Engine, running: RunningStep, found: Discovery) -> float:
+        with self._scratch() as scratch:
+            request = self._run_request(manifest, engine, scratch, only_last=True)
+            return float(round(self._run("run", request, CHECK_DEADLINE_S, running, found)["best_ms"], 3))
+
+    def _run_request(
+        self, manifest: Manifest, engine: Engine, scratch: Path, only_last: bool = False
+    ) -> dict[str, Any]:
+        """Ask the runtime to answer the samples, and to time the last of them."""
+        return {
+            "folder": self._layout.plans / engine.plan,
+            "interface": interface_of(manifest),
+            "samples": self._sample_frames(manifest, scratch, only_last),
+            "count": 1 if only_last else manifest.proof.count,
+            "answers": scratch / "answers",
+        }
 
     def _build(
         self, request: dict[str, Any], start: Start, running: RunningStep, found: Discovery
@@ -176,10 +207,10 @@ class Builder:
         finally:
             save_log()
 
-    def _sample_frames(self, manifest: Manifest, scratch: Path) -> Path:
-        path = scratch / "samples"
+    def _sample_frames(self, manifest: Manifest, scratch: Path, only_last: bool = False) -> Path:
+        path, samples = scratch / "samples", read_samples(self._cache.verified_path(manifest.proof.samples), manifest)
         with path.open("wb") as frames:
-            for sample in read_samples(self._cache.verified_path(manifest.proof.samples), manifest):
+            for sample in deque(samples, maxlen=1) if only_last else samples:
                 wire.write_frame(frames, {}, {name: wire.from_array(array) for name, array in sample.items()})
         return path
 

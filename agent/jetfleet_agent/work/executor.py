@@ -9,7 +9,7 @@ from typing_extensions import assert_never
 
 from jetfleet_agent.rules.engines import Slot
 from jetfleet_agent.rules.failures import BAD_PLAN, Cancelled, Failed
-from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Score, Shadow, Work
+from jetfleet_agent.rules.steps import Activate, Build, Check, Download, Retime, Score, Shadow, Work
 from jetfleet_agent.runtime.watch import PlatformWatch
 from jetfleet_agent.state.attempts import Attempts
 from jetfleet_agent.state.cache import Cache
@@ -55,7 +55,7 @@ class Executor:
             if not isinstance(step, Download):  # a download loses nothing when it is cut off
                 self._attempts.begin(step.work)
             self._perform(running)
-            if isinstance(step, Download | Score | Shadow | Activate):
+            if isinstance(step, Download | Retime | Score | Shadow | Activate):
                 self._attempts.forget(step.work)
             else:
                 self._attempts.end(step.work)
@@ -85,6 +85,9 @@ class Executor:
             case Check():
                 with self._switch.room_for_second_engine(running):
                     self._builder.check(step, running, self._watch.adopted)
+            case Retime():
+                with self._switch.room_for_second_engine(running):
+                    self._builder.retime(step, running, self._watch.adopted)
             case Score():
                 with self._switch.room_for_second_engine(running):
                     self._trials.score(step, running, self._watch.adopted.runtime)

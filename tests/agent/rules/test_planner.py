@@ -262,3 +262,36 @@ def test_the_device_holds_a_new_version_to_its_gates_through_probation(record, s
     assignment = Assignment(manifest=V2, gates=gates, phase=situation.get("phase", "serve"))
     steps = plan(Desired(device="d", position=(1, 1), models=(assignment,)), observed)
     assert [(s.manifest.version, cause in s.reversion.failure.cause) for s in steps] == [(1, True)] * bool(cause)
+
+
+def timed(**figures):
+    built = engine(V2, OLD)
+    return built.model_copy(update={"passed": {k: v.model_copy(update=figures) for k, v in built.passed.items()}})
+
+
+def gated(**changes):
+    assignment = Assignment(manifest=V2, gates=Gates(max_error_rate=0.01, max_slowdown=2), **changes)
+    return Desired(device="d", position=(1, 1), models=(assignment,))
+
+
+@pytest.mark.parametrize(
+    ("best_ms", "told", "situation", "step"),
+    [
+        (1.9, {}, {}, "Activate"),
+        (5, {}, {}, "Retime"),
+        (5, {}, {"blocker": "It is too hot."}, "Wait"),
+        (5, {"rollback": True}, {}, "Activate"),
+        (5, {}, {"active": None}, "Activate"),
+    ],
+)
+def test_versions_are_timed_again_only_if_their_checks_times_would_breach_the_gate(best_ms, told, situation, step):
+    observed = observe(**{"held": [V2], "engines": [timed(best_ms=best_ms)], "active": V1} | situation)
+    assert outline(gated(**told), observed) == [(step, 2)]
+
+
+def test_the_new_times_are_the_gates_baseline_for_that_rollout_alone():
+    [retime] = plan(gated(rollout=7), observe(held=[V2], engines=[timed(best_ms=5)], active=V1))
+    observed = observe(held=[V2], engines=[timed(best_ms=9, active_ms={retime.work: 3})], active=V1)
+    [activate] = plan(gated(rollout=7), observed)
+    assert activate.baseline.past.best_ms == 3
+    assert outline(gated(rollout=8), observed) == [("Retime", 2)]
