@@ -192,5 +192,5 @@ def test_on_pretrained_weights_three_common_mistakes_are_stopped_and_a_harmless_
         said = site.roll_out(f"{name}:2", *shadow, "--max-accuracy-drop", "100%", status=1)
         assert "it had 0.0% agreement" in said.stdout + said.stderr
         assert versions == {1}
-        site.roll_out(f"{name}:5", *shadow)
+        site.roll_out(f"{name}:5", *shadow, "--max-slowdown", 1000)  # other tests' load changes the requests' latency
         wait_for(lambda: versions == {1, 5})
