@@ -122,20 +122,18 @@ class Builder:
         active, new = (engine.passed[proof_key(manifest)] for manifest, engine in pairs)
         active_ms, new_ms = active.best_ms, new.best_ms
         try:
-            for _ in range(TIMING_ROUNDS):
-                active_ms, new_ms = (self._best_ms(manifest, engine, running, found) for manifest, engine in pairs)
-                if not step.gates.is_too_slow(active_ms, new_ms):
-                    break
+            with self._scratch() as scratch:
+                requests = [self._run_request(manifest, engine, scratch, only_last=True) for manifest, engine in pairs]
+                for _ in range(TIMING_ROUNDS):
+                    runs = [self._run("run", request, CHECK_DEADLINE_S, running, found) for request in requests]
+                    active_ms, new_ms = (round(times["best_ms"], 3) for times in runs)
+                    if not step.gates.is_too_slow(active_ms, new_ms):
+                        break
         except Failed as failed:  # it may be the active engine's fault, which must not keep its successor out
             logger.warning("%s cannot be timed again, so the earlier times stand: %s", step.manifest.reference, failed)
         timed = new.model_copy(update={"best_ms": new_ms, "active_ms": {step.work: active_ms}})
         passed = step.engine.passed | {proof_key(step.manifest): timed}
         self._cache.save_engine(step.engine.model_copy(update={"passed": passed}))
-
-    def _best_ms(self, manifest: Manifest, engine: Engine, running: RunningStep, found: Discovery) -> float:
-        with self._scratch() as scratch:
-            request = self._run_request(manifest, engine, scratch, only_last=True)
-            return float(round(self._run("run", request, CHECK_DEADLINE_S, running, found)["best_ms"], 3))
 
     def _run_request(
         self, manifest: Manifest, engine: Engine, scratch: Path, only_last: bool = False
@@ -208,7 +206,8 @@ class Builder:
             save_log()
 
     def _sample_frames(self, manifest: Manifest, scratch: Path, only_last: bool = False) -> Path:
-        path, samples = scratch / "samples", read_samples(self._cache.verified_path(manifest.proof.samples), manifest)
+        path = scratch / f"samples-{manifest.digest}"
+        samples = read_samples(self._cache.verified_path(manifest.proof.samples), manifest)
         with path.open("wb") as frames:
             for sample in deque(samples, maxlen=1) if only_last else samples:
                 wire.write_frame(frames, {}, {name: wire.from_array(array) for name, array in sample.items()})
