@@ -76,7 +76,6 @@ def test_a_failure_that_was_rolled_back_alerts_until_a_later_rollout(site, tmp_p
 def test_samples_taken_offline_arrive_at_their_own_times(fleet, tmp_path):
     with fleet.site(tmp_path) as site:
         device = site.device()
-        wait_for(lambda: device.local().get("position"))
         fleet.stop()
         went = datetime.now(timezone.utc)
         wait_for(lambda: device.unsent() >= 4)

@@ -126,7 +126,6 @@ def test_records_are_stored_once_and_gaps_are_counted_whatever_else_is_sent(site
 def test_forged_replayed_and_misaddressed_documents_are_refused(fleet, tmp_path):
     with fleet.site(tmp_path) as site:
         device = site.device()
-        wait_for((device.state / "desired.signed").exists)
         empty_and_old = (device.state / "desired.signed").read_bytes()
         site.deploy(models.scaler(tmp_path))
         fleet.stop()

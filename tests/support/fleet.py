@@ -94,6 +94,7 @@ class Daemon:
                 assert process.wait(40) == 0, self.log
             finally:
                 process.kill()
+                process.wait()  # or Popen's warning fails a later test
 
     @property
     def log(self):
@@ -115,10 +116,12 @@ class Device(Daemon):
         return run("jetfleet_agent", *arguments, "--state-dir", self.state, **options)
 
     def start(self, *more):
-        """Wait until the server sees this very run of the agent."""
+        """Wait until the server sees this very run of the agent, and the agent has its first document."""
         wait_for(lambda: not self.view()["online"], f"{self.id} to be offline first")
         self.launch(*more)
         wait_for(lambda: self.alive() and self.view()["online"], f"{self.id} to come online")
+        # Until then it samples every five minutes, so a test that stops the server would wait that long for a record.
+        wait_for((self.state / "desired.signed").exists, f"{self.id} to get a document")
         return self
 
     def view(self):
