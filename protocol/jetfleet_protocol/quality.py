@@ -75,7 +75,8 @@ def concluded(report: ShadowReport, shadowing: Shadowing) -> ShadowReport:
         return report
     if report.frames < shadowing.min_frames:
         verdict = INCONCLUSIVE
-        problem = f"Only {report.frames} frames held anything to compare, and {shadowing.min_frames} are needed."
+        frames = f"{report.frames} frame{'s' * (report.frames != 1)}"
+        problem = f"Only {frames} held anything to compare, and --min-frames is {shadowing.min_frames}."
     elif report.agreement < shadowing.min_agreement:
         verdict = DISAGREES
         problem = f"In shadow it had {report}, and --min-agreement is {shadowing.min_agreement * 100:g}%."
