@@ -16,7 +16,7 @@ from tests.support.detectors import EVERY_FAMILY
 from tests.support.fleet import wait_for
 from tests.support.frames import LABELS, scene, spotter
 from tests.support.operations import Helper, wheel
-from tests.support.quality import SHADOW, application, camera, first_version, next_version
+from tests.support.quality import application, camera, first_version, next_version, roll_out_in_shadow
 
 
 @pytest.fixture
@@ -80,9 +80,9 @@ def test_from_an_empty_fleet_to_boxes_results_and_captures(own_site, page, tmp_p
 
     next_version(own_site, "--overlap", 0.5, "--note", "less NMS")
     with application(camera(device, name)):
-        own_site.roll_out(name, *SHADOW)
+        roll_out_in_shadow(own_site, name)
         wait_for(lambda: fleet.get("captures"))
-    page.goto("/rollouts/2")
+    page.goto(f"/rollouts/{fleet.get('rollouts')[-1]['id']}")
     for reading in ("100.0% agreement on", "mAP50-95 100.0% at worst"):
         expect(page.locator("#progress")).to_contain_text(reading)
     look(page, "rollout")

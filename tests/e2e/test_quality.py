@@ -14,7 +14,7 @@ from tests.support import models, testsets
 from tests.support.fleet import wait_for
 from tests.support.frames import scene, spotter
 from tests.support.interpreters import SimulatedJetson
-from tests.support.quality import CHANGED, SHADOW, application, camera, first_version, next_version
+from tests.support.quality import CHANGED, SHADOW, application, camera, first_version, next_version, roll_out_in_shadow
 
 
 def test_a_version_that_scores_lower_is_refused_and_compared(site, tmp_path):
@@ -100,7 +100,7 @@ def test_a_shadow_stops_a_worse_version_on_every_device_and_lets_a_good_one_thro
     lawn, client = testsets.squares(0, 0)[0], Client(green.state)
     lawn[:8, :8, 1] = 255
     with application(camera(mixed, name), lambda: client.predict(name, lawn)) as versions:
-        said = site.roll_out(f"{name}:2", *SHADOW, status=1)
+        said = roll_out_in_shadow(site, f"{name}:2", status=1)
         assert ("--min-agreement is 90%" in said.stdout + said.stderr, versions) == (True, {1})
         shadows = {
             t["device"]: t["shadow"] for t in fleet.get(f"rollouts/{fleet.get('rollouts')[-1]['id']}")["devices"]
@@ -110,7 +110,7 @@ def test_a_shadow_stops_a_worse_version_on_every_device_and_lets_a_good_one_thro
         assert {each["reason"] for each in wait_for(lambda: fleet.json("captures", "list", "--model", name))} == {
             "disagreement"
         }
-        site.roll_out(f"{name}:3", *SHADOW)
+        roll_out_in_shadow(site, f"{name}:3")
         wait_for(lambda: versions == {1, 3})
     assert "100.0% agreement on" in fleet.cli("rollout", "show", fleet.get("rollouts")[-1]["id"]).stdout
 
@@ -156,6 +156,7 @@ def test_a_shadow_of_tensors_is_given_up_when_it_fails_and_goes_on_after_a_resta
     assert (versions, device.runtime_processes("serve")) == ({1}, [serving])
 
 
+@pytest.mark.timeout(500)
 def test_on_pretrained_weights_three_common_mistakes_are_stopped_and_a_harmless_change_is_not(site, tmp_path):
     """The test set is model-labelled: crops of photographs, under the class that the first version is sure of."""
     example, device, name, random = examples.pretrained(tmp_path), site.device(), site.name, np.random.default_rng(0)
@@ -184,13 +185,14 @@ def test_on_pretrained_weights_three_common_mistakes_are_stopped_and_a_harmless_
     next_version(site, "--color", "bgr")
     next_version(site, "--mean", "0", "--std", "1")
     next_version(site, altered(lambda weights: weights * random.normal(1, 0.01, weights.shape)))
-    shadow, stream = ("--shadow", "8s", "--min-frames", 2), itertools.cycle(frames)
+    stream = itertools.cycle(frames)
     with application(lambda: client.predict(name, next(stream))) as versions:
         for version in (2, 3, 4):
             print("FIGURE", said := site.roll_out(f"{name}:{version}", status=1).stderr)
             assert "has a top-1 of" in said
-        said = site.roll_out(f"{name}:2", *shadow, "--max-accuracy-drop", "100%", status=1)
+        said = roll_out_in_shadow(site, f"{name}:2", "--max-accuracy-drop", "100%", status=1)
         assert "it had 0.0% agreement" in said.stdout + said.stderr
         assert versions == {1}
-        site.roll_out(f"{name}:5", *shadow, "--max-slowdown", 1000)  # other tests' load changes the requests' latency
+        # Other tests' load changes the requests' latency.
+        roll_out_in_shadow(site, f"{name}:5", "--max-slowdown", 1000)
         wait_for(lambda: versions == {1, 5})

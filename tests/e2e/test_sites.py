@@ -14,7 +14,7 @@ from jetfleet_client import Client
 from tests.support import models
 from tests.support.fleet import run, wait_for
 from tests.support.frames import LABELS, scene
-from tests.support.quality import SHADOW, application, camera, first_version, next_version
+from tests.support.quality import application, camera, first_version, next_version, roll_out_in_shadow
 from tests.support.receiver import receiver
 
 
@@ -54,7 +54,7 @@ def test_a_sites_threshold_is_obeyed_everywhere_and_outlives_versions_outages_an
     assert f"lacks a class that has a threshold: {every[0]} (for site=osaka" in site.roll_out(name, status=1).stderr
     next_version(site, "--overlap", 0.5)
     with application(camera(osaka, name), camera(berlin, name)):
-        rollout = json.loads(site.roll_out(name, *SHADOW, "--json").stdout)["id"]
+        rollout = json.loads(roll_out_in_shadow(site, name, "--json").stdout)["id"]
     assert found(osaka, name) == every[:1]
     fleet.cli("rollout", "rollback", rollout, "--wait")
     assert found(osaka, name) == every[:1]

@@ -32,7 +32,7 @@ def follow(folder, *, exports):
         ),
         "jetfleet token create": "until jetfleet status; do sleep 1; done\njetfleet token create",
         "python app.py": "while python app.py; do sleep 0.1; done >>app.log &\ncamera=$!",
-        "--shadow 1m --wait": "--shadow 10s --min-frames 5 --wait\nuntil grep -q '^2 ' app.log; do sleep 0.1; done",
+        "--shadow 1m --wait": "--shadow 30s --min-frames 5 --wait\nuntil grep -q '^2 ' app.log; do sleep 0.1; done",
     }
     for old, new in changes.items():
         assert script.count(old) == 1, old

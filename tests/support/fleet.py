@@ -301,7 +301,10 @@ class Fleet(Daemon):
             assert "Traceback" not in device.log
 
     def cli(self, *arguments, status=0):
-        """In this process, which saves most of a second each time. `run` starts the real program."""
+        """In this process, which saves most of a second each time. `run` starts the real program.
+
+        With a status of None, any exit status is accepted.
+        """
         output, errors = io.StringIO(), io.StringIO()
         with (
             patch.dict(os.environ, self.env),
@@ -315,7 +318,7 @@ class Fleet(Daemon):
         done = subprocess.CompletedProcess(arguments, code, output.getvalue(), errors.getvalue())
         if isinstance(code, str):
             done.returncode, done.stderr = 1, f"{done.stderr}{code}\n"
-        assert done.returncode == status, done.stdout + done.stderr
+        assert status in (None, done.returncode), done.stdout + done.stderr
         return done
 
     def json(self, *arguments):

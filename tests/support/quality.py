@@ -24,6 +24,18 @@ def next_version(site, *flags, status=0):
     return site.fleet.cli("model", "push", *flags, "--from", f"{site.name}:1", status=status)
 
 
+def roll_out_in_shadow(site, reference, *flags, status=0):
+    """A busy machine may compare too few frames in the time. The rollout is then started again with a longer shadow."""
+    for seconds in (4, 12, 36):
+        said = site.roll_out(reference, *SHADOW, "--shadow", f"{seconds}s", *flags, status=None)
+        rollout = site.fleet.get("rollouts")[-1]
+        if rollout["state"] != "paused" or "held anything to compare" not in rollout["reason"]:
+            assert said.returncode == status, said.stdout + said.stderr
+            return said
+        site.fleet.cli("rollout", "cancel", rollout["id"], "--wait")
+    raise AssertionError(rollout["reason"])
+
+
 @contextmanager
 def application(*asks):
     """Yields the versions that have answered."""
