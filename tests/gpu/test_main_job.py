@@ -1,5 +1,6 @@
 """The whole product on a real GPU: push, MQTT, build, check, serve, report."""
 
+import json
 import time
 
 import numpy as np
@@ -80,6 +81,19 @@ def test_overflow_that_only_real_requests_cause_sends_the_device_back(site, gpu_
         assert (answer.version, np.isfinite(answer["y"]).all()) == (2, False)
         wait_for(lambda: client.infer(site.name, large).version == 1, "the device to go back")
         assert np.isfinite(client.infer(site.name, large)["y"]).all()
+
+
+@pytest.mark.alone
+def test_a_slower_version_is_timed_again_beside_the_active_one_and_rolled_back(site, gpu_device, tmp_path):
+    device = gpu_device()
+    site.deploy(models.deep(tmp_path, 1))
+    refusal = site.roll_out(site.push(models.deep(tmp_path, 50)), status=1).stderr
+    print("FIGURE", refusal)
+    assert "--max-slowdown" in refusal
+    assert site.serving() == [1]
+    assert "cannot be timed again" not in device.log
+    engines = [json.loads(record) for [record] in wait_for(lambda: device.rows("SELECT record FROM enginerow"))]
+    assert any(check["active_ms"] for engine in engines for check in engine["passed"].values())
 
 
 def test_a_changed_fingerprint_rebuilds_offline_without_pycuda_or_numpy(fleet, tmp_path, tensorrt_python, bare_python):

@@ -132,13 +132,16 @@ class Device(Daemon):
         path = self.state / "run/status.json"
         return json.loads(path.read_text())["report"] if path.exists() else {"models": {}}
 
-    def outbox(self):
+    def rows(self, query):
         """From a copy, since the agent locks its database; None if that was caught in mid-change."""
         with tempfile.TemporaryDirectory() as scratch, suppress(sqlite3.DatabaseError, FileNotFoundError):
             for part in sorted(self.state.glob("agent.db*"), reverse=True):
                 shutil.copy(part, scratch)
             with closing(sqlite3.connect(Path(scratch, "agent.db"))) as database:
-                return database.execute("SELECT stream, sequence FROM outboxrow").fetchall()
+                return database.execute(query).fetchall()
+
+    def outbox(self):
+        return self.rows("SELECT stream, sequence FROM outboxrow")
 
     def unsent(self):
         return len(wait_for(lambda: (rows := self.outbox()) is not None and [rows])[0])

@@ -272,6 +272,16 @@ def laborious(folder, steps, factor=1.0):
     return save(folder, nodes, {"x": ["batch", 4]}, {"y": ["batch", 4]}, weights)
 
 
+def deep(folder, layers):
+    """Takes time on a GPU in proportion to `layers`. They are all alike, so TensorRT times its kernels only once."""
+    nodes = [node("Conv", ["x", "first"], ["h0"])]
+    nodes += [node("Conv", [f"h{n}", "same"], [f"h{n + 1}"], pads=[1] * 4) for n in range(layers)]
+    nodes.append(node("GlobalMaxPool", [f"h{layers}"], ["y"]))
+    weights = {"first": normal(128, 3, 1, 1), "same": np.zeros((128, 128, 3, 3), np.float32)}
+    weights["same"][:, :, 1, 1] = np.eye(128)
+    return save(folder, nodes, {"x": [1, 3, 256, 256]}, {"y": [1, 128, 1, 1]}, weights)
+
+
 def retrained(original, target, only=""):
     """Changed by 1% relative Gaussian noise, under a longer header."""
     model, dice = onnx.load(original), np.random.default_rng(0)
