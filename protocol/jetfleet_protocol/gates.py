@@ -4,6 +4,7 @@ from pydantic import Field
 
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.status import Failure, Health
+from jetfleet_protocol.wording import rounded
 
 LEAST_ERRORS_EARLY = 10  # one early error would look like a high rate
 LEAST_SLOWDOWN_MS = 1.0  # below this, the ratio is mostly noise
@@ -50,8 +51,8 @@ def too_slow(gates: Gates, health: Health) -> Failure | None:
         if gates.is_too_slow(before, after):
             return Failure.of(
                 kind="slow",
-                cause=f"It takes {after:.3g} ms {source}{health.around}, "
-                f"and the version before it took {before:.3g} ms.",
+                cause=f"It takes {rounded(after)} ms {source}{health.around}, "
+                f"and the version before it took {rounded(before)} ms.",
                 remedy=f"If that will do, raise --max-slowdown from {gates.max_slowdown:g}.",
             )
     return None

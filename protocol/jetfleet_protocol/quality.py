@@ -8,6 +8,7 @@ from pydantic import Field, StringConstraints
 from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.manifest import File
 from jetfleet_protocol.telemetry import Amount, Count, Word
+from jetfleet_protocol.wording import counted, rounded
 
 # The verdicts on a shadow. A device that serves no version to compare with is `alone`.
 AGREES, INCONCLUSIVE, ALONE, DISAGREES, CRASHED = "agrees", "inconclusive", "alone", "disagrees", "crashed"
@@ -65,7 +66,8 @@ class ShadowReport(Value):
         if not self.frames:
             return self.problem or "no frames yet"
         worst = f" ({classes})" if (classes := self.worst_classes()) else ""
-        times = f", {self.active_ms:.3g} to {self.shadow_ms:.3g} ms" if self.active_ms and self.shadow_ms else ""
+        before, after = self.active_ms, self.shadow_ms
+        times = f", {rounded(before)} to {rounded(after)} ms" if before and after else ""
         return f"{self.agreement:.1%} agreement on {self.frames:,} frame{'s' * (self.frames > 1)}{worst}{times}"
 
 
@@ -75,7 +77,7 @@ def concluded(report: ShadowReport, shadowing: Shadowing) -> ShadowReport:
         return report
     if report.frames < shadowing.min_frames:
         verdict = INCONCLUSIVE
-        frames = f"{report.frames} frame{'s' * (report.frames != 1)}"
+        frames = counted(report.frames, "frame")
         problem = f"Only {frames} held anything to compare, and --min-frames is {shadowing.min_frames}."
     elif report.agreement < shadowing.min_agreement:
         verdict = DISAGREES

@@ -10,6 +10,7 @@ from jetfleet_protocol.failures import FailureKind
 from jetfleet_protocol.manifest import Release
 from jetfleet_protocol.quality import Figures, ShadowReport
 from jetfleet_protocol.telemetry import Amount, Count
+from jetfleet_protocol.wording import rounded
 
 SERVING = "serving"
 FAILED: Final = "failed"
@@ -139,7 +140,7 @@ def time_around(before_ms: float | None, after_ms: float | None) -> str:
     """Describe the time around the engine, to follow its latency. It is empty where nothing called `predict`."""
     if before_ms is None or after_ms is None:
         return ""
-    return f" (with {before_ms:.3g} ms before the engine and {after_ms:.3g} ms after it)"
+    return f" (with {rounded(before_ms)} ms before the engine and {rounded(after_ms)} ms after it)"
 
 
 class Health(Bounded):

@@ -13,6 +13,7 @@ from jetfleet_protocol.encoding import Value
 from jetfleet_protocol.gates import too_slow
 from jetfleet_protocol.operations import ACTION, DONE, UPGRADE, Operation, OperationStatus, operation_failure
 from jetfleet_protocol.status import FAILED, SERVING, Failure, ModelStatus, Past
+from jetfleet_protocol.wording import rounded
 
 Step = Literal["download", "install", "run"]
 UNDER_WAY = ("installing", "running", "rebooting", "trying", "confirming", "going_back")
@@ -124,7 +125,7 @@ def _harm(operation: Operation, name: str, before: Baseline, situation: Situatio
     elif operation.gates and status.health and status.digest == before.digest:
         health = status.health.model_copy(update={"before": before.past})
         if (slow := too_slow(operation.gates, health)) and (times := health.latencies):
-            cause = f"{name} takes {times[1]:.3g} ms {times[2]}, and took {times[0]:.3g} ms before."
+            cause = f"{name} takes {rounded(times[1])} ms {times[2]}, and took {rounded(times[0])} ms before."
             return operation_failure("slow", cause, slow.remedy)
     return None
 

@@ -5,9 +5,9 @@ from contextlib import closing
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.storage import exclusive, move_durably
+from jetfleet_protocol.wording import counted
 from jetfleet_server.core.config import load_config
 from jetfleet_server.core.home import Home
-from jetfleet_server.core.wording import counted
 from jetfleet_server.store.bucket_files import BucketFiles
 from jetfleet_server.store.copying import copy_rows
 from jetfleet_server.store.database import Database

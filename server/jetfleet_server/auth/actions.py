@@ -9,9 +9,9 @@ from sqlmodel import Session
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import printable
+from jetfleet_protocol.wording import some
 from jetfleet_server.core.config import Config
 from jetfleet_server.core.errors import Conflict, Forbidden
-from jetfleet_server.core.wording import some
 from jetfleet_server.schemas.auth import ROLES, Role
 from jetfleet_server.store.authority import Authority
 from jetfleet_server.store.database import Database

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
+from jetfleet_protocol.wording import counted
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, Reference
 from jetfleet_server.cli.output import note, print_json, print_table, say
 from jetfleet_server.cli.uploads import Uploads
-from jetfleet_server.core.wording import counted
 from jetfleet_server.models.descriptions import accuracy_text
 from jetfleet_server.schemas.accuracy import AccuracyView, Change, ComparisonView, ScoringRequest
 from jetfleet_server.schemas.models import VersionView

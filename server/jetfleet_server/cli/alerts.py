@@ -6,11 +6,11 @@ import typer
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.textfiles import validated
+from jetfleet_protocol.wording import counted, lasting, some
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, Select, duration
 from jetfleet_server.cli.output import ago, clock, note, print_json, print_table, say
 from jetfleet_server.cli.waiting import count_states
-from jetfleet_server.core.wording import counted, lasting, some
 from jetfleet_server.schemas.health import AlertView, FleetStatus, RuleRequest, RuleView, SilenceRequest, SilenceView
 
 app = typer.Typer(help="List alerts, set their thresholds, or silence them.")

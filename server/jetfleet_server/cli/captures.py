@@ -11,10 +11,10 @@ from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.jobs import Capturing
 from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.textfiles import validated
+from jetfleet_protocol.wording import counted, some
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AllowEmpty, AsJson, Select, group, refuse_unused
 from jetfleet_server.cli.output import clock, note, print_json, print_table, say
-from jetfleet_server.core.wording import counted, some
 from jetfleet_server.schemas.captures import MAX_PAGE, CaptureDeletion, CaptureView, CapturingRequest, CapturingView
 
 app = group("List, export and delete the frames that devices have captured.")

@@ -9,6 +9,7 @@ from rich.filesize import decimal
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.status import ModelStatus
 from jetfleet_protocol.textfiles import validated
+from jetfleet_protocol.wording import counted, some
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.operations import run
 from jetfleet_server.cli.options import (
@@ -27,7 +28,6 @@ from jetfleet_server.cli.options import (
 )
 from jetfleet_server.cli.output import ago, clock, note, pairs, print_fields, print_json, print_table, say
 from jetfleet_server.cli.rollouts import finish
-from jetfleet_server.core.wording import counted, some
 from jetfleet_server.devices.descriptions import vital_signs
 from jetfleet_server.devices.rules.selectors import parse_label_changes
 from jetfleet_server.schemas.common import Period

@@ -8,10 +8,10 @@ import typer
 from jetfleet_protocol.jobs import Job, Reporting
 from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.textfiles import validated
+from jetfleet_protocol.wording import counted, some
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AllowEmpty, AsJson, Select, duration, group, refuse_unused, share
 from jetfleet_server.cli.output import note, print_json, print_table, say
-from jetfleet_server.core.wording import counted, some
 from jetfleet_server.results.rules.settings import schedule_of, share_sent
 from jetfleet_server.schemas.results import JobRequest, JobView, ReportingRequest
 

@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 import typer
 
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.wording import counted, some
 from jetfleet_server.cli.options import AsJson, ReadServerFolder, ServerFolder, group, needing_server_extra
 from jetfleet_server.cli.output import print_json, say
 from jetfleet_server.core.config import load_config
 from jetfleet_server.core.home import Home
-from jetfleet_server.core.wording import counted, some
 from jetfleet_server.store.authority import Authority, add_authority, add_signing_key, superseded_keys
 
 app = group("Replace the signing key or the CA, without visiting a device.")

@@ -13,6 +13,7 @@ from jetfleet_protocol.https import ServerUnreachable
 from jetfleet_protocol.manifest import TensorSpec, format_shape
 from jetfleet_protocol.quality import figures_text, gated
 from jetfleet_protocol.textfiles import validated
+from jetfleet_protocol.wording import counted, some
 from jetfleet_server.cli.accuracy import compare, score
 from jetfleet_server.cli.captures import capture
 from jetfleet_server.cli.client import Api
@@ -22,7 +23,6 @@ from jetfleet_server.cli.output import ago, clock, note, print_fields, print_jso
 from jetfleet_server.cli.push import push
 from jetfleet_server.cli.thresholds import set_thresholds
 from jetfleet_server.cli.waiting import LONGEST_PAUSE_S, by_reason
-from jetfleet_server.core.wording import counted, some
 from jetfleet_server.intake.forecast import NO
 from jetfleet_server.models import descriptions
 from jetfleet_server.schemas.models import CheckView, VersionView

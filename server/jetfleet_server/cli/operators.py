@@ -12,11 +12,11 @@ from jetfleet_protocol.https import fetch_ca
 from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.storage import write_atomically
 from jetfleet_protocol.textfiles import read_text, validated
+from jetfleet_protocol.wording import lasting
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, Since, Until, duration, group, refuse_unused
 from jetfleet_server.cli.output import clock, note, print_json, print_table, say
 from jetfleet_server.core.operator_config import OperatorConfig, login_path
-from jetfleet_server.core.wording import lasting
 from jetfleet_server.schemas.auth import AuditFilter, AuditView, OperatorRequest, OperatorView, RenewalRequest, Role
 
 app = group("Manage the tokens with which people and programs access the server.")

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import printable
-from jetfleet_server.core.wording import since
+from jetfleet_protocol.wording import since
 
 UNBOUNDED_WIDTH = 10_000
 COLOURS = {

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.wording import counted, some
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, Select, group
 from jetfleet_server.cli.output import print_json, print_table, say
-from jetfleet_server.core.wording import counted, some
 from jetfleet_server.schemas.admin import RecoveryRequest, RecoveryView
 
 app = group("Bring the server and the devices back into agreement after restoring a backup.")

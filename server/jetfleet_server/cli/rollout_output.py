@@ -7,9 +7,9 @@ from rich.console import Group, RenderableType
 from rich.filesize import decimal
 
 from jetfleet_protocol.program import printable
+from jetfleet_protocol.wording import counted, some
 from jetfleet_server.cli.output import clock, fields, table
 from jetfleet_server.cli.waiting import activity, count_states, explain, progress
-from jetfleet_server.core.wording import counted, some
 from jetfleet_server.models.descriptions import errors_text
 from jetfleet_server.rollouts.descriptions import in_service, policy_terms, quality_text, window_texts
 from jetfleet_server.schemas.rollout_state import UNDER_WAY

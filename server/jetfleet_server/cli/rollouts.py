@@ -7,6 +7,7 @@ import typer
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.textfiles import validated
+from jetfleet_protocol.wording import counted
 from jetfleet_server.cli import rollout_output
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import (
@@ -44,7 +45,6 @@ from jetfleet_server.cli.rollout_options import (
     policy_of,
 )
 from jetfleet_server.cli.waiting import conclude, count_states, explain, follow, progress
-from jetfleet_server.core.wording import counted
 from jetfleet_server.rollouts.descriptions import caveat
 from jetfleet_server.schemas.rollout_policy import Quality
 from jetfleet_server.schemas.rollout_state import (

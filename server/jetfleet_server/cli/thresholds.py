@@ -6,10 +6,10 @@ import typer
 
 from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.textfiles import validated
+from jetfleet_protocol.wording import counted, some
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AllowEmpty, AsJson, Select, refuse_unused
 from jetfleet_server.cli.output import ago, note, print_json, print_table, say
-from jetfleet_server.core.wording import counted, some
 from jetfleet_server.schemas.settings import SettingView, ThresholdOutcome, ThresholdRequest, parse_thresholds
 
 

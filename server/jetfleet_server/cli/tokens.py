@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from jetfleet_protocol.textfiles import validated
+from jetfleet_protocol.wording import counted
 from jetfleet_server.cli.client import Api
 from jetfleet_server.cli.options import AsJson, duration, group
 from jetfleet_server.cli.output import clock, note, pairs, print_json, print_table, say
-from jetfleet_server.core.wording import counted
 from jetfleet_server.devices.rules.selectors import parse_labels
 from jetfleet_server.schemas.devices import GrantView, TokenRequest, TokenView
 

@@ -13,8 +13,8 @@ from rich.progress_bar import ProgressBar
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.https import ServerUnreachable
 from jetfleet_protocol.status import Failure
+from jetfleet_protocol.wording import counted, some
 from jetfleet_server.cli.output import console, note, print_json, say, table
-from jetfleet_server.core.wording import counted, some
 from jetfleet_server.schemas.rollout_state import RUNNING, STAGED, SUCCEEDED, UNDER_WAY
 from jetfleet_server.schemas.rollouts import ProgressView, TargetView
 

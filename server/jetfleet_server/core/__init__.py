@@ -1,1 +1,1 @@
-"""Settings, errors and wording that every other folder uses."""
+"""Settings and errors that every other folder uses."""

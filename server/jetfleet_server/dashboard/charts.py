@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
+from jetfleet_protocol.wording import rounded
 from jetfleet_server.schemas.health import History, Point
 
 WIDTH, HEIGHT = 600, 100
@@ -63,9 +64,9 @@ def _chart(title: str, unit: str, points: Sequence[Point], history: History) -> 
         outline = [place(point.time, point.high) for point in run] + [place(p.time, p.low) for p in reversed(run)]
         band += "M" + "L".join(outline) + "Z"
     average = sum(point.mean * point.weight for point in points) / sum(point.weight for point in points)
-    mean = f"{_figure(average)} {unit}" if unit else f"{_figure(100 * average)} % of the time"
-    span = " to ".join(dict.fromkeys(map(_figure, (low, high))))
-    return Chart(title, mean, _figure(top) if top < 1e4 else f"{top / 1000:g}k", span, line, band)
+    mean = f"{rounded(average)} {unit}" if unit else f"{rounded(100 * average)} % of the time"
+    span = " to ".join(dict.fromkeys(map(rounded, (low, high))))
+    return Chart(title, mean, rounded(top) if top < 1e4 else f"{top / 1000:g}k", span, line, band)
 
 
 def _unbroken(points: Sequence[Point], history: History) -> Iterator[list[Point]]:
@@ -89,7 +90,3 @@ def _round_up(value: float) -> float:
         return 1
     magnitude = 10.0 ** math.floor(math.log10(max(value, 1e-6)))
     return next(step * magnitude for step in (1, 1.5, 2, 3, 4, 5, 6, 8, 10, 20) if step * magnitude >= value)
-
-
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

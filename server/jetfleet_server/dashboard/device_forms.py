@@ -11,10 +11,10 @@ from jetfleet_protocol.encoding import digest_of
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.textfiles import validated
+from jetfleet_protocol.wording import counted
 from jetfleet_server.core.errors import Conflict
 from jetfleet_server.core.shares import share_in
 from jetfleet_server.core.times import length_s
-from jetfleet_server.core.wording import counted
 from jetfleet_server.dashboard.forms import Form, once
 from jetfleet_server.devices import service as devices
 from jetfleet_server.devices.rules.selectors import parse_label_changes

@@ -14,7 +14,7 @@ from rich.filesize import decimal
 
 from jetfleet_protocol.program import installed_version
 from jetfleet_protocol.quality import figures_text, gated
-from jetfleet_server.core.wording import counted, lasting, since, some
+from jetfleet_protocol.wording import counted, lasting, rounded, since, some
 from jetfleet_server.devices import descriptions as devices
 from jetfleet_server.models import descriptions as models
 from jetfleet_server.results import descriptions as results
@@ -68,6 +68,7 @@ templates.filters |= {
     "counted": counted,
     "figures": lambda figures: figures_text(gated(figures)),
     "lasting": lasting,
+    "rounded": rounded,
     "size": decimal,
     "some": some,
     "tone": lambda state: next((tone for tone, states in TONES.items() if state in states), "plain"),

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.program import on_first_signal
+from jetfleet_protocol.wording import counted
 from jetfleet_server.cli.output import say
-from jetfleet_server.core.wording import counted
 from jetfleet_server.demo import examples
 from jetfleet_server.demo.local_fleet import LocalFleet
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jetfleet_protocol.telemetry import Telemetry
-from jetfleet_server.core.wording import lasting
+from jetfleet_protocol.wording import lasting
 
 
 def vital_signs(telemetry: Mapping[str, Any]) -> dict[str, str]:

@@ -10,9 +10,9 @@ from sqlmodel import Session
 
 from jetfleet_protocol.enrolment import EnrolmentToken
 from jetfleet_protocol.window import ZONE_LABEL
+from jetfleet_protocol.wording import some
 from jetfleet_server.auth.actions import Action, on
 from jetfleet_server.core.errors import Conflict
-from jetfleet_server.core.wording import some
 from jetfleet_server.devices import enrolment, revocation
 from jetfleet_server.devices.disconnects import Disconnects
 from jetfleet_server.devices.history import record_labels

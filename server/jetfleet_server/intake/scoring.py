@@ -16,7 +16,7 @@ from jetfleet_protocol.scoring.shapes import kinds_of
 from jetfleet_protocol.storage import link_or_copy
 from jetfleet_protocol.testsets import MAX_PICTURES, read_pictures, write_picture
 from jetfleet_protocol.textfiles import describe
-from jetfleet_server.core.wording import some
+from jetfleet_protocol.wording import some
 from jetfleet_server.intake.reference import CannotLoad, open_session, run_session
 from jetfleet_server.intake.workspace import ScoringJob, ScoringOutcome, Workspace
 from jetfleet_server.schemas.accuracy import Evaluation, ScoringProgress, SetFacts, SetUpload

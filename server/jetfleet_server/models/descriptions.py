@@ -7,7 +7,7 @@ from jetfleet_protocol.compare import DISTANCES
 from jetfleet_protocol.manifest import BoxLimits, Comparator, Graph, Preprocessing, Proof, Task
 from jetfleet_protocol.quality import figures_text, gated
 from jetfleet_protocol.status import ModelStatus
-from jetfleet_server.core.wording import counted, some
+from jetfleet_protocol.wording import counted, some
 from jetfleet_server.intake.forecast import NO, YES
 from jetfleet_server.schemas.accuracy import AccuracyView
 from jetfleet_server.schemas.models import CheckView

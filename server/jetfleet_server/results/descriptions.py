@@ -6,7 +6,7 @@ from typing import Any
 
 from jetfleet_protocol.manifest import format_shape
 from jetfleet_protocol.status import time_around
-from jetfleet_server.core.wording import counted
+from jetfleet_protocol.wording import counted
 
 MAX_RESULT_CHARS = 400
 

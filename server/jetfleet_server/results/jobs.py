@@ -7,8 +7,8 @@ from sqlmodel import Session, select
 from jetfleet_protocol.captures import CAPTURE
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.jobs import MAX_JOBS, Capturing, Job, Reporting, require_storable
+from jetfleet_protocol.wording import some
 from jetfleet_server.core.errors import NotFound
-from jetfleet_server.core.wording import some
 from jetfleet_server.devices.rules.selectors import parse
 from jetfleet_server.devices.storage import all_devices, select_devices, select_ids
 from jetfleet_server.models.storage import find_version

@@ -11,7 +11,7 @@ from jetfleet_protocol.captures import CAPTURE
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.jobs import MAX_JOBS
 from jetfleet_protocol.messages import Desired
-from jetfleet_server.core.wording import some
+from jetfleet_protocol.wording import some
 from jetfleet_server.devices import history
 from jetfleet_server.devices.rules.history import SETTING
 from jetfleet_server.devices.rules.selectors import Facts, joined, matches, parse

@@ -8,8 +8,8 @@ from sqlmodel import Session, select
 
 from jetfleet_protocol.capabilities import THRESHOLDS
 from jetfleet_protocol.errors import JetfleetError
+from jetfleet_protocol.wording import some
 from jetfleet_server.core.errors import Conflict, NotFound
-from jetfleet_server.core.wording import some
 from jetfleet_server.devices.rules.selectors import joined
 from jetfleet_server.devices.storage import select_devices
 from jetfleet_server.models.storage import find_version

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from sqlmodel import Session
 
 from jetfleet_protocol.quality import Scoring, worst_drop
+from jetfleet_protocol.wording import some
 from jetfleet_server.core.errors import Conflict
-from jetfleet_server.core.wording import some
 from jetfleet_server.models.scores import current_set, evaluation_of, not_scored
 from jetfleet_server.schemas.accuracy import Evaluation
 from jetfleet_server.store.tables.models import ModelVersion

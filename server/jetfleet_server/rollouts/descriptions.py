@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 from jetfleet_protocol.messages import DOWNLOAD, SHADOW
 from jetfleet_protocol.quality import ShadowReport, figures_text, gated
 from jetfleet_protocol.status import FAILED, SMOKE_ONLY, ModelStatus
-from jetfleet_server.core.wording import counted, lasting
+from jetfleet_protocol.wording import counted, lasting, rounded
 from jetfleet_server.models.descriptions import engine_accuracy_text
 from jetfleet_server.rollouts.rules.gates import doubt
 from jetfleet_server.schemas.rollout_policy import Policy
@@ -103,7 +103,7 @@ def in_service(status: ModelStatus | None) -> str:
     if health and health.requests:
         figures.append(f"{health.errors} of {health.requests} failed")
     if health and (times := health.latencies):
-        figures.append(f"{times[0]:.3g} to {times[1]:.3g} ms{health.around}")
+        figures.append(f"{rounded(times[0])} to {rounded(times[1])} ms{health.around}")
     return ", ".join(figures)
 
 

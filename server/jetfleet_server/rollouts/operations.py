@@ -13,8 +13,8 @@ from sqlmodel import Session, col, func, select
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.messages import SERVE, TRIAL
 from jetfleet_protocol.operations import ACTION, HELPER, UPGRADE, Operation, capability_for
+from jetfleet_protocol.wording import some
 from jetfleet_server.core.errors import Conflict
-from jetfleet_server.core.wording import some
 from jetfleet_server.devices.rules.selectors import joined
 from jetfleet_server.devices.storage import select_devices
 from jetfleet_server.models.storage import find_version

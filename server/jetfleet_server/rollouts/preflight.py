@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from sqlmodel import Session, col, select
 
 from jetfleet_protocol.capabilities import TOGETHER, described, needs_of
+from jetfleet_protocol.wording import some
 from jetfleet_server.core.errors import Conflict
-from jetfleet_server.core.wording import some
 from jetfleet_server.intake.forecast import NO
 from jetfleet_server.modelfiles.tolerances import weakness
 from jetfleet_server.models.storage import list_versions

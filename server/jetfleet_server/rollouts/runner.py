@@ -9,8 +9,8 @@ from sqlmodel import Session, col, select
 
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.status import FAILED
+from jetfleet_protocol.wording import some
 from jetfleet_server.core.errors import Conflict
-from jetfleet_server.core.wording import some
 from jetfleet_server.devices.history import ROLLBACK_NOTE
 from jetfleet_server.devices.rules.selectors import joined, parse
 from jetfleet_server.devices.storage import select_devices

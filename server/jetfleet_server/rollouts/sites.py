@@ -9,8 +9,8 @@ from zoneinfo import ZoneInfoNotFoundError
 from jetfleet_protocol.capabilities import ZONES
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.window import ZONE_LABEL, Window, zone_named
+from jetfleet_protocol.wording import some
 from jetfleet_server.core.errors import Conflict
-from jetfleet_server.core.wording import some
 from jetfleet_server.devices.storage import facts
 from jetfleet_server.schemas.rollout_policy import Policy
 from jetfleet_server.schemas.rollouts import PlannedWindow

@@ -3,8 +3,8 @@
 from sqlmodel import Session, col, select
 
 from jetfleet_protocol.status import FAILED
+from jetfleet_protocol.wording import some
 from jetfleet_server.core.errors import NotFound
-from jetfleet_server.core.wording import some
 from jetfleet_server.rollouts.assignments import parts_of
 from jetfleet_server.rollouts.operation_parts import OperationPart, RebuildPart
 from jetfleet_server.rollouts.parts import ModelPart, Part

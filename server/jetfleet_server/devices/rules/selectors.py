@@ -10,7 +10,7 @@ from typing import NamedTuple
 from jetfleet_protocol.errors import JetfleetError
 from jetfleet_protocol.names import checked_name
 from jetfleet_protocol.status import Platform
-from jetfleet_server.core.wording import some
+from jetfleet_protocol.wording import some
 
 Facts = Mapping[str, str]
 

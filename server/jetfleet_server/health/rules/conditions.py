@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jetfleet_protocol.messages import Report
 from jetfleet_protocol.status import FAILED, SERVING, Update
 from jetfleet_protocol.telemetry import Telemetry
+from jetfleet_protocol.wording import rounded
 from jetfleet_server.health.rules.kinds import ERROR, KINDS, AlertKind, Limit
 from jetfleet_server.results.rules.drift import BLACK, FROZEN
 from jetfleet_server.schemas.vitals import Vitals
@@ -151,4 +152,4 @@ def _of_load(vitals: Vitals, limits: Mapping[str, Limit], firing: Set[Key]) -> I
         key = Key("latency_drift", name)
         excess = (limits[key.kind].threshold - 1) * (FASTER if key in firing else 1)
         if track.latest_ms and track.latest_ms >= (1 + excess) * track.usual_ms:
-            yield key, f"{name} takes {track.latest_ms:.3g} ms, and usually {track.usual_ms:.3g}."
+            yield key, f"{name} takes {rounded(track.latest_ms)} ms, and usually {rounded(track.usual_ms)}."

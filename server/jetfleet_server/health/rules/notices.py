@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from jetfleet_server.core.wording import counted, some
+from jetfleet_protocol.wording import counted, some
 from jetfleet_server.health.rules.kinds import KINDS
 from jetfleet_server.schemas.health import AlertGroup, AlertView
 

@@ -7,6 +7,7 @@ same day of an earlier week, or like that time on most days. So nights and close
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from jetfleet_protocol.wording import rounded
 from jetfleet_server.schemas.vitals import Scene, SceneHour, Summary
 
 HOUR_S, DAY_S, WEEK_S = 3600, 86400, 7 * 86400
@@ -122,7 +123,8 @@ def _judge_rate(hour: SceneHour, hours: Sequence[SceneHour]) -> str | None:
         return None
     value, low, high = found
     if not (least := low / RATE_FACTOR - RATE_MARGIN) <= value <= high * RATE_FACTOR + RATE_MARGIN:
-        return f"It finds {value:.2g} objects a frame, and usually {low:.2g} to {high:.2g} at this time."
+        usual = f"{rounded(low, 2)} to {rounded(high, 2)}"
+        return f"It finds {rounded(value, 2)} objects a frame, and usually {usual} at this time."
     return None if least <= 0 and value <= RATE_MARGIN else ""  # a quiet night does not show that all is well again
 
 

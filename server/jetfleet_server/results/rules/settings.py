@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jetfleet_protocol.captures import CAPTURE
 from jetfleet_protocol.jobs import MAX_JOBS, Capturing, Job, Reporting, Thresholds
 from jetfleet_protocol.messages import Desired
-from jetfleet_server.core.wording import lasting
+from jetfleet_protocol.wording import lasting
 from jetfleet_server.devices.rules.selectors import PLATFORM_FACTS, RESERVED, Facts, Term, matches
 
 JOB, REPORTING, THRESHOLD = "job", "reporting", "threshold"

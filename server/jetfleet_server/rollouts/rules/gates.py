@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jetfleet_protocol.quality import AGREES, INCONCLUSIVE
 from jetfleet_protocol.status import FAILED
-from jetfleet_server.core.wording import counted, some
+from jetfleet_protocol.wording import counted, some
 from jetfleet_server.schemas.rollout_policy import Policy
 from jetfleet_server.schemas.rollout_state import SOAKING, SUCCEEDED, UNDECIDED, Member, Run
 

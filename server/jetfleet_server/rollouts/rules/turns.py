@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing_extensions import assert_never
 
 from jetfleet_protocol.status import FAILED
-from jetfleet_server.core.wording import counted
+from jetfleet_protocol.wording import counted
 from jetfleet_server.rollouts.rules import gates
 from jetfleet_server.rollouts.rules.members import follow, given_grace, withdrawn
 from jetfleet_server.rollouts.rules.waves import permit, with_canaries

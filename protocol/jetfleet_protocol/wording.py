@@ -1,4 +1,4 @@
-"""Counts and lists as they read in a sentence."""
+"""Counts, numbers and lists as they read in a sentence."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -8,6 +8,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
+def rounded(value: float, digits: int = 3) -> str:
+    """Round to significant digits, but write a large number out, where the format `g` would give 4.74e+03."""
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
+
+
 def some(names: Sequence[str], shown: int = 5, total: int = 0) -> str:
     more = (total or len(names)) - shown
     return ", ".join(names[:shown]) + (f" and {more} more" if more > 0 else "")
@@ -15,7 +20,7 @@ def some(names: Sequence[str], shown: int = 5, total: int = 0) -> str:
 
 def lasting(seconds: float) -> str:
     unit, name = _unit_of(seconds)
-    return f"{seconds / unit:.3g} {name}"
+    return f"{rounded(seconds / unit)} {name}"
 
 
 def since(moment: datetime | None, now: datetime) -> str:
