@@ -116,8 +116,10 @@ def after_start(
 
 def _harm(operation: Operation, name: str, before: Baseline, situation: Situation) -> Failure | None:
     status, remedy = situation.models[name], "`jetfleet device show` and `jetfleet device logs` say more."
+    update = status.update
     if status.state != SERVING:
-        if status.update and status.update.state == FAILED and (failure := status.update.failure):
+        # A failed update alone may be that of a newer version, while the active one is only being loaded or rebuilt.
+        if status.state == FAILED and update and update.state == FAILED and (failure := update.failure):
             return operation_failure("not_serving", f"{name} no longer serves. {failure.cause}", failure.remedy)
         if status.state == "crashing" or not situation.usable:
             why = "It crashes." if situation.usable else "TensorRT does not work."

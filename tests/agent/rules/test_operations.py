@@ -6,19 +6,18 @@ from jetfleet_agent.config import Config
 from jetfleet_agent.rules.operations import Progress, Situation, after_start, baselines, refusal
 from jetfleet_protocol.gates import Gates
 from jetfleet_protocol.operations import Operation
-from jetfleet_protocol.status import Health, ModelStatus
+from jetfleet_protocol.status import Failure, Health, ModelStatus, Update
 from tests.support import values
 
 ACTION = Operation(id="a", kind="action", name="maxn", gates=Gates(max_error_rate=0.01, max_slowdown=2))
 UPGRADE = Operation(id="u", kind="upgrade", name="1.10", file=values.file("wheel"))
 
 
-def model(best_ms, state="serving"):
-    return {
-        "m": ModelStatus(
-            version=1, digest="d", state=state, health=Health(requests=0, errors=0, crashes=0, best_ms=best_ms)
-        )
-    }
+def model(best_ms, state="serving", failed_version=None):
+    health = Health(requests=0, errors=0, crashes=0, best_ms=best_ms)
+    failure = Failure.of(kind="check_failed", cause="It answers wrongly.", remedy="Push another.")
+    update = failed_version and Update(version=failed_version, state="failed", failure=failure)
+    return {"m": ModelStatus(version=1, digest="d", state=state, health=health, update=update)}
 
 
 @pytest.mark.parametrize(
@@ -29,6 +28,9 @@ def model(best_ms, state="serving"):
         (model(11), "Waiting for a reboot.", "checking", None),
         (model(11, "rebuilding"), None, "checking", None),
         (model(11, "crashing"), None, "failed", "not_serving"),
+        (model(11, "failed", failed_version=1), None, "failed", "not_serving"),
+        (model(11, "rebuilding", failed_version=2), None, "checking", None),
+        (model(11, "blocked", failed_version=2), None, "checking", None),
         ({}, None, "done", None),  # it was undeployed meanwhile
     ],
 )
